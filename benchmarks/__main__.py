@@ -1,0 +1,33 @@
+"""Run the named benchmarks, or all. Prints markdown tables, saves the figures, and fails on a missed target."""
+
+import json
+import sys
+from datetime import datetime
+from importlib import import_module
+from pathlib import Path
+
+from audiobench.machine import environment
+
+NAMES = ("accuracy", "coverage", "footprint")
+
+
+def main(names: list[str]) -> int:
+    if not set(names) <= set(NAMES):
+        print(f"usage: scripts/benchmark [{' | '.join(NAMES)}] ...", file=sys.stderr)
+        return 2
+    machine = environment()
+    print(f"{machine['cpu']}, {machine['cores']:g} cores, Python {machine['python']}, {machine['packages']}")
+    path = Path("outputs", f"benchmark-{datetime.now():%Y-%m-%d_%H-%M-%S}.json")
+    path.parent.mkdir(exist_ok=True)
+    figures = {}
+    for name in names or NAMES:
+        print(f"\n## {name}\n")
+        figures[name] = import_module(f"benchmarks.{name}").main()
+        print("Target met." if figures[name]["met"] else "TARGET MISSED.", flush=True)
+        path.write_text(json.dumps({"environment": machine, **figures}, indent=1))
+    print(f"\nSaved {path}")
+    return 0 if all(one["met"] for one in figures.values()) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(sys.argv[1:]))

@@ -1,0 +1,92 @@
+"""The error of `audiobench.measure`, with its defaults, on planted scenarios in real time."""
+
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context, set_start_method
+from statistics import median
+from typing import Any
+
+import audiobench
+from benchmarks.planted import Scenario, Step, make_loader, true_stall
+
+# name, workers, prefetch, one worker's ms per batch, the step's ms
+SCENARIOS = [
+    Scenario("no workers, light", 0, 2, 0.3, 30),
+    Scenario("no workers", 0, 2, 10, 20),
+    Scenario("no workers, burning", 0, 2, 15, 20, work="burn", step="burn"),
+    Scenario("keeps up", 1, 2, 20, 50),
+    Scenario("starved", 1, 2, 40, 20),
+    Scenario("near the mark", 2, 2, 66, 30),
+    Scenario("starved, deep queue", 2, 16, 60, 20),
+    Scenario("keeps up", 4, 2, 120, 50),
+    Scenario("starved", 4, 4, 160, 20),
+    Scenario("uneven batches", 4, 2, 150, 30, jitter=0.8),
+    Scenario("uneven batches, balanced", 4, 2, 120, 30, jitter=0.8),
+    Scenario("barely keeps up", 8, 2, 360, 50),
+    Scenario("barely starved", 8, 2, 320, 30),
+    Scenario("starved, deep queue", 8, 8, 240, 20),
+    Scenario("keeps up", 16, 2, 480, 50),
+    Scenario("starved", 16, 2, 480, 20),
+    Scenario("keeps up, deep queue", 16, 16, 160, 50),
+    Scenario("starved, deep queue", 16, 16, 256, 10),
+    Scenario("hand-over of 16 MB", 2, 2, 5, 20, megabytes=16),
+    Scenario("burning, keeps up", 1, 2, 20, 60, work="burn", step="burn"),
+    Scenario("burning, starved", 2, 4, 60, 15, work="burn"),
+    Scenario("burning, too few cores", 8, 2, 50, 15, work="burn"),
+    Scenario("burning, contends with the step", 4, 2, 50, 20, work="burn", step="burn"),
+    Scenario("endless stream, keeps up", 4, 4, 100, 50, source="stream"),
+    Scenario("endless stream, starved", 3, 8, 120, 25, source="stream"),
+    Scenario("generator, keeps up", 4, 4, 120, 50, source="generator"),
+    Scenario("generator, starved", 8, 4, 240, 20, source="generator"),
+    Scenario("epochs of 40, keeps up", 2, 2, 40, 50, epoch=40),
+    Scenario("epochs of 40, starved", 4, 2, 120, 20, epoch=40),
+    Scenario("0.5 s pause in 60 batches", 0, 2, 1, 20, pause_every=60, pause_ms=500),
+    Scenario("1 s pause in 100 batches", 2, 2, 10, 20, pause_every=100, pause_ms=1000),
+    Scenario("pause that the queue covers", 2, 16, 10, 50, pause_every=80, pause_ms=600),
+    Scenario("asynchronous device, keeps up", 2, 2, 30, 25, step="async"),
+    Scenario("asynchronous device, no workers", 0, 2, 15, 25, step="async"),
+    Scenario("asynchronous device, starved", 4, 2, 140, 25, step="async"),
+    Scenario("slow on a new shape, keeps up", 2, 2, 30, 50, new_shape_ms=60),
+    Scenario("slow on a new shape, starved", 2, 4, 80, 25, new_shape_ms=60),
+]
+
+
+def run_scenario(scenario: Scenario) -> dict[str, Any]:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    set_start_method("fork", force=True)  # as in a user's script; a spawned process would spawn
+    # Epoch restarts and first sights of a shape are by definition not stall.
+    truth = true_stall(replace(scenario, epoch=10**6, new_shape_ms=0))
+    result = audiobench.measure(make_loader(scenario), Step(scenario))
+    summary = result.summary
+    expected = "compute_bound" if truth < 0.03 else "data_bound" if truth > 0.2 else None
+    return {
+        "truth": truth,
+        "stall_share": summary.stall_share,
+        "interval": summary.stall_interval,
+        "error": abs(summary.stall_share - truth),
+        "verdict": summary.verdict,
+        "expected": expected,
+        "seconds": result.timings.elapsed_seconds,
+    }
+
+
+def main(only: str = "") -> dict[str, Any]:
+    print(
+        "| Scenario | Workers x prefetch | True stall | Measured | Error | Verdict | Seconds |\n" + "| --- " * 7 + "|"
+    )
+    rows = []
+    for scenario in (scenario for scenario in SCENARIOS if only in scenario.name):
+        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as fresh:
+            row = fresh.submit(run_scenario, scenario).result()
+        rows.append({"scenario": scenario.name, **row})
+        queue = f"{scenario.workers} x {scenario.prefetch}" if scenario.workers else "0"
+        verdict = row["verdict"] + ("" if row["expected"] in (None, row["verdict"]) else " (WRONG)")
+        figures = " | ".join(f"{row[key]:.3f}" for key in ("truth", "stall_share", "error"))
+        print(f"| {scenario.name} | {queue} | {figures} | {verdict} | {row['seconds']:.0f} |", flush=True)
+    errors = [row["error"] for row in rows]
+    clear = [row["verdict"] == row["expected"] for row in rows if row["expected"]]
+    print(
+        f"\nError: median {median(errors):.4f}, worst {max(errors):.4f}. Right verdicts: {sum(clear)} of {len(clear)}."
+    )
+    return {"rows": rows, "met": median(errors) < 0.02 and max(errors) < 0.04 and all(clear)}

@@ -1,0 +1,2 @@
+# A DataLoader, with torchaudio transforms in its workers.
+name: torch

@@ -1,0 +1,25 @@
+defaults:
+  - _self_
+  - backend: torch
+  - data: auto
+  - pipeline: logmel
+  - model: auto
+
+data:
+  path: null          # a folder, a NeMo manifest, or shards (folder, glob or brace pattern); null: the built-in corpus
+  cache_dir: null     # for the built-in corpus and converted samples; null: the user's cache folder
+  sample_clips: 2048  # the most clips to convert when timing the other layout
+
+loader:
+  workers: auto       # per rank: DataLoader workers, or DALI threads; auto: the rank's cores less one, from 1 to 8
+  batch_size: 16
+  prefetch: 2         # batches queued per DataLoader worker, or by DALI in all
+  shuffle: true
+  uneven: pad         # when ranks' shares differ: pad, drop or exact
+
+measure:
+  seconds: 30         # the time budget; a clear answer ends it sooner
+
+device: auto          # auto, cpu or cuda
+seed: 0
+output_dir: null      # null: a new folder under outputs/

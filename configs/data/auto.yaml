@@ -1,0 +1,2 @@
+# Time the layout that data.path has.
+layout: auto

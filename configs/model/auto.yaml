@@ -1,0 +1,2 @@
+# conformer_large on a GPU, conformer_tiny on the CPU.
+name: auto

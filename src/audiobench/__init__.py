@@ -1,0 +1,30 @@
+"""Is data loading the bottleneck of your speech training, why, and what should change?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from audiobench.errors import InputError
+
+if TYPE_CHECKING:
+    from audiobench.loading import build_loader
+    from audiobench.result import load_result
+    from audiobench.timing.measure import measure
+
+__all__ = ["InputError", "build_loader", "load_result", "measure"]
+
+# Imported on first use, so that `import audiobench` does not pay for torch.
+_HOMES = {
+    "build_loader": "audiobench.loading",
+    "load_result": "audiobench.result",
+    "measure": "audiobench.timing.measure",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'audiobench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

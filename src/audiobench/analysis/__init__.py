@@ -1,0 +1,1 @@
+"""Raw timings in, verdict and findings out. Pure functions, with no torch."""

@@ -1,0 +1,93 @@
+"""Findings that are not causes of the stall: what limits the answer, and losses that the stall leaves out."""
+
+from statistics import fmean
+
+from audiobench.analysis.stall import STALL_LIMIT, estimate_stall
+from audiobench.analysis.units import count, ms, percent
+from audiobench.result import Finding, Setup, Summary, Timings
+
+NOTABLE_PADDING = 0.3
+
+
+def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> list[Finding]:
+    cautions = (
+        _unbounded_queue(timings),
+        _undecided(summary, timings, setup),
+        _pauses(timings),
+        _restarts(summary, timings),
+        _new_shapes(summary, timings),
+        _padding(summary),
+    )
+    return [caution for caution in cautions if caution]
+
+
+def _unbounded_queue(timings: Timings) -> Finding | None:
+    if all(rank.read_ahead.source != "unbounded" for rank in timings.ranks):
+        return None
+    return Finding(
+        "queue_depth_unknown",
+        "The loader kept reading ahead for as long as it was left idle, so its queue may have hidden a stall. "
+        "Pass workers= and prefetch= to measure(), or more seconds.",
+    )
+
+
+def _undecided(summary: Summary, timings: Timings, setup: Setup | None) -> Finding | None:
+    low, high = summary.stall_interval
+    if not low <= STALL_LIMIT <= high:
+        return None
+    return Finding(
+        "undecided",
+        f"The stall lies between {percent(low)} and {percent(high)}, on both sides of the {percent(STALL_LIMIT)} mark. "
+        "A longer measurement, or a quieter machine, narrows that.",
+        [f"measure.seconds={3 * max(timings.budget_seconds, timings.elapsed_seconds):.0f}"] if setup else [],
+    )
+
+
+def _pauses(timings: Timings) -> Finding | None:
+    rank = max(timings.ranks, key=lambda rank: sum(rank.pauses_ms))
+    if not rank.pauses_ms:
+        return None
+    message = (
+        f"The loader paused {count(len(rank.pauses_ms), 'time')} in {rank.pulls:,} batches, for up to "
+        f"{ms(max(rank.pauses_ms))} ms. Opening a shard or refilling a shuffle buffer can do that; a deeper queue "
+        "rides it out."
+    )
+    if estimate_stall(timings).unsampled_pause_ms:
+        message += " The timed steps missed the longest, so the stall may be too low. Its interval allows for that."
+    return Finding("pauses", message)
+
+
+def _restarts(summary: Summary, timings: Timings) -> Finding | None:
+    restarts_ms = [restart for rank in timings.ranks for restart in rank.restart_ms]
+    if not restarts_ms or fmean(restarts_ms) < max(50.0, 3 * summary.end_to_end_ms):
+        return None
+    return Finding(
+        "epoch_restart",
+        f"Starting a new epoch takes {ms(fmean(restarts_ms))} ms, which the stall does not count. It matters if "
+        "epochs are short; a DataLoader's persistent_workers=True saves part of it.",
+    )
+
+
+def _new_shapes(summary: Summary, timings: Timings) -> Finding | None:
+    extras_ms = [
+        fmean(block.model.period_ms[: len(block.batches)]) - fmean(block.model.period_ms[block.model.timed_from :])
+        for block in timings.ranks[0].blocks[-3:]  # by now a fixed set of shapes has been seen
+    ]
+    if min(extras_ms) < max(2.0, 0.25 * summary.step_ms):
+        return None
+    return Finding(
+        "new_shapes",
+        f"A step takes {ms(fmean(extras_ms))} ms longer on a batch that it has not seen, most likely for its new "
+        "shape. No figure here includes that. Training pays it until the shapes repeat, and its stall is smaller "
+        "meanwhile. Pad to fewer distinct lengths, and leave cudnn.benchmark off.",
+    )
+
+
+def _padding(summary: Summary) -> Finding | None:
+    if summary.padding_share is None or summary.padding_share < NOTABLE_PADDING:
+        return None
+    return Finding(
+        "padding",
+        f"{percent(summary.padding_share)} of each batch is padding, which a model computes on like audio. "
+        "Batching clips of like length recovers most of it.",
+    )

@@ -1,0 +1,49 @@
+"""What a reader must know before trusting the verdict for their own training."""
+
+from audiobench.analysis.units import count, size
+from audiobench.result import Result, Setup
+
+
+def labels(result: Result) -> list[str]:
+    ranks = result.timings.ranks
+    on_gpu = ranks[0].device != "cpu"
+    if not on_gpu:
+        where = f"Measured with {count(len(ranks), 'rank')} on the CPU, not on a GPU."
+    elif len(ranks) == 1:
+        where = "Measured on one GPU. With more, ranks share the host's cores and storage."
+    else:
+        where = f"Measured on {len(ranks)} GPUs, on {count(len({rank.host for rank in ranks}), 'host')}."
+    return [where, *(_setup_labels(result.setup, result.environment["memory_bytes"]) if result.setup else [])]
+
+
+def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
+    corpus, said = setup.corpus, []
+    if setup.emulated == "sleep":
+        said.append("The step is emulated by a sleep, so unlike a real one it never competes with loading for the CPU.")
+    elif setup.emulated == "busy":
+        said.append("The step is emulated.")
+    else:
+        said.append(f"The step is audiobench's {setup.model}. For yours: model=emulated model.step_ms=<its time>.")
+    if setup.backend == "dali":
+        said.append(f"DALI computed the features on the {'GPU' if setup.features_on == 'cuda' else 'CPU'}.")
+    if corpus.path is None:
+        said.append("The corpus is the built-in, synthetic one. For yours: data.path=<folder, manifest or shards>.")
+    if corpus.converted_from_clips:
+        layout = "shards" if corpus.layout == "tarred" else "loose files"
+        said.append(
+            f"This is a converted sample: {corpus.clips:,} of {count(corpus.converted_from_clips, 'clip')}, as "
+            f"{layout} on the cache folder's storage."
+        )
+    if setup.clips_read > setup.distinct_clips_read:
+        said.append(
+            f"Clips were repeated ({setup.clips_read:,} reads of {count(setup.distinct_clips_read, 'clip')}), so the "
+            "page cache was warm and storage speed is untested."
+        )
+    else:
+        said.append("The page cache was left as found: files that were read lately came from memory.")
+    if corpus.source_bytes > memory_bytes:
+        said.append(
+            f"The corpus ({size(corpus.source_bytes)}) is larger than memory, so training reads it from storage. "
+            "Cached reads here cannot show that the storage keeps up."
+        )
+    return said

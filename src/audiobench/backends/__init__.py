@@ -1,0 +1,1 @@
+"""A catalog and stages in, batches out."""

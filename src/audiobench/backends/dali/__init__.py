@@ -1,0 +1,1 @@
+"""The DALI backend: the only code that imports DALI."""

@@ -1,0 +1,82 @@
+"""The words of a command line, and `--help`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import NoReturn
+
+from audiobench.errors import InputError, suggestion
+
+# name: what it does. The module of that name has `main(arguments) -> exit status`.
+COMMANDS = {
+    "run": "time one setup, and give a verdict (the default)",
+    "report": "render a saved result again: report outputs/x/result.json",
+}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    command: str
+    words: list[str]  # overrides, and any file that the command takes
+    config_dir: Path | None
+    show_help: bool
+    show_config: bool
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See audiobench --help.")
+
+
+def parse_arguments(argv: Sequence[str]) -> Arguments:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("-cd", "--config-dir", type=Path)
+    parser.add_argument("--version", action="version", version=f"audiobench {_version()}")
+    parsed = parser.parse_intermixed_args(argv)
+    command, words = "run", list(parsed.words)
+    if words and words[0].isalpha() and (words[0] in COMMANDS or not Path(words[0]).exists()):
+        command = words.pop(0)
+        if command not in COMMANDS:
+            raise InputError(f"{command} is not a command. {suggestion(command, COMMANDS)}")
+    return Arguments(command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
+
+
+def help_text(config_dir: Path | None) -> str:
+    from audiobench.config.compose import CONFIG_ROOT, group_options
+
+    commands = "\n".join(f"  {name:<8}{purpose}" for name, purpose in COMMANDS.items())
+    groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in group_options(config_dir).items())
+    keys = (CONFIG_ROOT / "config.yaml").read_text().partition("\n\n")[2]
+    keys = "\n".join(f"  {line}" for line in keys.splitlines() if line)
+    return f"""\
+Is data loading the bottleneck of your speech training, why, and what should change?
+
+usage: audiobench [command] [key=value ...] [--cfg job] [--config-dir FOLDER]
+
+  audiobench backend=dali data=tarred
+  audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
+
+Commands:
+{commands}
+
+Groups (defaults: torch, auto, logmel, auto):
+{groups}
+
+Keys, written as data.path=...:
+{keys}
+
+--cfg job prints the whole config, with the keys of the chosen pipeline and model.
+--config-dir adds your own options to the groups.
+Exit status: 0 measured, whatever the verdict; 1 a check failed or the run broke; 2 bad input."""
+
+
+def _version() -> str:
+    try:
+        return metadata.version("audiobench-harness")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

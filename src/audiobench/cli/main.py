@@ -1,0 +1,48 @@
+"""The entry point: dispatch, signals and exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import FrameType
+
+from audiobench.cli.arguments import help_text, parse_arguments
+from audiobench.errors import InputError
+from audiobench.report.text import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    received: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except BaseException as error:
+        # An interrupt can surface as any error: inside a decoder's callback, or as a worker that died of it.
+        if received:
+            print("audiobench: interrupted.", file=sys.stderr)
+            return 128 + received[0]
+        if isinstance(error, InputError):
+            print(f"audiobench: {printable(str(error))}", file=sys.stderr)
+            return 2
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    arguments = parse_arguments(argv)
+    if arguments.show_help:
+        print(help_text(arguments.config_dir))
+        return 0
+    if arguments.show_config:
+        from audiobench.config.compose import compose, to_yaml
+
+        print(to_yaml(compose(arguments.words, arguments.config_dir)), end="")
+        return 0
+    return int(import_module(f"audiobench.cli.{arguments.command}").main(arguments))

@@ -1,0 +1,53 @@
+"""Where a command's result goes."""
+
+import os
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from audiobench.errors import InputError
+from audiobench.report.terminal import show
+from audiobench.report.text import printable
+from audiobench.result import REPORT_FILE, Result, refuse_used_folder
+
+DEFAULT_PARENT = Path("outputs")
+
+
+def check_output_dir(output_dir: str | None) -> None:
+    """Fail now, and not after the measurement, if the result could not be saved. Creates nothing."""
+    folder = Path(output_dir).expanduser() if output_dir else DEFAULT_PARENT
+    if output_dir:
+        refuse_used_folder(folder)
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Set output_dir.")
+
+
+def publish(result: Result, output_dir: str | None) -> None:
+    """Save the result, and show it."""
+    folder = Path(output_dir).expanduser() if output_dir else _new_folder()
+    try:
+        result.save(folder)
+    except InputError as error:  # another run took the folder meanwhile; this measurement must not be lost
+        if not output_dir:
+            raise
+        Console(stderr=True).print(Text(printable(str(error))))
+        result.save(folder := _new_folder())
+    console = Console(width=min(Console().width, 120))
+    show(result, console)
+    console.print(Text(printable(f"Report: {folder / REPORT_FILE}")), soft_wrap=True)
+
+
+def _new_folder() -> Path:
+    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    for number in count(1):
+        folder = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}_{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder

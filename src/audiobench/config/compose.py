@@ -1,0 +1,119 @@
+"""Override words to a plain, resolved config, through Hydra's compose API.
+
+`@hydra.main` is avoided: it gives each rank its own output folder, and owns the process.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from audiobench.errors import InputError, suggestion
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout keeps them at its top.
+CONFIG_ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+GROUPS = ("backend", "data", "pipeline", "model")
+PATH_KEYS = ("data.path", "data.cache_dir", "output_dir")
+
+
+def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, Any]:
+    """The config that `words` give. `config_dir` adds the user's own options to the groups."""
+    options = group_options(config_dir)
+    overrides = [_parse(word) for word in words]
+    choices = [override for override in overrides if override.key_or_group in GROUPS]
+    for choice in choices:
+        if choice.value() not in options[choice.key_or_group]:
+            hint = suggestion(str(choice.value()), options[choice.key_or_group])
+            raise InputError(f"{choice.input_line} is not an option. {hint}")
+    search = [f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"] if config_dir else []
+    with _own_hydra():
+        keys = set(_keys(_resolve(search + [str(choice.input_line) for choice in choices], resolve=False)))
+        for override in overrides:
+            if override.is_add() or override.is_force_add():
+                keys.add(override.key_or_group)
+            elif override.key_or_group not in keys:
+                raise InputError(_unknown_key(override.key_or_group, keys, options))
+        return _resolve(search + [str(override.input_line) for override in overrides], resolve=True)
+
+
+def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
+    """The file of each option of each group."""
+    if config_dir and not config_dir.is_dir():
+        raise InputError(f"The config folder {config_dir} does not exist.")
+    options = {group: {file.stem: file for file in sorted((CONFIG_ROOT / group).glob("*.yaml"))} for group in GROUPS}
+    for group in GROUPS if config_dir else ():
+        for file in sorted(Path(config_dir or "", group).glob("*.yaml")):
+            if file.stem in options[group]:
+                raise InputError(f"{file} has a packaged option's name, so Hydra would ignore it. Rename it.")
+            options[group][file.stem] = file
+    return options
+
+
+def to_yaml(config: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(config)
+
+
+def _parse(word: str) -> Override:
+    key, equals, value = word.partition("=")
+    if not equals and not word.startswith("~"):
+        raise InputError(f"Expected key=value, and got {word!r}. For data, write data.path={word}")
+    if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
+        word = f"{key}={_quoted(value)}"  # Hydra's grammar would trip on braces, spaces and accents
+    try:
+        override = OverridesParser.create().parse_override(word)
+    except HydraException:
+        raise InputError(f"Cannot parse the override {word!r}. Quote a value that has special characters.") from None
+    if override.is_sweep_override():
+        raise InputError(f"{word} lists several values, and a run measures one setup. Run it once for each.")
+    return override
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra is a singleton, and the caller may be a Hydra app: set its instance aside."""
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONFIG_ROOT), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _resolve(overrides: list[str], *, resolve: bool) -> dict[str, Any]:
+    try:
+        config = hydra.compose("config", overrides)
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        raise InputError("The config cannot be composed: " + "\n".join(lines[:4])) from None
+
+
+def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{key}.")
+
+
+def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> str:
+    group = key.partition(".")[0]
+    for option, file in options.get(group, {}).items():
+        if file.is_relative_to(CONFIG_ROOT) and key in _keys(yaml.safe_load(file.read_text()), f"{group}."):
+            return f"{key} belongs to {group}={option}. Add that."
+    same_name = [known for known in keys if known.rpartition(".")[2] in (key, key.rpartition("_")[2])]
+    hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggestion(key, keys)
+    return f"{key} is not a config key. {hint}"

@@ -1,0 +1,59 @@
+"""The config, typed and checked. configs/ holds the defaults and says what each key means."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, InstanceOf, PositiveFloat
+
+from audiobench.pipeline.pipeline import Pipeline, pipeline_from
+from audiobench.schema import Section, parse
+
+Count = Annotated[int, Field(ge=1, strict=True)]  # strict, or `true` would pass for 1
+Natural = Annotated[int, Field(ge=0, strict=True)]
+Uneven = Literal["pad", "drop", "exact"]
+
+
+class BackendSettings(Section):
+    name: Literal["torch", "dali"]
+
+
+class DataSettings(Section):
+    layout: Literal["auto", "local", "tarred"]
+    path: str | None
+    cache_dir: str | None
+    sample_clips: Count
+
+
+class LoaderSettings(Section):
+    workers: Natural | Literal["auto"]
+    batch_size: Count
+    prefetch: Count
+    shuffle: bool
+    uneven: Uneven
+
+
+class ModelSettings(Section):
+    name: Literal["auto", "conformer_tiny", "conformer_large", "emulated"]
+    step_ms: float = Field(default=0, ge=0)
+    ms_per_audio_second: float = Field(default=0, ge=0)
+    host_share: float = Field(default=0, ge=0, le=1)
+
+
+class MeasureSettings(Section):
+    seconds: PositiveFloat
+
+
+class Settings(Section):
+    backend: BackendSettings
+    data: DataSettings
+    pipeline: InstanceOf[Pipeline]
+    loader: LoaderSettings
+    model: ModelSettings
+    measure: MeasureSettings
+    device: Literal["auto", "cpu", "cuda"]
+    seed: Annotated[Natural, Field(lt=2**31)]
+    output_dir: str | None
+
+
+def settings_from(config: dict[str, Any]) -> Settings:
+    pipeline = pipeline_from(parse(dict[str, Any], config.get("pipeline"), "pipeline"))
+    return parse(Settings, config | {"pipeline": pipeline})

@@ -1,0 +1,1 @@
+"""What the user has, as one catalog of clips."""

@@ -1,0 +1,68 @@
+"""One clip's bytes and samples."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from audiobench.corpus.catalog import Clip
+from audiobench.errors import InputError
+
+
+def read(clip: Clip) -> bytes | None:
+    """The encoded recording; None for a segment of a loose file, which `decode` reads by seeking."""
+    return None if clip.is_segment and not clip.member else read_recording(clip)
+
+
+def read_recording(clip: Clip) -> bytes:
+    with _blame(clip), Path(clip.path).open("rb", buffering=0) as file:
+        if clip.member is None:
+            return file.readall()
+        file.seek(clip.member.data_offset)
+        return file.read(clip.size_bytes)
+
+
+def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[NDArray[np.float32], int]:
+    """Samples as [frames, channels], and their rate."""
+    with open_audio(clip, encoded) as audio:
+        start, frames = span(clip, audio)
+        if start:
+            audio.seek(start)
+        samples = audio.read(frames, dtype=dtype, always_2d=True)
+        if len(samples) == 0:
+            raise InputError(f"{clip.location} holds no samples. Remove it from the corpus.")
+        return samples, audio.samplerate
+
+
+def span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:
+    """The clip's first frame and frame count. Halves round up, as in DALI; a duration past the end is cut."""
+    start = math.floor(clip.offset_seconds * audio.samplerate + 0.5)
+    if start and start >= audio.frames:
+        raise InputError(
+            f"The offset {clip.offset_seconds:g} s lies past the end of {clip.location}, which is "
+            f"{audio.frames / audio.samplerate:.2f} s long. Correct the manifest."
+        )
+    wanted = math.floor(clip.duration_seconds * audio.samplerate + 0.5) if clip.duration_seconds else audio.frames
+    return start, min(wanted, audio.frames - start)
+
+
+@contextmanager
+def open_audio(clip: Clip, encoded: bytes | None) -> Iterator[soundfile.SoundFile]:
+    with _blame(clip), soundfile.SoundFile(clip.path if encoded is None else io.BytesIO(encoded)) as audio:
+        yield audio
+
+
+@contextmanager
+def _blame(clip: Clip) -> Iterator[None]:
+    try:
+        yield
+    except (soundfile.LibsndfileError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error.error_string.removeprefix("Error : ")
+        raise InputError(
+            f"Cannot read the clip {clip.location}: {str(cause).rstrip('.')}.\nRepair it, or remove it from the corpus."
+        ) from None

@@ -1,0 +1,15 @@
+"""Errors that are expected, and so are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad data or configuration. The message says what, where, and what to do."""
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """A sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
+    choices = sorted(valid)
+    nearest = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

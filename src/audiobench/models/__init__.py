@@ -1,0 +1,1 @@
+"""Training steps to time a loader against."""

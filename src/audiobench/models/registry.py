@@ -1,0 +1,39 @@
+"""Steps by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from audiobench.backends.batch import Batch
+from audiobench.config.settings import Settings
+from audiobench.errors import InputError
+from audiobench.models.emulated import EmulatedStep
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str
+    step: Callable[[Batch], object]
+    emulated: Literal["no", "sleep", "busy"] = "no"
+    model: torch.nn.Module | None = None
+    optimizer: torch.optim.Optimizer | None = None
+
+
+def build_trainer(settings: Settings, device: torch.device) -> Trainer:
+    name, on_gpu = settings.model.name, device.type == "cuda"
+    if name == "emulated":
+        is_busy = on_gpu or settings.model.host_share > 0
+        return Trainer(name, EmulatedStep(settings.model, device), "busy" if is_busy else "sleep")
+    try:
+        from audiobench.models.conformer import ConformerStep
+    except (ImportError, OSError) as error:
+        raise InputError(
+            f"model={name} cannot load: {error}.\nInstall a torchaudio that matches torch, or use model=emulated."
+        ) from None
+    if name == "auto":
+        name = "conformer_large" if on_gpu else "conformer_tiny"
+    torch.manual_seed(settings.seed)
+    step = ConformerStep(name, settings.pipeline, device)
+    return Trainer(name, step, model=step.model, optimizer=step.optimizer)

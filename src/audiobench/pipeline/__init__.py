@@ -1,0 +1,1 @@
+"""Preprocessing stages, described once for every backend."""

@@ -1,0 +1,1 @@
+"""A Result as markdown, plots and terminal text."""

@@ -1,0 +1,55 @@
+"""The top of a report: the same words in the terminal and in markdown."""
+
+from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.analysis.units import count, ms, percent, times
+from audiobench.result import Result
+
+NAMED_STAGES = 4
+
+
+def verdict_lines(result: Result) -> tuple[str, str]:
+    summary = result.summary
+    low, high = summary.stall_interval
+    amount = f"{percent(summary.stall_share)} of the time ({percent(low)[:-1]}-{percent(high)})"
+    starves = f"This loader starves any step under {ms(summary.loader_ms)} ms."
+    if not any(rank.read_ahead.capacity for rank in result.timings.ranks):
+        starves = f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
+    if summary.verdict == "data_bound":
+        gain = (summary.end_to_end_ms - summary.stall_ms["unexplained"]) / summary.step_ms
+        return (
+            f"Data loading is the bottleneck: training waits {amount}.",
+            f"A perfect loader would train {times(gain)} faster. {starves}",
+        )
+    if summary.verdict == "compute_bound":
+        return (
+            f"Data loading is not the bottleneck: training waits {amount}.",
+            f"A perfect loader would train at most {times(1 / (1 - max(0.0, high)))} faster. {starves}",
+        )
+    why = f"That is too near the {percent(STALL_LIMIT)} mark to call."
+    return (
+        f"Inconclusive: training loses {amount}.",
+        f"{why if low <= STALL_LIMIT <= high else 'See why below.'} {starves}",
+    )
+
+
+def experiment_rows(result: Result) -> list[tuple[str, str, str]]:
+    """Name, time and detail of each of the three experiments."""
+    summary, setup = result.summary, result.setup
+    work = model = throughput = ""
+    if setup and summary.preprocess_ms is not None:
+        workers = count(setup.workers, "thread" if setup.backend == "dali" else "worker")
+        work = f"{workers}; on one, a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(summary.stage_ms)}"
+        model = setup.model
+    if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
+        throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
+    return [
+        ("loader alone", f"{ms(summary.loader_ms)} ms/batch", work),
+        ("model alone", f"{ms(summary.step_ms)} ms/step", model),
+        ("together", f"{ms(summary.end_to_end_ms)} ms/step", throughput),
+    ]
+
+
+def _largest_stages(stage_ms: dict[str, float]) -> str:
+    ordered = sorted(stage_ms.items(), key=lambda stage: -stage[1])
+    named, rest_ms = ordered[:NAMED_STAGES], sum(cost for _, cost in ordered[NAMED_STAGES:])
+    return ", ".join(f"{name} {ms(cost)}" for name, cost in [*named, ("other", rest_ms)] if cost >= 0.05)

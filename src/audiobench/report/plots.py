@@ -1,0 +1,69 @@
+"""The report's figures, as PNG files."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from audiobench.analysis.steady import counted_steps
+from audiobench.analysis.units import ms
+from audiobench.report.text import printable
+from audiobench.result import Result
+
+LOADER, MODEL, TOGETHER, WAITING = "#0072B2", "#009E73", "#555555", "#D55E00"  # safe for colour-blind readers
+_STAGE_COLOURS = ("#999999", "#E69F00", "#8C564B", "#CC79A7", "#F0E442", "#56B4E9", "#7B5EA7", "#B5CF6B", "#D55E00",
+                  "#17BECF")  # fmt: skip
+MAX_POINTS = 600
+
+
+def plot_stages(result: Result, path: Path) -> None:
+    """One worker's time by stage, above the three experiments, on one scale."""
+    summary = result.summary
+    figure, axes = _figure(3.4 if summary.stage_ms else 2.2)
+    if summary.preprocess_ms is not None:
+        row, left = "preprocessing,\none worker", 0.0
+        for number, (name, cost) in enumerate(summary.stage_ms.items()):
+            label = f"{printable(name)} {ms(cost)}".replace("$", r"\$")
+            bars = axes.barh(row, cost, left=left, label=label, color=_STAGE_COLOURS[number % len(_STAGE_COLOURS)])
+            left += cost
+        axes.bar_label(bars, [ms(left)], padding=4)
+        figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=9)
+    experiments = {"loader alone": summary.loader_ms, "model alone": summary.step_ms, "together": summary.end_to_end_ms}
+    bars = axes.barh(list(experiments), list(experiments.values()), color=[LOADER, MODEL, TOGETHER])
+    axes.bar_label(bars, [ms(value) for value in experiments.values()], padding=4)
+    axes.axvline(summary.step_ms, color=MODEL, linestyle="--", linewidth=1)
+    axes.set_xlim(0, 1.1 * max(summary.preprocess_ms or 0, *experiments.values()))
+    axes.invert_yaxis()
+    axes.set_xlabel("ms per batch (dashed: the model's step)")
+    figure.savefig(path)
+
+
+def plot_waiting(result: Result, path: Path) -> None:
+    """Every timed end-to-end step of the slowest rank, in order."""
+    blocks = counted_steps(result.timings)[result.summary.slowest_rank]
+    steps = sum(len(block.indices) for block in blocks)
+    group = -(-steps // MAX_POINTS)
+    edges = np.append(np.arange(0, steps, group), steps)
+
+    def means(series: str) -> list[float]:
+        values = [value for block in blocks for value in getattr(block, series)]
+        return list(np.add.reduceat(values, edges[:-1]) / np.diff(edges))
+
+    figure, axes = _figure(3.2)
+    axes.stairs(means("wait_ms"), edges, fill=True, color=WAITING, alpha=0.7, label="waiting for the batch")
+    axes.stairs(means("together_ms"), edges, baseline=None, color=TOGETHER, label="whole step, end to end")
+    axes.stairs(means("alone_ms"), edges, baseline=None, color=MODEL, linewidth=1.5, label="same step, model alone")
+    for edge in np.cumsum([len(block.indices) for block in blocks[:-1]]):
+        axes.axvline(edge, color="#dddddd", linewidth=0.8, zorder=0)
+    axes.set(xlim=(0, steps), ylim=(0, 1.08 * axes.get_ylim()[1]), ylabel="ms")
+    axes.set_xlabel("timed steps (grey lines part the blocks" + (f"; means of {group})" if group > 1 else ")"))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def _figure(height_inches: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, height_inches), dpi=120, layout="constrained")  # no pyplot, so no display is needed
+    axes = figure.add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes

@@ -1,0 +1,41 @@
+"""Typed records from plain data, with errors that a user can act on."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from audiobench.errors import InputError, suggestion
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    """A group of config keys: immutable, and strict about unknown ones."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def parse(kind: type[T], data: Any, prefix: str = "") -> T:
+    """`data` as a `kind`, or an InputError that names the first bad key, written under `prefix`."""
+    try:
+        return TypeAdapter(kind).validate_python(data)
+    except ValidationError as error:
+        raise InputError(_describe(error.errors()[0], data, prefix)) from None
+
+
+def _describe(problem: Mapping[str, Any], data: Any, prefix: str) -> str:
+    path = [prefix] if prefix else []
+    for part in problem["loc"]:  # a location also holds the names of union members, which are no keys of the data
+        if isinstance(data, list) or (isinstance(data, dict) and part in data):
+            data = data[part]
+            path.append(str(part))
+    if problem["type"] == "missing":
+        return f"{'.'.join([*path, str(problem['loc'][-1])])} is missing."
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        return f"{key} is not a key that audiobench reads."
+    if problem["type"] == "literal_error":
+        return f"{key}={data} is not valid. {suggestion(str(data), problem['ctx']['expected'].split(chr(39))[1::2])}"
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{key}: {reason}." if isinstance(data, dict | list) else f"{key}={data} is not valid: {reason}."

@@ -1,0 +1,1 @@
+"""Any loader and any step in, a Result out."""

@@ -1,0 +1,90 @@
+"""First looks at a loader and a step, which size the blocks. Nothing here enters the verdict."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import fmean, median_low, mode
+
+from audiobench.ranks.team import Team
+from audiobench.result import ReadAhead
+from audiobench.timing.clock import Clock
+from audiobench.timing.stream import Stream
+
+SAMPLE_MS = 400.0
+MAX_SAMPLE_PULLS = 128
+MAX_SAMPLE_STEPS = 1024
+INSTANT_MS = 0.2  # a loader this quick has nothing to gain from a queue
+
+
+@dataclass(frozen=True)
+class StepHabits:
+    """How a step's host time relates to its work, on a device that the clock cannot see."""
+
+    step_ms: float
+    run_ahead: int  # steps that return at once before a full device queue holds the host back
+    sync_every: int  # the step waits for its device once in this many calls
+
+
+def sample_loader_ms(stream: Stream, burst: int) -> float:
+    """Rough time per batch. It ends on a slow pull, so as to span whole bursts."""
+    start = stream.pulls
+    while True:
+        stream.pull()
+        waits = stream.steady_waits_ms(start)
+        spent_ms = sum(stream.waits_ms[start:])
+        enough = len(waits) >= max(3, burst) and spent_ms >= SAMPLE_MS and stream.waits_ms[-1] >= fmean(waits)
+        if enough or len(waits) >= max(MAX_SAMPLE_PULLS, 4 * burst):
+            return fmean(waits)
+
+
+def probe_read_ahead(stream: Stream, clock: Clock, loader_ms: float, limit_ms: float) -> ReadAhead:
+    """Leave the loader idle for longer and longer, until the batches that pile up stop growing in number."""
+    if loader_ms < INSTANT_MS:
+        return ReadAhead(0, 0, "probed")
+    idle_ms = max(4 * loader_ms, 2 * _typical(stream.steady_waits_ms()))
+    while True:
+        clock.sleep(idle_ms)
+        could_make = idle_ms / loader_ms
+        start = stream.pulls
+        for _ in range(math.ceil(2 * could_make)):
+            stream.pull()
+        waits = stream.steady_waits_ms(start)
+        # How many batches the loader is ahead of its own pace, after each pull.
+        lead = [count - spent_ms / loader_ms for count, spent_ms in enumerate(accumulate(waits), 1)]
+        still_growing = max(lead) > 0.6 * could_make
+        if not still_growing or idle_ms >= limit_ms:
+            break
+        idle_ms *= 2
+    if max(lead) < 0.7:
+        return ReadAhead(0, 0, "probed")
+    piled_up = next(count for count, ahead in enumerate(lead, 1) if ahead > max(lead) - 0.5)
+    slow = [index for index, wait in enumerate(waits) if wait > 0.7 * loader_ms]
+    burst = median_low([later - earlier for earlier, later in pairwise(slow)] or [1])
+    return ReadAhead(burst, piled_up + burst, "unbounded" if still_growing else "probed")
+
+
+def sample_step(time_steps: Callable[[int], list[float]], team: Team) -> StepHabits:
+    """Repeat one warm step from an idle device. Ranks decide together, since a step may hold a collective."""
+    times: list[float] = []
+    while True:
+        times += time_steps(max(1, len(times) // 2))
+        threshold_ms = _typical(times) / 4
+        slow = [index for index, ms in enumerate(times) if ms >= threshold_ms]
+        gaps = [later - earlier for earlier, later in pairwise(slow)]
+        # A single gap between slow steps could be a hiccup; it takes two to be a habit.
+        settled = sum(times) >= SAMPLE_MS and (gaps == [1] or len(gaps) >= 2)
+        if all(team.gather(settled or len(times) >= MAX_SAMPLE_STEPS)):
+            break
+    if not settled:
+        return StepHabits(fmean(times), 0, 1)
+    sync_every = mode(gaps)
+    steady_ms = fmean(times[slow[0] + 1 : slow[-1] + 1])
+    return StepHabits(steady_ms, slow[0] if sync_every == 1 else 0, sync_every)
+
+
+def _typical(times_ms: list[float]) -> float:
+    """The duration in which the median millisecond was spent."""
+    ordered = sorted(times_ms)
+    half = sum(ordered) / 2
+    return next(ms for ms, spent in zip(ordered, accumulate(ordered), strict=True) if spent >= half)

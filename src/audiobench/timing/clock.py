@@ -1,0 +1,81 @@
+"""The only code in `timing` that reads the time. Tests put a simulated clock in its place."""
+
+import time
+from contextlib import suppress
+from dataclasses import astuple
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from audiobench.result import Usage
+
+
+class Clock:
+    """The host's clock."""
+
+    device = "cpu"
+
+    def __init__(self) -> None:
+        self._children: list[psutil.Process] = []
+
+    def now_ms(self) -> float:
+        return time.perf_counter() * 1e3
+
+    def sleep(self, duration_ms: float) -> None:
+        time.sleep(duration_ms / 1e3)
+
+    def mark(self) -> Any:
+        """The moment at which the device reaches this point of the program. Never waits for it."""
+        return self.now_ms()
+
+    def gaps_ms(self, marks: list[Any]) -> list[float]:
+        """The time between consecutive marks. Waits for the device to reach the last."""
+        return [later - earlier for earlier, later in pairwise(marks)]
+
+    def find_children(self) -> None:
+        """Look up the processes that `usage` reads. It scans the process table, so call it outside timed work."""
+        self._children = psutil.Process().children(recursive=True)
+
+    def usage(self) -> Usage:
+        """Running totals; subtract two with `usage_since`."""
+        own = psutil.Process().cpu_times()
+        children_s = own.children_user + own.children_system  # those that have ended
+        for child in self._children:
+            with suppress(psutil.Error):
+                children_s += sum(child.cpu_times()[:2])
+        thread_s = time.thread_time()
+        background_s = time.process_time() - thread_s
+        return Usage(self.now_ms(), thread_s * 1e3, background_s * 1e3, children_s * 1e3, _queued_ms())
+
+    def usage_since(self, before: Usage) -> Usage:
+        totals = zip(astuple(self.usage()), astuple(before), strict=True)
+        return Usage(*(round(max(0.0, now - then), 3) for now, then in totals))
+
+
+class CudaClock(Clock):
+    """Marks are CUDA events on the current stream: the host runs ahead of the GPU, and is left to."""
+
+    def __init__(self, device: str) -> None:
+        import torch
+
+        super().__init__()
+        self.device = device
+        self._cuda = torch.cuda
+
+    def mark(self) -> Any:
+        event = self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self.device))
+        return event
+
+    def gaps_ms(self, marks: list[Any]) -> list[float]:
+        self._cuda.synchronize(self.device)
+        return [earlier.elapsed_time(later) for earlier, later in pairwise(marks)]
+
+
+def _queued_ms() -> float:
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e6
+    except OSError:  # only Linux tells
+        return 0.0

@@ -1,0 +1,39 @@
+"""What `measure` needs to know of a loader, and how it finds that out without touching it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, Protocol, runtime_checkable
+
+from audiobench.errors import InputError
+from audiobench.result import ReadAhead
+
+Describe = Callable[[Any], tuple[Sequence[str], Sequence[float]]]
+
+
+@dataclass(frozen=True)
+class Feed:
+    batches: Iterable[Any]
+    read_ahead: ReadAhead | None = None  # None: find it by experiment
+    to_device: Callable[[Any], Any] | None = None
+    describe: Describe | None = None
+
+
+@runtime_checkable
+class SelfDescribing(Protocol):
+    """A loader that can say all this of itself, as the built-in ones do."""
+
+    def _feed(self) -> Feed: ...
+
+
+def feed_of(loader: Iterable[Any]) -> Feed:
+    if isinstance(loader, SelfDescribing):
+        return loader._feed()
+    if isinstance(loader, list | tuple):
+        return Feed(cycle(loader), ReadAhead(0, 0))
+    if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise InputError(f"The loader must be iterable, and {type(loader).__name__} is not.")
+    workers, prefetch = getattr(loader, "num_workers", None), getattr(loader, "prefetch_factor", None)
+    # A DataLoader with no workers is probed, since its dataset may prefetch by itself.
+    declared = isinstance(workers, int) and isinstance(prefetch, int) and workers > 0
+    return Feed(loader, ReadAhead(workers, workers * prefetch) if declared else None)  # type: ignore[arg-type,operator]
