@@ -90,5 +90,6 @@ def _unsampled_pause_ms(timings: Timings, ranks: list[list[Steps]], step_ms: flo
         longest_timed_ms = max(ms for block in blocks for ms in block.wait_ms)
         covered_ms = record.read_ahead.capacity * step_ms  # a full queue rides out this much
         beyond_ms = [ms - covered_ms for ms in record.pauses_ms if ms - covered_ms > 2 * longest_timed_ms]
-        costs.append(sum(beyond_ms) / record.pulls)
+        # One more than was seen, since the next may have been just about to come.
+        costs.append((sum(beyond_ms) + max(beyond_ms, default=0.0)) / record.pulls)
     return max(costs)

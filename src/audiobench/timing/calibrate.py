@@ -50,18 +50,24 @@ def probe_read_ahead(stream: Stream, clock: Clock, loader_ms: float, limit_ms: f
         for _ in range(math.ceil(2 * could_make)):
             stream.pull()
         waits = stream.steady_waits_ms(start)
-        # How many batches the loader is ahead of its own pace, after each pull.
-        lead = [count - spent_ms / loader_ms for count, spent_ms in enumerate(accumulate(waits), 1)]
-        still_growing = max(lead) > 0.6 * could_make
+        piled_up = _piled_up(waits, loader_ms)
+        still_growing = piled_up - sum(waits[:piled_up]) / loader_ms > 0.6 * could_make
         if not still_growing or idle_ms >= limit_ms:
             break
         idle_ms *= 2
-    if max(lead) < 0.7:
+    if piled_up == 0:
         return ReadAhead(0, 0, "probed")
-    piled_up = next(count for count, ahead in enumerate(lead, 1) if ahead > max(lead) - 0.5)
     slow = [index for index, wait in enumerate(waits) if wait > 0.7 * loader_ms]
     burst = median_low([later - earlier for earlier, later in pairwise(slow)] or [1])
     return ReadAhead(burst, piled_up + burst, "unbounded" if still_growing else "probed")
+
+
+def _piled_up(waits_ms: list[float], loader_ms: float) -> int:
+    """How many pulls came at once. One slow pull among quick ones is a hiccup, and not the end of them."""
+    for index, wait_ms in enumerate(waits_ms):
+        if wait_ms > 0.6 * loader_ms and fmean(waits_ms[index : index + max(3, index // 2)]) > 0.6 * loader_ms:
+            return index
+    return len(waits_ms)
 
 
 def sample_step(time_steps: Callable[[int], list[float]], team: Team) -> StepHabits:

@@ -45,6 +45,7 @@ class Plan:
     refill_ms: float  # idle time in which the loader fills its queue and goes quiet
     warm_steps: int
     model_steps: int
+    device_idle_ms: float  # in which an unseen device finishes the steps that it has queued
     drain_pulls: int
     loader_pulls: int
     prime_steps: int
@@ -85,13 +86,17 @@ def plan_block(pace: Pace, budget_ms: float, seed: int) -> Plan:
     # The workers go on while the queue is being emptied, which leaves more to pull.
     made_meanwhile = pace.handover_ms / max(pace.loader_ms - pace.handover_ms, pace.handover_ms, 1e-6)
     drain = pace.capacity + pace.burst + math.ceil(pace.capacity * made_meanwhile)
+    if pace.burst > 1 and pace.loader_ms > pace.step_ms:
+        # Idling lined the workers up. In training the quicker ones are ahead, by more the deeper their queues are.
+        drain += max(0, pace.capacity - 2 * pace.burst) // 2
     # Blocks of one length could fall in step with something periodic in the loader, and always miss it.
     shift = random.Random(seed).randint(0, min(loader, math.ceil(wanted / 3)))
     return Plan(
         replayed=replayed,
         refill_ms=refill_ms,
-        warm_steps=_round_up(replayed + 2 * pace.run_ahead, replayed),
+        warm_steps=_round_up(max(replayed + 2 * pace.run_ahead, pace.sync_every), replayed),
         model_steps=model,
+        device_idle_ms=pace.run_ahead * pace.step_ms,
         drain_pulls=drain + shift,
         loader_pulls=loader,
         prime_steps=pace.run_ahead,
@@ -110,11 +115,12 @@ def pause_spacing(pause_pulls: list[int], burst: int) -> int:
 def _steps_to_refill(pace: Pace, most: int) -> int:
     """A loader that keeps up trains with a full queue. Refilling it is extra work that must not be timed."""
     consumer_ms = pace.step_ms + pace.handover_ms
-    if pace.capacity == 0 or (pace.loader_ms > 1.15 * consumer_ms and not pace.pause_every):
+    room = pace.capacity + (2 if pace.run_ahead else 0)  # priming leaves an unseen device's queue not quite full
+    if room == 0 or (pace.loader_ms > 1.15 * consumer_ms and not pace.pause_every):
         return 0
     if pace.loader_ms >= consumer_ms:  # near the balance the queue's depth wanders, and takes longest to settle
         return most
-    return min(most, math.ceil(pace.capacity * pace.loader_ms / (consumer_ms - pace.loader_ms)))
+    return min(most, math.ceil(room * pace.loader_ms / (consumer_ms - pace.loader_ms)))
 
 
 def _round_up(count: float, unit: int) -> int:

@@ -36,6 +36,7 @@ class Rig:
         records = [replay.record(batch, self._describe) for batch in batches]
         self._await_idle_loader(plan.refill_ms)
         model = self.series(plan.warm_steps, plan.model_steps, load=False, batches=batches)
+        self.clock.sleep(plan.device_idle_ms)
         loader = self.series(plan.drain_pulls, plan.loader_pulls, load=True)
         for index in range(plan.prime_steps):  # returns at once: it only fills the queue of an unseen device
             self._step(batches[index % len(batches)])
