@@ -1,0 +1,68 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.helpers import write_audio
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """No test writes to the user's cache or into the checkout."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["torch", "dali"])
+def backend(request):
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if not os.environ.get("AUDIOBENCH_CORPORA"):
+        pytest.skip("AUDIOBENCH_CORPORA is not set")
+    return Path(os.environ["AUDIOBENCH_CORPORA"])
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """Eleven short clips, each of its own length."""
+    folder = tmp_path_factory.mktemp("files")
+    for number in range(11):
+        write_audio(folder / f"clip{number:02d}.{'flac' if number % 2 else 'wav'}", 0.3 + 0.05 * number, seed=number)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shards(files, tmp_path_factory):
+    """The same clips, in three uneven shards."""
+    folder, clips = tmp_path_factory.mktemp("shards"), sorted(files.iterdir())
+    for number, part in enumerate((clips[:6], clips[6:10], clips[10:])):
+        with tarfile.open(folder / f"part-{number}.tar", "w") as archive:
+            for clip in part:
+                archive.add(clip, clip.name)
+    return folder
+
+
+@pytest.fixture(params=["files", "shards"])
+def corpus(request):
+    return request.getfixturevalue(request.param)
