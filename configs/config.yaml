@@ -21,5 +21,7 @@ measure:
   seconds: 30         # the time budget; a clear answer ends it sooner
 
 device: auto          # auto, cpu or cuda
+ranks: null           # start this many local ranks, without typing torchrun
+timeout_seconds: 120  # how long one rank may keep the others waiting before the job ends
 seed: 0
 output_dir: null      # null: a new folder under outputs/

@@ -13,6 +13,7 @@ SETUP = Setup(
     workers=2,
     batch_size=4,
     corpus=CORPUS,
+    split_by="files",
     clips_read=100,
     distinct_clips_read=100,
     model="conformer_tiny",

@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from audiobench.errors import InputError
+from audiobench.errors import InputError, PlacementError
 
 if TYPE_CHECKING:
     from audiobench.loading import build_loader
+    from audiobench.ranks.placement import check_placement
     from audiobench.result import load_result
     from audiobench.timing.measure import measure
 
-__all__ = ["InputError", "build_loader", "load_result", "measure"]
+__all__ = ["InputError", "PlacementError", "build_loader", "check_placement", "load_result", "measure"]
 
 # Imported on first use, so that `import audiobench` does not pay for torch.
 _HOMES = {
     "build_loader": "audiobench.loading",
+    "check_placement": "audiobench.ranks.placement",
     "load_result": "audiobench.result",
     "measure": "audiobench.timing.measure",
 }

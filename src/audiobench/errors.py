@@ -8,6 +8,18 @@ class InputError(ValueError):
     """Bad data or configuration. The message says what, where, and what to do."""
 
 
+class PlacementError(RuntimeError):
+    """Something is not on its rank's device. The message gives the rank, the thing, both devices and the fix."""
+
+
+class JobError(Exception):
+    """A job of several ranks has failed. The message is empty if another process prints it."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """A sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
     choices = sorted(valid)

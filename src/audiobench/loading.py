@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from pathlib import Path
 
 from audiobench.backends.backend import Job
@@ -16,6 +15,7 @@ from audiobench.corpus.discover import discover
 from audiobench.errors import InputError
 from audiobench.machine import cores_per_rank
 from audiobench.ranks.devices import rank_device
+from audiobench.ranks.team import place_in_job
 
 MAX_AUTO_WORKERS = 8
 
@@ -75,11 +75,7 @@ def _catalog(data: DataSettings) -> Catalog:
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
-        own_rank, own_size = dist.get_rank(), dist.get_world_size()
-    else:
-        own_rank, own_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    own_rank, own_size = place_in_job()
     rank, world_size = own_rank if rank is None else rank, own_size if world_size is None else world_size
     if not 0 <= rank < world_size:
         raise InputError(f"rank must be from 0 to world_size - 1, and got rank={rank}, world_size={world_size}.")

@@ -15,6 +15,7 @@ RESULT_FILE = "result.json"
 REPORT_FILE = "report.md"
 
 Verdict = Literal["data_bound", "compute_bound", "inconclusive"]
+SplitBy = Literal["files", "whole shards", "byte ranges"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class RankTimings:
     rank: int
     host: str
     device: str
-    cores: float  # that this process may use; ranks on one host may share them
+    cores: float  # this rank's even share of those that it may use
     read_ahead: ReadAhead
     first_batch_ms: float
     first_step_ms: float
@@ -121,6 +122,7 @@ class Setup:
     workers: int
     batch_size: int
     corpus: CorpusFacts
+    split_by: SplitBy
     clips_read: int  # by all ranks, counting repeats
     distinct_clips_read: int
     model: str
@@ -156,19 +158,66 @@ class Finding:
     overrides: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where one thing, or one group of tensors, was found."""
+
+    rank: int
+    item: str
+    found: str
+    expected: str
+    status: Literal["ok", "warning", "fault", "unchecked"]
+    note: str = ""  # for a fault or a warning, the fix
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}: {self.item} is on {self.found}, expected {self.expected}. {self.note}".rstrip()
+
+
+@dataclass(frozen=True)
+class Split:
+    """How an epoch was shared out."""
+
+    by: SplitBy
+    uneven: str
+    workers: int  # per rank, that each make whole batches
+    batch_size: int
+    shard_clips: list[int]
+
+
+@dataclass(frozen=True)
+class RankCoverage:
+    rank: int
+    clips: int
+    batches: int
+    audio_seconds: float
+    idle_workers: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What one epoch delivered over all ranks, against the corpus."""
+
+    unique: int
+    repeated: int
+    missing: int
+    repeated_ids: list[str]  # the first few
+    missing_ids: list[str]
+    shared_ids: int  # clips of the corpus whose id an earlier clip has
+    ranks: list[RankCoverage]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """One run: the answer, and the raw timings and settings that it follows from."""
+class _Saved:
+    """What every kind of result holds."""
 
     format_version: int = FORMAT_VERSION
-    kind: Literal["run"] = "run"
-    summary: Summary
+    kind: str
+    summary: Summary | None
     findings: list[Finding]
     command: str | None = None
-    setup: Setup | None = None
+    placement: list[Placement] = field(default_factory=list, repr=False)
     config: dict[str, Any] | None = field(default=None, repr=False)
     environment: dict[str, Any] = field(repr=False)
-    timings: Timings = field(repr=False)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write `result.json` and `report.md` with its plots into `folder`, and return the path of the first.
@@ -185,10 +234,32 @@ class Result:
                 text = _to_json(self)
                 with path.open("x", encoding="utf-8") as file:
                     file.write(text)
+            assert isinstance(self, Result | CheckResult)
             write_report(self, path.with_name(REPORT_FILE))
         except OSError as error:
             raise InputError(f"Cannot save the result in {folder}: {error.strerror}.") from None
         return path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(_Saved):
+    """One run: the answer, and the raw timings and settings that it follows from."""
+
+    kind: Literal["run"] = "run"
+    summary: Summary
+    setup: Setup | None = None
+    timings: Timings = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult(_Saved):
+    kind: Literal["check"] = "check"
+    summary: None = None
+    passed: bool
+    backend: str
+    corpus: CorpusFacts
+    split: Split
+    coverage: Coverage
 
 
 def refuse_used_folder(folder: Path) -> None:
@@ -198,7 +269,7 @@ def refuse_used_folder(folder: Path) -> None:
             raise InputError(f"{folder / name} already exists, and is never overwritten. Choose another folder.")
 
 
-def load_result(path: str | os.PathLike[str]) -> Result:
+def load_result(path: str | os.PathLike[str]) -> Result | CheckResult:
     """Read a saved `result.json`, given the file or its folder."""
     file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
     try:
@@ -215,12 +286,12 @@ def load_result(path: str | os.PathLike[str]) -> Result:
             "Upgrade audiobench."
         )
     try:
-        return parse(Result, data)
+        return parse(CheckResult, data) if data.get("kind") == "check" else parse(Result, data)
     except InputError as error:
         raise InputError(f"{file} is damaged: {error}") from None
 
 
-def _to_json(result: Result) -> str:
+def _to_json(result: _Saved) -> str:
     text = json.dumps(asdict(result), indent=1, allow_nan=False)
     # One line per list of numbers. A string cannot match, since JSON escapes its line breaks.
     return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"

@@ -26,7 +26,14 @@ def test_the_match_with_nemo_can_fail(backend, corpora, fault):
         ([], 80),
         (["pipeline.mel.n_mels=128"], 128),
         (["pipeline.mel.scale=htk", "pipeline.mel.min_hz=60", "pipeline.mel.max_hz=7000", "~pipeline.normalise"], 80),
-        (["pipeline.spectrogram.win_length=321", "pipeline.spectrogram.n_fft=400", "pipeline.spectrogram.hop_length=99"], 80),
+        (
+            [
+                "pipeline.spectrogram.win_length=321",
+                "pipeline.spectrogram.n_fft=400",
+                "pipeline.spectrogram.hop_length=99",
+            ],
+            80,
+        ),
         (["~pipeline.mel", "~pipeline.preemphasis"], 257),
         (["pipeline=waveform"], 1),
         (["pipeline=waveform", "+pipeline.normalise.epsilon=1e-7"], 1),
@@ -64,9 +71,16 @@ def test_rates_and_channel_counts_mix_in_one_batch(backend, tmp_path):
 
 def test_segments_are_exact(backend, tmp_path):
     whole = soundfile.read(write_audio(tmp_path / "é 1.flac", 2), dtype="float32")[0]
-    spans = {(0, 0.5): (0, 8000), (1.00003, 0.50004): (16000, 24001), (1.00004, 0): (16001, 32000), (1.5, 9): (24000, 32000)}
+    spans = {
+        (0, 0.5): (0, 8000),
+        (1.00003, 0.50004): (16000, 24001),
+        (1.00004, 0): (16001, 32000),
+        (1.5, 9): (24000, 32000),
+    }
     rows = [{"audio_filepath": "é 1.flac", "offset": offset, "duration": duration} for offset, duration in spans]
-    clips = features_by_id(backend, write_manifest(tmp_path / "m.json", rows), "pipeline=waveform", "loader.shuffle=false")
+    clips = features_by_id(
+        backend, write_manifest(tmp_path / "m.json", rows), "pipeline=waveform", "loader.shuffle=false"
+    )
     assert list(clips) == ["é 1.flac", "é 1.flac@1.00003", "é 1.flac@1.00004", "é 1.flac@1.5"]
     for waveform, (start, end) in zip(clips.values(), spans.values(), strict=True):
         np.testing.assert_array_equal(waveform[0], whole[start:end])

@@ -13,7 +13,15 @@ from audiobench.cli.main import main
 from tests.helpers import QUICK, is_alive, wait_for, write_audio
 
 
-@pytest.mark.parametrize(("name", "layout"), [("speech/manifest.json", "local"), ("speech/manifest.json", "tarred"), ("webdataset", "local"), ("webdataset", "tarred")])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("speech/manifest.json", "local"),
+        ("speech/manifest.json", "tarred"),
+        ("webdataset", "local"),
+        ("webdataset", "tarred"),
+    ],
+)
 def test_real_recordings_to_a_report(backend, corpora, name, layout, capsys):
     assert main([*QUICK, f"backend={backend}", f"data={layout}", f"data.path={corpora / name}", "output_dir=out"]) == 0
     result, report = audiobench.load_result("out"), Path("out/report.md").read_text()
@@ -89,7 +97,9 @@ def test_cfg_prints_the_config(capsys):
 
 def test_ctrl_c_leaves_no_worker(files):
     words = [*QUICK, f"data.path={files}", "loader.workers=2", "measure.seconds=600"]
-    run = psutil.Popen([sys.executable, "-m", "audiobench", *words], stderr=subprocess.PIPE, text=True, start_new_session=True)
+    run = psutil.Popen(
+        [sys.executable, "-m", "audiobench", *words], stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
     try:
         next(line for line in run.stderr if line.startswith("Measuring"))
         workers = run.children(recursive=True)

@@ -16,7 +16,9 @@ def ids(path, *layout):
     return [clip.id for clip in discover(str(path), *layout).clips]
 
 
-@pytest.mark.parametrize(("name", "clips"), [("speech", 6), ("speech/manifest.json", 9), ("digits", 60), ("webdataset", 60)])
+@pytest.mark.parametrize(
+    ("name", "clips"), [("speech", 6), ("speech/manifest.json", 9), ("digits", 60), ("webdataset", 60)]
+)
 def test_real_corpora(corpora, name, clips):
     assert len(set(ids(corpora / name))) == clips
 
@@ -36,7 +38,8 @@ def test_a_folder_is_read_at_any_depth(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "clips"), [("part-{0..1}.tar", 10), ("part-_OP_1..2_CL_.tar", 5), ("*.tar", 11), ("**", 11), ("part-2.tar", 1)]
+    ("pattern", "clips"),
+    [("part-{0..1}.tar", 10), ("part-_OP_1..2_CL_.tar", 5), ("*.tar", 11), ("**", 11), ("part-2.tar", 1)],
 )
 def test_shard_patterns(shards, pattern, clips):
     assert len(ids(shards / pattern)) == clips
@@ -71,14 +74,27 @@ def test_audio_that_cannot_be_decoded_is_not_passed_over(tmp_path):
 )
 def test_a_manifest_however_it_was_saved(tmp_path, segments, encoding, ending, number, text):
     write_audio(tmp_path / "é.wav", 0.1)
-    rows = [{"audio_filepath": "é.wav", "offset": number(a / 8), "duration": number(b / 8), "text": text} for a, b in segments]
+    rows = [
+        {"audio_filepath": "é.wav", "offset": number(a / 8), "duration": number(b / 8), "text": text}
+        for a, b in segments
+    ]
     (tmp_path / "m.json").write_bytes(ending.join(json.dumps(row, ensure_ascii=False) for row in rows).encode(encoding))
     clips = discover(str(tmp_path / "m.json")).clips
-    assert [(clip.offset_seconds, clip.duration_seconds) for clip in clips] == [(a / 8, b / 8 or None) for a, b in segments]
+    assert [(clip.offset_seconds, clip.duration_seconds) for clip in clips] == [
+        (a / 8, b / 8 or None) for a, b in segments
+    ]
     assert [clip.id for clip in clips] == [f"é.wav@{a / 8:g}" if a else "é.wav" for a, _ in segments]
 
 
-@given(st.binary(max_size=60) | st.recursive(st.none() | st.floats() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["audio_filepath", "offset", "duration"]), inner)).map(lambda row: json.dumps(row).encode()))
+@given(
+    st.binary(max_size=60)
+    | st.recursive(
+        st.none() | st.floats() | st.text(),
+        lambda inner: (
+            st.lists(inner) | st.dictionaries(st.sampled_from(["audio_filepath", "offset", "duration"]), inner)
+        ),
+    ).map(lambda row: json.dumps(row).encode())
+)
 def test_any_junk_in_a_manifest_is_an_input_error(tmp_path, junk):
     (tmp_path / "m.json").write_bytes(junk)
     with pytest.raises(InputError, match=r"m\.json"):

@@ -122,7 +122,9 @@ def test_the_copy_to_the_device_counts_as_loading():
     assert (result.summary.verdict, codes(result)) == ("data_bound", ["device_work"])
 
 
-@pytest.mark.parametrize(("loader_cpu_ms", "verdict", "code"), [(10, "data_bound", "contention"), (0, "inconclusive", "unexplained")])
+@pytest.mark.parametrize(
+    ("loader_cpu_ms", "verdict", "code"), [(10, "data_bound", "contention"), (0, "inconclusive", "unexplained")]
+)
 def test_a_slower_step_is_blamed_on_loading_only_with_evidence(loader_cpu_ms, verdict, code):
     simulation, just_loaded = Simulation(World(10, 20, 2)), []
 

@@ -11,6 +11,7 @@ NOTABLE_PADDING = 0.3
 
 def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> list[Finding]:
     cautions = (
+        _crowded(timings),
         _unbounded_queue(timings),
         _undecided(summary, timings, setup),
         _pauses(timings),
@@ -19,6 +20,17 @@ def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> li
         _padding(summary),
     )
     return [caution for caution in cautions if caution]
+
+
+def _crowded(timings: Timings) -> Finding | None:
+    cores = min(rank.cores for rank in timings.ranks)
+    if cores >= 1 or len(timings.ranks) == 1:
+        return None
+    return Finding(
+        "too_many_ranks",
+        f"Ranks outnumber cores: each has {cores:.2g} of one, so they slow each other down even with no loader. "
+        "This says little about a host with cores to spare.",
+    )
 
 
 def _unbounded_queue(timings: Timings) -> Finding | None:

@@ -1,15 +1,19 @@
 """Raw timings to a Result."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from audiobench.analysis.audit import placement_findings
 from audiobench.analysis.findings import find_causes
 from audiobench.analysis.stall import estimate_stall
 from audiobench.analysis.steady import counted_steps, loader_alone_ms
 from audiobench.analysis.straggler import find_straggler
-from audiobench.result import Result, Setup, Summary, Timings
+from audiobench.result import Placement, Result, Setup, Summary, Timings
 
 
-def conclude(timings: Timings, environment: dict[str, Any], setup: Setup | None = None) -> Result:
+def conclude(
+    timings: Timings, environment: dict[str, Any], setup: Setup | None = None, placement: Sequence[Placement] = ()
+) -> Result:
     stall = estimate_stall(timings)
     ranks = counted_steps(timings)
     steps = sum(len(block.indices) for block in ranks[0])
@@ -30,5 +34,12 @@ def conclude(timings: Timings, environment: dict[str, Any], setup: Setup | None 
         world_size=len(timings.ranks),
         slowest_rank=find_straggler(timings).rank,
     )
-    findings = find_causes(summary, timings, setup)
-    return Result(summary=summary, findings=findings, setup=setup, environment=environment, timings=timings)
+    findings = find_causes(summary, timings, setup) + placement_findings(list(placement))
+    return Result(
+        summary=summary,
+        findings=findings,
+        setup=setup,
+        placement=list(placement),
+        environment=environment,
+        timings=timings,
+    )

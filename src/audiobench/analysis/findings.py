@@ -17,7 +17,9 @@ def find_causes(summary: Summary, timings: Timings, setup: Setup | None) -> list
     findings = _straggler(timings)
     if summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
         for cause, cost_ms in sorted(summary.stall_ms.items(), key=lambda part: -part[1]):
-            if cost_ms >= NOTABLE_SHARE * summary.end_to_end_ms:
+            # However small, an unexplained part may be all that keeps the verdict open.
+            is_decisive = summary.verdict == "inconclusive" and summary.stall_interval[0] > STALL_LIMIT
+            if cost_ms >= NOTABLE_SHARE * summary.end_to_end_ms or (cause == "unexplained" and is_decisive):
                 findings.append(_EXPLANATIONS[cause](cost_ms, summary, timings, setup))
         if setup and summary.verdict == "data_bound":
             findings += _costliest_work(setup, timings)
@@ -26,8 +28,7 @@ def find_causes(summary: Summary, timings: Timings, setup: Setup | None) -> list
 
 def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | None) -> Finding:
     rank = timings.ranks[summary.slowest_rank]
-    neighbours = [other for other in timings.ranks if other.host == rank.host]
-    cores = rank.cores / len(neighbours)
+    cores = rank.cores
     workers = setup.workers if setup else rank.read_ahead.burst
     lead = f"Each step waits {ms(cost_ms)} ms for its batch."
     if workers and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms:

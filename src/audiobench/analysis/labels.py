@@ -13,6 +13,8 @@ def labels(result: Result) -> list[str]:
         where = "Measured on one GPU. With more, ranks share the host's cores and storage."
     else:
         where = f"Measured on {len(ranks)} GPUs, on {count(len({rank.host for rank in ranks}), 'host')}."
+    if result.setup and result.setup.split_by == "byte ranges":
+        where += " Whole shards would not divide evenly, so ranks read byte ranges of them."
     return [where, *(_setup_labels(result.setup, result.environment["memory_bytes"]) if result.setup else [])]
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from audiobench.backends.backend import Backend, Job
 from audiobench.backends.batch import Batch
@@ -13,6 +14,7 @@ from audiobench.backends.split import epoch_order, rank_shares, scatter
 from audiobench.config.settings import Uneven
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
+from audiobench.result import SplitBy
 from audiobench.timing.feed import Feed
 
 STAGE_SAMPLE_CLIPS = 64
@@ -36,9 +38,7 @@ class Loader:
         return math.ceil(len(self._shares()[self._rank]) / self._job.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        share, seed = self._shares()[self._rank], self._epoch_seed()
-        self._epoch += 1
-        return self._track(self._one_epoch(share, seed))
+        return self._start_epoch()
 
     def close(self) -> None:
         for batches in list(self._running):
@@ -49,6 +49,23 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _start_epoch(self) -> Generator[Batch, None, None]:
+        share, seed = self._shares()[self._rank], self._epoch_seed()
+        self._epoch += 1
+        return self._track(self._one_epoch(share, seed))
+
+    @property
+    def _pipes(self) -> list[Any]:
+        """For `check_placement`: the DALI pipelines that are running."""
+        return list(getattr(self._backend, "pipelines", ()))
+
+    def _split_by(self) -> SplitBy:
+        """How the next epoch is shared among ranks."""
+        if self._job.catalog.layout == "local":
+            return "files"
+        touched = sum(len({clip.path for clip in share}) for share in self._shares())
+        return "whole shards" if touched == self._job.catalog.shards else "byte ranges"
 
     def _feed(self) -> Feed:
         """For `measure`: no epoch ends, so a corpus of any size reaches a steady state."""

@@ -12,12 +12,14 @@ from audiobench.errors import InputError, suggestion
 # name: what it does. The module of that name has `main(arguments) -> exit status`.
 COMMANDS = {
     "run": "time one setup, and give a verdict (the default)",
+    "check": "read one whole epoch, and check coverage and device placement; no timing",
     "report": "render a saved result again: report outputs/x/result.json",
 }
 
 
 @dataclass(frozen=True)
 class Arguments:
+    argv: list[str]  # as typed
     command: str
     words: list[str]  # overrides, and any file that the command takes
     config_dir: Path | None
@@ -43,7 +45,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         command = words.pop(0)
         if command not in COMMANDS:
             raise InputError(f"{command} is not a command. {suggestion(command, COMMANDS)}")
-    return Arguments(command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
+    return Arguments(list(argv), command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
 
 
 def help_text(config_dir: Path | None) -> str:
@@ -60,6 +62,7 @@ usage: audiobench [command] [key=value ...] [--cfg job] [--config-dir FOLDER]
 
   audiobench backend=dali data=tarred
   audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
+  torchrun --nproc-per-node 8 -m audiobench backend=dali data=tarred
 
 Commands:
 {commands}

@@ -1,5 +1,6 @@
 """The entry point: dispatch, signals and exit status."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from importlib import import_module
 from types import FrameType
 
 from audiobench.cli.arguments import help_text, parse_arguments
-from audiobench.errors import InputError
+from audiobench.errors import InputError, JobError, PlacementError
 from audiobench.report.text import printable
 
 
@@ -22,17 +23,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except BaseException as error:
+        if isinstance(error, JobError):
+            return _fail(str(error), error.status)
         # An interrupt can surface as any error: inside a decoder's callback, or as a worker that died of it.
-        if received:
-            print("audiobench: interrupted.", file=sys.stderr)
-            return 128 + received[0]
-        if isinstance(error, InputError):
-            print(f"audiobench: {printable(str(error))}", file=sys.stderr)
-            return 2
+        if received or isinstance(error, KeyboardInterrupt):
+            return _fail("" if "RANK" in os.environ else "interrupted.", 128 + (received or [signal.SIGINT])[0])
+        if isinstance(error, InputError | PlacementError):
+            return _fail(str(error), 2 if isinstance(error, InputError) else 1)
         raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _fail(message: str, status: int) -> int:
+    if message:
+        print(f"audiobench: {printable(message)}", file=sys.stderr, flush=True)
+    return status
 
 
 def _dispatch(argv: Sequence[str]) -> int:

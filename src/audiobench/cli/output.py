@@ -11,7 +11,7 @@ from rich.text import Text
 from audiobench.errors import InputError
 from audiobench.report.terminal import show
 from audiobench.report.text import printable
-from audiobench.result import REPORT_FILE, Result, refuse_used_folder
+from audiobench.result import REPORT_FILE, CheckResult, Result, refuse_used_folder
 
 DEFAULT_PARENT = Path("outputs")
 
@@ -26,7 +26,7 @@ def check_output_dir(output_dir: str | None) -> None:
         raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Set output_dir.")
 
 
-def publish(result: Result, output_dir: str | None) -> None:
+def publish(result: Result | CheckResult, output_dir: str | None) -> None:
     """Save the result, and show it."""
     folder = Path(output_dir).expanduser() if output_dir else _new_folder()
     try:

@@ -50,6 +50,8 @@ class Settings(Section):
     model: ModelSettings
     measure: MeasureSettings
     device: Literal["auto", "cpu", "cuda"]
+    ranks: Count | None
+    timeout_seconds: float = Field(ge=3, le=10**6)
     seed: Annotated[Natural, Field(lt=2**31)]
     output_dir: str | None
 

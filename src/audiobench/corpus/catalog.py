@@ -1,5 +1,6 @@
 """Clips, and where their bytes are."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal
@@ -58,6 +59,13 @@ class Catalog:
     @property
     def size_bytes(self) -> int:
         return sum({(clip.path, clip.member): clip.size_bytes for clip in self.clips}.values())
+
+    def fingerprint(self) -> str:
+        """Equal for the same clips in the same order, wherever they are mounted."""
+        digest = hashlib.sha256()
+        for clip in self.clips:
+            digest.update(ascii((clip.id, clip.size_bytes, clip.member, clip.duration_seconds)).encode())
+        return digest.hexdigest()
 
 
 def format_of(name: str) -> str:

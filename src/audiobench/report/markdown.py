@@ -1,16 +1,18 @@
 """`report.md`."""
 
-import shlex
 from pathlib import Path
 from statistics import fmean
 
 from audiobench.analysis.labels import labels
 from audiobench.analysis.steady import counted_steps
-from audiobench.analysis.units import count, ms, percent, size
+from audiobench.analysis.straggler import rank_figures
+from audiobench.analysis.units import count, ms, percent
+from audiobench.report.check import check_parts
 from audiobench.report.headline import experiment_rows, verdict_lines
-from audiobench.report.plots import plot_stages, plot_waiting
-from audiobench.report.text import code_block, escape, table
-from audiobench.result import Finding, Result
+from audiobench.report.plots import plot_ranks, plot_stages, plot_waiting
+from audiobench.report.sections import describe_corpus, environment_section, findings_section, placement_section
+from audiobench.report.text import escape, table
+from audiobench.result import CheckResult, Result
 
 _CAUSES = {
     "waiting": "Waiting for a batch",
@@ -20,22 +22,28 @@ _CAUSES = {
 }
 
 
-def write_report(result: Result, path: Path) -> None:
+def write_report(result: Result | CheckResult, path: Path) -> None:
     """Write the report, and its plots beside it."""
-    plot_stages(result, path.with_name("report-stages.png"))
-    plot_waiting(result, path.with_name("report-waiting.png"))
+    parts = check_parts(result) if isinstance(result, CheckResult) else _run_parts(result, path.parent)
+    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _run_parts(result: Result, folder: Path) -> list[str]:
+    plot_stages(result, folder / "report-stages.png")
+    plot_waiting(result, folder / "report-waiting.png")
     verdict, consequence = verdict_lines(result)
-    parts = [
+    return [
         f"# {escape(verdict)}",
         escape(consequence),
         table(["Experiment", "Time", "Detail"], experiment_rows(result)),
         "\n".join(f"- {escape(label)}" for label in labels(result)),
         *_time(result),
-        *_findings(result.findings),
+        *_ranks(result, folder),
+        *findings_section(result.findings),
+        *placement_section(result.placement),
         *_measurement(result),
-        *_environment(result),
+        *environment_section(result.environment, result.command),
     ]
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _time(result: Result) -> list[str]:
@@ -56,13 +64,27 @@ def _time(result: Result) -> list[str]:
     ]
 
 
-def _findings(findings: list[Finding]) -> list[str]:
-    parts = ["## Findings"]
-    for finding in findings:
-        parts.append(f"**{escape(finding.code.replace('_', ' ').capitalize())}.** {escape(finding.message)}")
-        if finding.overrides:
-            parts += ["Try:", code_block(shlex.join(finding.overrides))]
-    return parts if findings else [*parts, "Nothing to change."]
+def _ranks(result: Result, folder: Path) -> list[str]:
+    if result.summary.world_size == 1:
+        return []
+    plot_ranks(result, folder / "report-ranks.png")
+    rows = [
+        (
+            one.rank,
+            record.host,
+            record.device,
+            *map(ms, (one.loader_ms, one.step_ms, one.end_to_end_ms, one.loading_ms)),
+            ms(one.padded_seconds) if one.padded_seconds else "",
+        )
+        for one, record in zip(rank_figures(result.timings), result.timings.ranks, strict=True)
+    ]
+    header = ["Rank", "Host", "Device", "Loader alone", "Model alone", "Together", "Of that, loading", "Padded seconds"]
+    return [
+        "## By rank",
+        table(header, rows),
+        "Times are ms per batch. Ranks meet at every step, so a rank's wait for another shows inside its step.",
+        "![Each rank's step](report-ranks.png)",
+    ]
 
 
 def _measurement(result: Result) -> list[str]:
@@ -71,13 +93,9 @@ def _measurement(result: Result) -> list[str]:
     rows = []
     if setup:
         corpus = setup.corpus
-        layout = count(corpus.shards, "shard") if corpus.shards else "loose files"
         rows += [
             ("Data", corpus.path or "built-in, synthetic"),
-            (
-                "Timed on",
-                f"{count(corpus.clips, 'clip')}, {'/'.join(corpus.formats)}, {size(corpus.size_bytes)}, {layout}",
-            ),
+            ("Timed on", describe_corpus(corpus)),
             ("Backend", f"{setup.backend}, reading with {setup.reader}, features on {setup.features_on}"),
             ("Pipeline", f"{setup.pipeline}, {count(setup.batch_size, 'clip')} a batch"),
         ]
@@ -95,16 +113,3 @@ def _measurement(result: Result) -> list[str]:
         "the whole interval lies above 10%."
     )
     return ["## What was measured", table(["Item", "Value"], rows), meaning]
-
-
-def _environment(result: Result) -> list[str]:
-    facts = result.environment
-    rows = [
-        ("CPU", f"{facts['cpu']}, {count(facts['cores'], 'usable core')}, {size(facts['memory_bytes'])} of memory"),
-        ("GPU", facts["gpu"] or "none used"),
-        ("System", f"{facts['system']}, Python {facts['python']}"),
-        ("Packages", ", ".join(f"{name} {version}" for name, version in facts["packages"].items())),
-        ("Time", facts["time"]),
-    ]
-    parts = ["## Environment", table(["Item", "Value"], rows)]
-    return [*parts, "To repeat this run:", code_block(result.command, "sh")] if result.command else parts

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from audiobench.analysis.steady import counted_steps
+from audiobench.analysis.straggler import rank_figures
 from audiobench.analysis.units import ms
 from audiobench.report.text import printable
 from audiobench.result import Result
@@ -57,7 +58,25 @@ def plot_waiting(result: Result, path: Path) -> None:
     for edge in np.cumsum([len(block.indices) for block in blocks[:-1]]):
         axes.axvline(edge, color="#dddddd", linewidth=0.8, zorder=0)
     axes.set(xlim=(0, steps), ylim=(0, 1.08 * axes.get_ylim()[1]), ylabel="ms")
-    axes.set_xlabel("timed steps (grey lines part the blocks" + (f"; means of {group})" if group > 1 else ")"))
+    whose = f" of rank {result.summary.slowest_rank}" if result.summary.world_size > 1 else ""
+    axes.set_xlabel(f"timed steps{whose} (grey lines part the blocks" + (f"; means of {group})" if group > 1 else ")"))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def plot_ranks(result: Result, path: Path) -> None:
+    """Each rank's end-to-end step, in three parts."""
+    ranks = rank_figures(result.timings)
+    names = [f"rank {one.rank}" for one in ranks]
+    loading = np.array([one.loading_ms for one in ranks])
+    in_step = np.array([one.end_to_end_ms for one in ranks]) - loading
+    model = np.minimum(in_step, [one.step_ms for one in ranks])
+    figure, axes = _figure(min(16.0, 1.3 + 0.35 * len(ranks)))
+    axes.barh(names, loading, color=WAITING, label="its own loading")
+    axes.barh(names, model, left=loading, color=MODEL, label="the step, as alone")
+    axes.barh(names, in_step - model, left=loading + model, color="#BBBBBB", label="waiting for other ranks, or slowed")
+    axes.invert_yaxis()
+    axes.set_xlabel("ms per step, end to end")
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path)
 

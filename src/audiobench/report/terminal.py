@@ -1,47 +1,57 @@
 """A result in the terminal."""
 
 import shlex
+import textwrap
+from collections.abc import Sequence
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from audiobench.analysis.labels import labels
+from audiobench.report.check import check_rows, check_verdict
 from audiobench.report.headline import experiment_rows, verdict_lines
 from audiobench.report.text import printable
-from audiobench.result import Finding, Result
+from audiobench.result import CheckResult, Finding, Result
 
 _COLOURS = {"data_bound": "red", "compute_bound": "green", "inconclusive": "yellow"}
 
 
-def show(result: Result, console: Console) -> None:
+def show(result: Result | CheckResult, console: Console) -> None:
+    if isinstance(result, CheckResult):
+        console.print(Text(check_verdict(result), "bold green" if result.passed else "bold red"))
+        _show_rows(check_rows(result), console)
+        _show_findings(result.findings, console)
+        return
     verdict, consequence = verdict_lines(result)
     console.print(Text(verdict, f"bold {_COLOURS[result.summary.verdict]}"), soft_wrap=True)
     console.print(Text(consequence), soft_wrap=True)
-    experiments = Table.grid(padding=(0, 3))
-    experiments.add_column(no_wrap=True)
-    experiments.add_column(no_wrap=True)
-    experiments.add_column()
-    for row in experiment_rows(result):
-        experiments.add_row(*(Text(printable(cell)) for cell in row))
-    console.print(Padding(experiments, (1, 2), expand=False))
-    show_findings(result.findings, console)
-    _show_list([Text(printable(label), "dim") for label in labels(result)], console)
+    _show_rows(experiment_rows(result), console)
+    _show_findings(result.findings, console)
+    for label in labels(result):
+        _show_wrapped("- ", label, console, "dim")
+    console.print()
 
 
-def show_findings(findings: list[Finding], console: Console) -> None:
-    items = []
+def _show_rows(rows: Sequence[Sequence[str]], console: Console) -> None:
+    """Columns, of which the last wraps."""
+    widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
+    console.print()
+    for *lead, last in rows:
+        _show_wrapped("  " + "".join(map(str.ljust, lead, widths)), last, console)
+    console.print()
+
+
+def _show_findings(findings: list[Finding], console: Console) -> None:
     for finding in findings:
-        remedy = f"\nTry: {shlex.join(finding.overrides)}" if finding.overrides else ""
-        items.append(Text.assemble(printable(finding.message), (printable(remedy), "bold")))
-    _show_list(items, console)
-
-
-def _show_list(items: list[Text], console: Console) -> None:
-    if items:
-        bullets = Table.grid(padding=(0, 1))
-        for item in items:
-            bullets.add_row("-", item)
-        console.print(bullets)
+        _show_wrapped("- ", finding.message, console)
+        if finding.overrides:
+            console.print(Text(printable(f"  Try: {shlex.join(finding.overrides)}"), "bold"), soft_wrap=True)
+    if findings:
         console.print()
+
+
+def _show_wrapped(lead: str, text: str, console: Console, style: str = "") -> None:
+    """With a hanging indent. A log file gets whole lines, which can be searched."""
+    width = max(20, console.width - len(lead)) if console.is_terminal else 10**6
+    lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    console.print(Text((lead + f"\n{' ' * len(lead)}".join(lines)).rstrip(), style), soft_wrap=True)

@@ -10,7 +10,7 @@ from typing import Any
 from audiobench.analysis.stall import LOOK_ALPHAS, estimate_stall
 from audiobench.analysis.steady import steady_indices
 from audiobench.errors import InputError
-from audiobench.machine import usable_cores
+from audiobench.machine import cores_per_rank
 from audiobench.ranks.team import Team
 from audiobench.result import Block, RankTimings, Timings
 from audiobench.timing import calibrate, replay
@@ -75,7 +75,7 @@ class _Experiment:
             rank=team.rank,
             host=socket.gethostname(),
             device=rig.clock.device,
-            cores=usable_cores(),
+            cores=cores_per_rank(),
             read_ahead=ahead,
             first_batch_ms=stream.waits_ms[0],
             first_step_ms=first_step_ms,

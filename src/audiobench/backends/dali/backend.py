@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -35,6 +36,7 @@ class DaliBackend:
                 raise _mp3_error(clip)
         self._job = job
         self.reader = reader_name(job.catalog)
+        self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
         self.features_on = job.device.type
         # Its threads share each batch, so batches come one at a time however many there are.
         self.read_ahead = ReadAhead(1, job.prefetch + READER_QUEUE_BATCHES)
@@ -42,6 +44,7 @@ class DaliBackend:
     def batches(self, clips: Sequence[Clip], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
         size = self._job.batch_size
         graph = self._build(self._job, clips, seed, endless=endless)
+        self.pipelines.add(graph.pipeline)
         delivered = np.zeros(len(clips), bool)
         try:
             graph.pipeline.schedule_run()  # the first call fills the whole queue

@@ -1,0 +1,81 @@
+"""Coverage, steps and bytes read, over a grid of shards, ranks and workers."""
+
+import io
+import os
+import tarfile
+import warnings
+from itertools import pairwise, product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import soundfile
+
+import audiobench
+
+CLIPS, SECONDS, BATCH_SIZE = 241, 14.0, 4  # 241 leaves one clip over for any of these rank counts
+
+
+def write_uneven_shards(folder: Path, shards: int, clips: int, seconds: float) -> list[str]:
+    """Shard k holds about 2k + 1 parts of the clips. Returns their ids."""
+    encoded = io.BytesIO()
+    soundfile.write(encoded, np.random.default_rng(0).uniform(-0.5, 0.5, int(seconds * 16_000)), 16_000, format="WAV")
+    ids = [f"{number:04d}" for number in range(clips)]
+    for shard, (start, end) in enumerate(pairwise(clips * edge**2 // shards**2 for edge in range(shards + 1))):
+        with tarfile.open(folder / f"{shard}.tar", "w") as archive:
+            for name in ids[start:end]:
+                info = tarfile.TarInfo(f"{name}.wav")
+                info.size = len(encoded.getvalue())
+                archive.addfile(info, io.BytesIO(encoded.getvalue()))
+    return ids
+
+
+def read_epoch(
+    folder: Path, backend: str, rank: int, ranks: int, workers: int, uneven: str, batch_size: int, cold: bool = False
+) -> list[list[str]]:
+    """The ids of each batch. DALI needs a thread, so it gets one for no workers."""
+    words = [f"backend={backend}", f"data.path={folder}", "pipeline=waveform", "device=cpu", f"loader.uneven={uneven}"]
+    words += [f"loader.workers={max(workers, int(backend == 'dali'))}", f"loader.batch_size={batch_size}"]
+    with audiobench.build_loader(*words, rank=rank, world_size=ranks) as loader:
+        return [batch.ids for batch in loader]
+
+
+def bytes_read() -> tuple[int, int]:
+    """By this process and its ended children: through read calls, and from storage."""
+    counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counters["rchar"]), int(counters["read_bytes"])
+
+
+def _evict(folder: Path) -> None:
+    for file in folder.iterdir():
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _setting(folder: Path, ids: list[str], backend: str, ranks: int, workers: int) -> tuple[bool, float]:
+    """Whether every policy kept its promise, and the most bytes that one read, as a multiple of the corpus."""
+    kept, most = True, 0.0
+    for uneven in ("exact", "pad", "drop"):
+        before = bytes_read()[0]
+        epochs = [read_epoch(folder, backend, rank, ranks, workers, uneven, BATCH_SIZE) for rank in range(ranks)]
+        most = max(most, (bytes_read()[0] - before) / sum(file.stat().st_size for file in folder.iterdir()))
+        delivered = sorted(name for epoch in epochs for batch in epoch for name in batch)
+        kept &= delivered == ids if uneven == "exact" else len({len(epoch) for epoch in epochs}) == 1
+    return kept, most
+
+
+def main() -> dict[str, Any]:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    print("| Backend | Shards | Settings | Promises kept | Most bytes read, over the corpus's |\n" + "| --- " * 5 + "|")
+    rows: list[dict[str, Any]] = []
+    for backend, shards in product(("torch", "dali"), (1, 3, 5)):
+        with TemporaryDirectory() as scratch:
+            ids = write_uneven_shards(Path(scratch), shards, CLIPS, SECONDS)
+            read_epoch(Path(scratch), backend, 0, 1, 0, "exact", BATCH_SIZE)  # imports, which count as reading
+            grid = list(product((1, 2, 3, 4), (1, 2, 3) if backend == "dali" else (0, 1, 2, 3)))
+            kept, ratios = zip(*(_setting(Path(scratch), ids, backend, *setting) for setting in grid), strict=True)
+        rows.append({"backend": backend, "shards": shards, "kept": all(kept), "bytes": max(ratios)})
+        print(f"| {backend} | {shards} | {len(grid)} | {sum(kept)} | {max(ratios):.3f} |", flush=True)
+    return {"rows": rows, "met": all(row["kept"] and 0.9 < row["bytes"] <= 1.1 for row in rows)}

@@ -1,0 +1,61 @@
+"""What `run` and `check` share: settings, ranks, and one saved result."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from audiobench.analysis.units import count
+from audiobench.cli.arguments import Arguments
+from audiobench.cli.output import check_output_dir, publish
+from audiobench.cli.progress import Status
+from audiobench.config.compose import compose
+from audiobench.config.settings import Settings, settings_from
+from audiobench.errors import InputError
+from audiobench.machine import usable_cores
+from audiobench.ranks.team import place_in_job
+from audiobench.result import CheckResult, Result
+
+Work = Callable[[Arguments, Settings, Status], Result | CheckResult | None]
+
+
+def on_every_rank(arguments: Arguments, work: Work) -> int:
+    """Do `work` here, or start the ranks that will. It gives a result on rank 0, and None on the others."""
+    config = compose(arguments.words, arguments.config_dir)
+    settings = settings_from(config)
+    rank, world_size = place_in_job()
+    if world_size == 1:  # in a job, `work` checks it once the other ranks can be told
+        check_output_dir(settings.output_dir)
+    if settings.ranks not in (None, world_size):
+        if "RANK" in os.environ:
+            raise InputError(f"ranks={settings.ranks}, but the launcher started {world_size}. Leave ranks out.")
+        from audiobench.ranks.launch import launch
+
+        launch(settings.ranks, settings.device, arguments.argv)
+        return 0
+
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if local_ranks > max(1, usable_cores()) and os.environ.get("LOCAL_RANK") == "0":
+        print(f"audiobench: warning: {local_ranks} ranks share {count(usable_cores(), 'core')}.", file=sys.stderr)
+    with Status(quiet=rank != 0) as status:
+        status.say("Loading PyTorch")
+        result = work(arguments, settings, status)
+    if result is None:
+        return 0
+    publish(replace(result, command=_command(arguments, settings), config=config), settings.output_dir)
+    return 1 if isinstance(result, CheckResult) and not result.passed else 0
+
+
+def _command(arguments: Arguments, settings: Settings) -> str:
+    """The command that repeats this one. It leaves out output_dir, which a second run would be refused."""
+    world_size, launcher = place_in_job()[1], ["python"]
+    if world_size > 1 and settings.ranks is None:
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        launcher = ["torchrun", "--nproc-per-node", str(local)]
+        if local != world_size:
+            launcher += ["--nnodes", str(world_size // local), "--rdzv-backend", "c10d", "--rdzv-endpoint", "HOST:PORT"]
+    command = [] if arguments.command == "run" else [arguments.command]
+    words = [word for word in arguments.words if not word.startswith("output_dir=")]
+    flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
+    return shlex.join([*launcher, "-m", "audiobench", *command, *words, *flags])

@@ -1,0 +1,94 @@
+"""One rank's part in a command: its device, its process group, and a clean end whatever happens."""
+
+import os
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from audiobench.errors import InputError, JobError, PlacementError
+from audiobench.ranks.devices import rank_device
+from audiobench.ranks.placement import check_placement
+from audiobench.ranks.team import Team, current_team, fresh_prefix, place_in_job
+from audiobench.ranks.watchdog import Failure, Watchdog
+
+MIN_JOIN_SECONDS = 120  # importing torch from a network file system can take this long
+
+
+@contextmanager
+def joined_job(device_choice: str, timeout_s: float) -> Iterator[tuple[Team, torch.device]]:
+    rank, world_size = place_in_job()
+    if world_size == 1:
+        yield Team(), _take_device(device_choice)
+        return
+    store = _meet(rank, world_size, timedelta(seconds=max(MIN_JOIN_SECONDS, timeout_s)))
+    # A connection of its own, since a store serves one call at a time.
+    own_store = dist.TCPStore(
+        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=timeout_s)
+    )
+    watchdog = Watchdog(fresh_prefix(own_store, "watchdog"), rank, world_size, timeout_s)
+    try:
+        device = _take_device(device_choice)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=fresh_prefix(store, "group"),
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=2 * timeout_s + 30),  # only a backstop: the watchdog can name the rank
+        )
+        with current_team() as team:
+            check_placement(None, None, device)  # now, since NCCL's own error for a shared GPU names no fix
+            team.gather(None)
+            yield team, device
+            team.gather(None)
+    except KeyboardInterrupt:  # the user's, or the launcher's once another rank has failed
+        failure = None
+        with suppress(RuntimeError):
+            failure = watchdog.recorded()
+        if failure is None:
+            raise
+        raise JobError(failure.message if watchdog.should_print(failure) else "", failure.status) from None
+    except Exception as error:
+        failure = _account_for(error, rank, watchdog)
+        raise JobError(failure.message if watchdog.should_print(failure) else "", failure.status) from None
+    finally:
+        watchdog.stop()
+    dist.destroy_process_group()
+
+
+def _take_device(choice: str) -> torch.device:
+    device = rank_device(choice)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _meet(rank: int, world_size: int, timeout: timedelta) -> "dist.Store":
+    """Wait until every rank has started, and name any that does not."""
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    except ValueError as error:
+        raise InputError(f"WORLD_SIZE is {world_size}, but the job is incomplete: {error}. Use torchrun.") from None
+    roll = fresh_prefix(store, "roll")
+    roll.set(str(rank), "")
+    try:
+        roll.wait([str(other) for other in range(world_size)], timeout)
+    except RuntimeError:
+        absent = ", ".join(str(other) for other in range(world_size) if not roll.check([str(other)]))
+        raise JobError(f"rank {absent} did not start within {timeout.total_seconds():g} s.", 1) from None
+    return store
+
+
+def _account_for(error: Exception, rank: int, watchdog: Watchdog) -> Failure:
+    if isinstance(error, InputError):
+        return watchdog.report(f"rank {rank}: {error}", 2)
+    if isinstance(error, PlacementError):
+        return watchdog.report(str(error), 1)
+    # When one rank goes, the collectives of all the others break, and that is not their fault.
+    lost_peer = isinstance(error, dist.DistError) or re.search("gloo|NCCL|Connection (closed|reset)", str(error))
+    failure = watchdog.explain_lost_connection() if lost_peer else None
+    return failure or watchdog.report(f"rank {rank} raised:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)

@@ -1,0 +1,43 @@
+"""The report of `check`."""
+
+from audiobench.analysis.units import count
+from audiobench.report.sections import describe_corpus, environment_section, findings_section, placement_section
+from audiobench.report.text import table
+from audiobench.result import CheckResult
+
+
+def check_verdict(result: CheckResult) -> str:
+    return "The check passed." if result.passed else "The check failed."
+
+
+def check_rows(result: CheckResult) -> list[tuple[str, str]]:
+    coverage, statuses = result.coverage, [row.status for row in result.placement]
+    steps = sorted({rank.batches for rank in coverage.ranks})
+    span = count(steps[0], "batch") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} batches"
+    devices = "on the CPU, not on a GPU" if result.environment["gpu"] is None else f"on {result.environment['gpu']}"
+    tally = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)) or "nothing to check"
+    return [
+        ("data", f"{result.corpus.path or 'built-in, synthetic'}: {describe_corpus(result.corpus)}"),
+        ("coverage", f"{coverage.unique:,} unique, {coverage.repeated:,} repeated, {coverage.missing:,} missing"),
+        (
+            "split",
+            f"by {result.split.by}, over {count(len(coverage.ranks), 'rank')} of {span} (backend={result.backend})",
+        ),
+        ("placement", f"{tally}; {devices}"),
+    ]
+
+
+def check_parts(result: CheckResult) -> list[str]:
+    ranks = [
+        (rank.rank, f"{rank.clips:,}", f"{rank.batches:,}", f"{rank.audio_seconds:,.1f}", rank.idle_workers)
+        for rank in result.coverage.ranks
+    ]
+    return [
+        f"# {check_verdict(result)}",
+        table(["Check", "Found"], check_rows(result)),
+        *findings_section(result.findings),
+        "## One epoch, by rank",
+        table(["Rank", "Clips", "Batches", "Audio seconds", "Idle workers"], ranks),
+        *placement_section(result.placement),
+        *environment_section(result.environment, result.command),
+    ]

@@ -1,0 +1,156 @@
+"""Real jobs: torchrun, gloo and DDP, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import audiobench
+from audiobench.cli.main import main
+from tests.helpers import QUICK, is_alive, wait_for
+
+PROGRAMS = str(Path(__file__).with_name("programs.py"))
+LONG = [*QUICK, "measure.seconds=600", "timeout_seconds=5"]
+
+
+class Jobs:
+    """Starts commands, and knows every process that they lead to by a mark in its environment."""
+
+    def __init__(self):
+        self._mark = uuid.uuid4().hex
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+
+    def python(self, *words):
+        environment = os.environ | {"AUDIOBENCH_TEST_JOB": self._mark}
+        return psutil.Popen(
+            [sys.executable, *words], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def torchrun(self, *words, nodes=1):
+        """Two ranks: on one node, or on one each."""
+        meeting = [
+            f"--nnodes={nodes}",
+            f"--nproc-per-node={2 // nodes}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={self._port}",
+        ]
+        return [
+            self.python("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *words) for node in range(nodes)
+        ]
+
+    def finish(self, agents):
+        outputs = [agent.communicate(timeout=150)[0] for agent in agents]
+        wait_for(lambda: not self.living(), seconds=15)
+        return [agent.returncode for agent in agents], outputs
+
+    def living(self):
+        marked = (
+            one
+            for one in psutil.process_iter(["environ"])
+            if self._mark == (one.info["environ"] or {}).get("AUDIOBENCH_TEST_JOB")
+        )
+        return list(filter(is_alive, marked))
+
+
+@pytest.fixture
+def jobs():
+    yield (started := Jobs())
+    for process in started.living():
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def test_torchrun_gives_one_report(jobs, backend, corpus):
+    words = ["device=cpu", "measure.seconds=0.2", "loader.batch_size=2", f"backend={backend}", f"data.path={corpus}"]
+    statuses, outputs = jobs.finish(jobs.torchrun("-m", "audiobench", *words))
+    assert statuses == [0], outputs[0]
+    (folder,) = Path("outputs").iterdir()
+    result, report = audiobench.load_result(folder), (folder / "report.md").read_text()
+    assert (result.summary.world_size, result.setup.model) == (2, "conformer_tiny")
+    assert result.command.startswith("torchrun --nproc-per-node 2 -m audiobench ")
+    assert {(row.rank, row.status) for row in result.placement} == {(0, "ok"), (1, "ok")}
+    assert any(row.item.startswith("optimizer state") for row in result.placement)
+    assert any(row.item == "DALI pipeline" for row in result.placement) == (backend == "dali")
+    assert all(words in report for words in ("2 ranks on the CPU, not on a GPU", "## By rank", "## Placement"))
+    assert outputs[0].count("Report: ") == 1
+
+
+def test_two_nodes_split_the_data_by_rank_and_not_by_local_rank(jobs, shards):
+    words = ["check", *QUICK, f"data.path={shards}", "loader.uneven=exact", "output_dir=out"]
+    statuses, outputs = jobs.finish(jobs.torchrun("-m", "audiobench", *words, nodes=2))
+    assert statuses == [0, 0], outputs
+    coverage = audiobench.load_result("out").coverage
+    assert (coverage.unique, coverage.repeated, coverage.missing, len(coverage.ranks)) == (11, 0, 0, 2)
+
+
+@pytest.mark.parametrize("group", ["ddp", "none"])
+def test_a_slow_loader_on_rank_1_alone(jobs, group):
+    statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "slow_loader", group))
+    assert statuses == [0], outputs[0]
+    result = audiobench.load_result("rank0")
+    assert (result.summary.verdict, result.summary.slowest_rank) == ("data_bound", 1)
+    assert audiobench.load_result("rank1") == result
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit", "nodes", "message"),
+    [
+        ("gone", 1, 2, "audiobench: rank 1: data.path: gone does not exist"),
+        ("part", 1, 1, "other clips on rank 1 (1) than on rank 0 (11)"),
+        ("raises", 1, 1, "audiobench: rank 1 raised:"),
+        ("killed", 1, 2, "audiobench: rank 1 died without a word"),
+        ("hangs", 0, 1, "audiobench: rank 0 has kept the others waiting for 5 s"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_and_is_named(jobs, files, fault, culprit, nodes, message):
+    Path("part").mkdir()
+    Path("part/clip00.wav").symlink_to(files / "clip00.wav")
+    words = [fault, str(culprit), *LONG, f"data.path={files}"]
+    statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "faulty", *words, nodes=nodes))
+    assert all(statuses)
+    assert outputs[0].count(message) == outputs[0].count("audiobench: ") - outputs[0].count("warning: ") == 1, outputs[
+        0
+    ]
+    assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "message"),
+    [
+        (signal.SIGKILL, 1, "rank 1 was killed by SIGKILL"),
+        (signal.SIGSTOP, 1, "rank 1 has given no sign of life"),
+        (signal.SIGINT, 130, "interrupted"),
+    ],
+)
+def test_local_ranks_end_cleanly(jobs, files, sent, status, message):
+    launcher = jobs.python("-m", "audiobench", *LONG, f"data.path={files}", "ranks=2")
+    next(line for line in launcher.stdout if line.startswith("Measuring"))
+    (second,) = (child for child in launcher.children() if child.environ().get("RANK") == "1")
+    (launcher if sent == signal.SIGINT else second).send_signal(sent)
+    statuses, outputs = jobs.finish([launcher])
+    assert statuses == [status], outputs[0]
+    assert message in outputs[0]
+    assert "Traceback" not in outputs[0]
+
+
+def test_local_ranks_pass_on_bad_input(jobs):
+    statuses, outputs = jobs.finish([jobs.python("-m", "audiobench", "ranks=2", "device=cpu", "data.path=gone")])
+    assert (statuses, outputs[0].count("gone does not exist")) == ([2], 1), outputs[0]
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert main(["ranks=3"]) == 2
+    assert "2 are visible" in capsys.readouterr().err

@@ -1,0 +1,104 @@
+"""The CUDA paths. `pytest -m gpu` runs them; they skip with no GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import audiobench
+from audiobench.cli.main import main
+from audiobench.models.emulated import MatrixWork
+from audiobench.ranks.gpus import view_gpus
+from audiobench.ranks.team import _TorchTeam
+from audiobench.timing import replay
+from audiobench.timing.clock import CudaClock
+from tests.helpers import assert_same_features, features_by_id
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda:0")
+
+
+def test_marks_do_not_wait_for_the_gpu_and_gaps_do():
+    clock, work = CudaClock("cuda:0"), MatrixWork(GPU)
+    marks = [clock.mark()]
+    torch.cuda._sleep(10**9)
+    work.enqueue(5)
+    marks += [clock.mark(), clock.mark()]
+    assert not marks[1].query()
+    busy_ms, idle_ms = clock.gaps_ms(marks)
+    assert marks[2].query()
+    assert busy_ms > 10 * idle_ms >= 0
+
+
+def test_a_step_that_only_queues_work_is_timed_on_the_gpu():
+    work = MatrixWork(GPU)
+    result = audiobench.measure([torch.zeros(1)], lambda batch: work.enqueue(20), seconds=3)
+    assert (result.timings.ranks[0].device, result.summary.verdict) == ("cuda:0", "compute_bound")
+    assert result.summary.step_ms > 5  # the host's part is microseconds
+
+
+def test_replayed_batches_stay_where_they_were():
+    kept = replay.keep([torch.zeros(2).pin_memory(), torch.zeros(2, device=GPU)])
+    assert (kept[0].is_pinned(), kept[1].device) == (True, GPU)
+
+
+@pytest.mark.parametrize("pipeline", ["logmel", "waveform"])
+def test_gpu_features_match_the_cpu(backend, corpus, pipeline):
+    on_cpu = features_by_id("torch", corpus, f"pipeline={pipeline}")
+    on_gpu = features_by_id(backend, corpus, f"pipeline={pipeline}", "device=cuda", "loader.batch_size=4")
+    assert on_cpu.keys() == on_gpu.keys()
+    for name in on_cpu:
+        assert_same_features(on_gpu[name], on_cpu[name])
+
+
+def test_features_are_on_the_gpu_and_outlive_the_next_batch(backend, corpus):
+    with audiobench.build_loader(f"backend={backend}", f"data.path={corpus}", "loader.batch_size=1") as loader:
+        pairs = [(batch, batch.features.cpu()) for batch in loader]
+    for batch, features_then in pairs:
+        assert (batch.features.device, batch.lengths.device.type) == (GPU, "cpu")
+        assert torch.equal(batch.features.cpu(), features_then)
+
+
+def test_placement_on_a_real_gpu():
+    model = torch.nn.Linear(2, 2).to(GPU)
+    optimizer, batch = torch.optim.Adam(model.parameters()), torch.ones(1, 2, device=GPU)
+    model(batch).sum().backward()
+    optimizer.step()
+    assert {row.status for row in audiobench.check_placement(model, batch, optimizer=optimizer)} <= {"ok", "unchecked"}
+    assert view_gpus(GPU).uuid.startswith(("GPU-", "MIG-"))
+    with pytest.raises(audiobench.PlacementError, match="batch is on cpu, expected cuda:0"):
+        audiobench.check_placement(model, batch.cpu())
+
+
+@pytest.mark.parametrize("model", ["conformer_tiny", "emulated"])
+def test_a_whole_run(backend, files, model):
+    assert (
+        main([f"backend={backend}", f"data.path={files}", f"model={model}", "measure.seconds=2", "output_dir=out"]) == 0
+    )
+    result = audiobench.load_result("out")
+    assert result.environment["gpu"] == torch.cuda.get_device_name()
+    assert result.setup.features_on == ("cuda" if backend == "dali" else "cpu")
+
+
+def test_ddp_over_nccl_beside_the_gloo_side_group(files):
+    """One rank, so that a machine with one GPU runs it too."""
+    from audiobench.ranks.watchdog import _collectives_entered
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert _TorchTeam(dist.new_group(backend="gloo")).gather("a") == ["a"]
+        before = _collectives_entered()
+        assert main(["check", f"data.path={files}", "model=conformer_tiny"]) == 0
+        assert _collectives_entered() > before
+    finally:
+        dist.destroy_process_group()
+
+
+def test_two_gpus_over_nccl(backend, shards):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    words = ["ranks=2", f"backend={backend}", f"data.path={shards}", "measure.seconds=2", "output_dir=out"]
+    subprocess.run([sys.executable, "-m", "audiobench", *words], check=True, timeout=300)
+    assert [rank.device for rank in audiobench.load_result("out").timings.ranks] == ["cuda:0", "cuda:1"]
