@@ -45,6 +45,7 @@ def main() -> dict[str, Any]:
             output = Path(scratch, str(number))
             seconds, peak_bytes = run_command([*overrides, f"data.cache_dir={scratch}"], output)
             summary = audiobench.load_result(output).summary
+            assert summary
             rows.append({"seconds": seconds, "bytes": peak_bytes, "right": expected in (None, summary.verdict)})
             print(
                 f"| {' '.join(overrides) or 'none (first run)'} | {seconds:.0f} | {peak_bytes / 1e9:.1f} GB "

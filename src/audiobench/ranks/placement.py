@@ -64,7 +64,7 @@ def inspect_placement(
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module or None, and is a {type(model).__name__}.")
     judge = _Judge(place_in_job()[0], _expected(device))
-    rows = []
+    rows: list[Placement] = []
     if gpus := view_gpus(judge.device):
         # One process may well drive cuda:1 without making it current. A rank may not: NCCL uses the current device.
         rows += judge.gpu(gpus, must_be_current=device is None or "LOCAL_RANK" in os.environ)
