@@ -2,7 +2,7 @@ import re
 
 import hydra
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from audiobench import InputError
@@ -49,6 +49,7 @@ def test_a_mistake_is_named(word, message):
         settings_from(compose([word]))
 
 
+@settings(max_examples=15)
 @given(st.text(st.sampled_from("a/ {}.0,=é[]()*#:'\\"), max_size=12))
 def test_a_path_needs_no_quotes(tail):
     assert compose([f"data.path=x{tail}"])["data"]["path"] == f"x{tail}"

@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 from itertools import count
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -36,7 +35,6 @@ def slow_loader(group):
 
 def faulty(fault, culprit, *words):
     """The command line, with a fault planted in one rank."""
-    Path(f"pid{RANK}").write_text(str(os.getpid()))
     actions = {
         "raises": lambda: 1 / 0,
         "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),

@@ -1,12 +1,11 @@
 """Real jobs: torchrun, gloo and DDP, on loopback."""
 
-import os
 import signal
 import socket
 import subprocess
 import sys
-import uuid
-from contextlib import suppress
+import threading
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -22,19 +21,25 @@ LONG = [*QUICK, "measure.seconds=600", "timeout_seconds=5"]
 
 
 class Jobs:
-    """Starts commands, and knows every process that they lead to by a mark in its environment."""
+    """Starts commands, and follows their descendants, so that it knows them even once they are orphans."""
 
     def __init__(self):
-        self._mark = uuid.uuid4().hex
+        self._family, self._closed = set(), threading.Event()
+        threading.Thread(target=self._follow, daemon=True).start()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
 
     def python(self, *words):
-        environment = os.environ | {"AUDIOBENCH_TEST_JOB": self._mark}
-        return psutil.Popen(
-            [sys.executable, *words], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        process = psutil.Popen(
+            [sys.executable, *words],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
         )
+        self._family.add(process)
+        return process
 
     def torchrun(self, *words, nodes=1):
         """Two ranks: on one node, or on one each."""
@@ -54,20 +59,25 @@ class Jobs:
         return [agent.returncode for agent in agents], outputs
 
     def living(self):
-        marked = (
-            one
-            for one in psutil.process_iter(["environ"])
-            if self._mark == (one.info["environ"] or {}).get("AUDIOBENCH_TEST_JOB")
-        )
-        return list(filter(is_alive, marked))
+        return list(filter(is_alive, list(self._family)))
+
+    def close(self):
+        self._closed.set()
+        for process in self.living():
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _follow(self):
+        while not self._closed.wait(0.1):
+            for process in self.living():
+                with suppress(psutil.Error):
+                    self._family.update(process.children())
 
 
 @pytest.fixture
 def jobs():
-    yield (started := Jobs())
-    for process in started.living():
-        with suppress(psutil.Error):
-            process.kill()
+    with closing(Jobs()) as started:
+        yield started
 
 
 def test_torchrun_gives_one_report(jobs, backend, corpus):
@@ -118,9 +128,8 @@ def test_a_failing_rank_ends_the_job_and_is_named(jobs, files, fault, culprit, n
     words = [fault, str(culprit), *LONG, f"data.path={files}"]
     statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "faulty", *words, nodes=nodes))
     assert all(statuses)
-    assert outputs[0].count(message) == outputs[0].count("audiobench: ") - outputs[0].count("warning: ") == 1, outputs[
-        0
-    ]
+    log = outputs[0]
+    assert log.count(message) == log.count("audiobench: ") - log.count("warning: ") == 1, log
     assert not Path("outputs").exists()
 
 

@@ -1,7 +1,6 @@
 """One clip's bytes and samples."""
 
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,14 +39,14 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[N
 
 
 def span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:
-    """The clip's first frame and frame count. Halves round up, as in DALI; a duration past the end is cut."""
-    start = math.floor(clip.offset_seconds * audio.samplerate + 0.5)
+    """The clip's first frame and frame count. Both round down, as in NeMo and DALI; a duration past the end is cut."""
+    start = int(clip.offset_seconds * audio.samplerate)
     if start and start >= audio.frames:
         raise InputError(
             f"The offset {clip.offset_seconds:g} s lies past the end of {clip.location}, which is "
             f"{audio.frames / audio.samplerate:.2f} s long. Correct the manifest."
         )
-    wanted = math.floor(clip.duration_seconds * audio.samplerate + 0.5) if clip.duration_seconds else audio.frames
+    wanted = int(clip.duration_seconds * audio.samplerate) if clip.duration_seconds else audio.frames
     return start, min(wanted, audio.frames - start)
 
 

@@ -70,7 +70,7 @@ def _take_device(choice: str) -> torch.device:
 def _meet(rank: int, world_size: int, timeout: timedelta) -> "dist.Store":
     """Wait until every rank has started, and name any that does not."""
     try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        store: dist.Store = next(dist.rendezvous("env://", timeout=timeout))[0]
     except ValueError as error:
         raise InputError(f"WORLD_SIZE is {world_size}, but the job is incomplete: {error}. Use torchrun.") from None
     roll = fresh_prefix(store, "roll")

@@ -118,7 +118,7 @@ class _Judge:
 
     def dali(self, loader: Any) -> Iterator[Placement]:
         """DALI's iterators keep their pipelines in `_pipes`, and so does our loader."""
-        for pipeline in getattr(loader, "_pipes", [loader] if hasattr(loader, "device_id") else []):
+        for pipeline in [loader] if hasattr(loader, "device_id") else getattr(loader, "_pipes", []):
             index = pipeline.device_id
             found = "cpu" if index is None or index < 0 else f"cuda:{index}"  # a CPU pipeline can feed any device
             if found in ("cpu", str(self.device)):

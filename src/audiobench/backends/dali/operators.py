@@ -67,5 +67,7 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, signal: Node, sample
     # fn.normalize adds its epsilon to the variance, which gives other numbers on quiet bins.
     time_axis = [1 if pipeline.find(stages.Spectrogram) else 0]
     mean = fn.reductions.mean(signal, axes=time_axis, keep_dims=True)
-    deviation = fn.reductions.std_dev(signal, mean, axes=time_axis, keep_dims=True, ddof=1)
+    frames = frame_count(pipeline, samples)
+    unbiased = math.sqrt(frames / math.max(frames - 1, 1))  # ddof=1 would give NaN for a clip of one frame
+    deviation = fn.reductions.std_dev(signal, mean, axes=time_axis, keep_dims=True) * unbiased
     return (signal - mean) / (deviation + stage.epsilon)
