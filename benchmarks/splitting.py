@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import soundfile
+from numpy.typing import NDArray
 
 import audiobench
 
@@ -31,20 +32,23 @@ def write_uneven_shards(folder: Path, shards: int, clips: int, seconds: float) -
     return ids
 
 
-def read_epoch(
-    folder: Path, backend: str, rank: int, ranks: int, workers: int, uneven: str, batch_size: int, cold: bool = False
-) -> list[list[str]]:
-    """The ids of each batch. DALI needs a thread, so it gets one for no workers."""
+def open_loader(folder: Path, backend: str, rank: int, ranks: int, workers: int, uneven: str, batch_size: int) -> Any:
+    """DALI needs a thread, so it gets one for no workers."""
     words = [f"backend={backend}", f"data.path={folder}", "pipeline=waveform", "device=cpu", f"loader.uneven={uneven}"]
     words += [f"loader.workers={max(workers, int(backend == 'dali'))}", f"loader.batch_size={batch_size}"]
-    with audiobench.build_loader(*words, rank=rank, world_size=ranks) as loader:
+    return audiobench.build_loader(*words, rank=rank, world_size=ranks)
+
+
+def read_epoch(*setting: Any, **named: Any) -> list[list[str]]:
+    """The ids of each batch, given the arguments of `open_loader`."""
+    with open_loader(*setting, **named) as loader:
         return [batch.ids for batch in loader]
 
 
-def bytes_read() -> tuple[int, int]:
-    """By this process and its ended children: through read calls, and from storage."""
+def bytes_read() -> NDArray[np.int64]:
+    """By this process and its ended children: through read calls, and from storage. Only the second sees mmap."""
     counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-    return int(counters["rchar"]), int(counters["read_bytes"])
+    return np.array([int(counters["rchar"]), int(counters["read_bytes"])])
 
 
 def _evict(folder: Path) -> None:
@@ -54,28 +58,37 @@ def _evict(folder: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _setting(folder: Path, ids: list[str], backend: str, ranks: int, workers: int) -> tuple[bool, float]:
-    """Whether every policy kept its promise, and the most bytes that one read, as a multiple of the corpus."""
-    kept, most = True, 0.0
+def _setting(folder: Path, ids: list[str], backend: str, ranks: int, workers: int) -> tuple[bool, float, float]:
+    """Whether every policy kept its promise, and the most bytes of each kind, as multiples of the corpus."""
+    kept, most = True, np.zeros(2)
     for uneven in ("exact", "pad", "drop"):
-        before = bytes_read()[0]
-        epochs = [read_epoch(folder, backend, rank, ranks, workers, uneven, BATCH_SIZE) for rank in range(ranks)]
-        most = max(most, (bytes_read()[0] - before) / sum(file.stat().st_size for file in folder.iterdir()))
+        epochs, read = [], np.zeros(2)
+        for rank in range(ranks):
+            with open_loader(folder, backend, rank, ranks, workers, uneven, BATCH_SIZE) as loader:
+                _evict(folder)  # as if each rank were on a node of its own
+                before = bytes_read()
+                epochs.append([batch.ids for batch in loader])
+                read += bytes_read() - before
+        most = np.maximum(most, read / sum(file.stat().st_size for file in folder.iterdir()))
         delivered = sorted(name for epoch in epochs for batch in epoch for name in batch)
         kept &= delivered == ids if uneven == "exact" else len({len(epoch) for epoch in epochs}) == 1
-    return kept, most
+    return kept, float(most[0]), float(most[1])
 
 
 def main() -> dict[str, Any]:
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    print("| Backend | Shards | Settings | Promises kept | Most bytes read, over the corpus's |\n" + "| --- " * 5 + "|")
+    print("| Backend | Shards | Settings | Promises kept | Through read calls | From storage |\n" + "| --- " * 6 + "|")
     rows: list[dict[str, Any]] = []
     for backend, shards in product(("torch", "dali"), (1, 3, 5)):
         with TemporaryDirectory() as scratch:
             ids = write_uneven_shards(Path(scratch), shards, CLIPS, SECONDS)
             read_epoch(Path(scratch), backend, 0, 1, 0, "exact", BATCH_SIZE)  # imports, which count as reading
             grid = list(product((1, 2, 3, 4), (1, 2, 3) if backend == "dali" else (0, 1, 2, 3)))
-            kept, ratios = zip(*(_setting(Path(scratch), ids, backend, *setting) for setting in grid), strict=True)
-        rows.append({"backend": backend, "shards": shards, "kept": all(kept), "bytes": max(ratios)})
-        print(f"| {backend} | {shards} | {len(grid)} | {sum(kept)} | {max(ratios):.3f} |", flush=True)
+            settings = [_setting(Path(scratch), ids, backend, *setting) for setting in grid]
+        kept, calls, storage = zip(*settings, strict=True)
+        rows.append({"backend": backend, "shards": shards, "kept": all(kept), "bytes": max(*calls, *storage)})
+        print(
+            f"| {backend} | {shards} | {len(grid)} | {sum(kept)} | {max(calls):.3f} | {max(storage):.3f} |", flush=True
+        )
+    # Under 0.9, the counters missed the reads: the scratch folder is in memory.
     return {"rows": rows, "met": all(row["kept"] and 0.9 < row["bytes"] <= 1.1 for row in rows)}

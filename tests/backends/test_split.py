@@ -86,7 +86,7 @@ def test_real_loaders_follow_the_plan(backend, tmp_path, shards, ranks, workers)
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's I/O accounting")
 def test_no_worker_reads_what_it_throws_away(tmp_path):
-    write_uneven_shards(tmp_path, 1, clips=48, seconds=8)
+    write_uneven_shards(tmp_path, 1, clips=48, seconds=30)
     read_epoch(tmp_path, "torch", 0, 3, 0, "exact", batch_size=2)  # imports, which count as reading
     before = bytes_read()[0]
     for rank in range(3):

@@ -36,7 +36,7 @@ def _clips_in(tar: Path) -> list[Clip]:
     _refuse_other_layouts(tar)
     clips: list[Clip] = []
     path = str(tar.absolute())
-    with tar.open("rb") as file:
+    with tar.open("rb", buffering=0) as file:  # only headers are wanted, not the audio after them
         if file.read(2) == b"\x1f\x8b":
             raise InputError(f"{tar} is compressed with gzip, which is not supported. Decompress it with gunzip.")
         file.seek(0)
