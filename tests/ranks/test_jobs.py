@@ -126,6 +126,8 @@ def test_a_failing_rank_ends_the_job_and_is_named(jobs, files, fault, culprit, n
     Path("part").mkdir()
     Path("part/clip00.wav").symlink_to(files / "clip00.wav")
     words = [fault, str(culprit), *LONG, f"data.path={files}"]
+    if fault == "killed":  # its workers hold its connections open for another 5 s
+        words.append("timeout_seconds=60")
     statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "faulty", *words, nodes=nodes))
     assert all(statuses)
     log = outputs[0]
@@ -149,7 +151,7 @@ def test_local_ranks_end_cleanly(jobs, files, sent, status, message):
     statuses, outputs = jobs.finish([launcher])
     assert statuses == [status], outputs[0]
     assert message in outputs[0]
-    assert "Traceback" not in outputs[0]
+    assert outputs[0].count("audiobench: ") - outputs[0].count("warning: ") == 1, outputs[0]
 
 
 def test_local_ranks_pass_on_bad_input(jobs):

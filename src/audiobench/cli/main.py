@@ -1,39 +1,28 @@
 """The entry point: dispatch, signals and exit status."""
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from types import FrameType
 
 from audiobench.cli.arguments import help_text, parse_arguments
 from audiobench.errors import InputError, JobError, PlacementError
+from audiobench.interrupts import catching_interrupts, signal_behind
 from audiobench.report.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    received: list[int] = []
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
-    except BaseException as error:
-        if isinstance(error, JobError):
-            return _fail(str(error), error.status)
-        # An interrupt can surface as any error: inside a decoder's callback, or as a worker that died of it.
-        if received or isinstance(error, KeyboardInterrupt):
-            return _fail("" if "RANK" in os.environ else "interrupted.", 128 + (received or [signal.SIGINT])[0])
-        if isinstance(error, InputError | PlacementError):
-            return _fail(str(error), 2 if isinstance(error, InputError) else 1)
-        raise
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with catching_interrupts():
+        try:
+            return _dispatch(sys.argv[1:] if argv is None else argv)
+        except BaseException as error:
+            if isinstance(error, JobError):
+                return _fail(str(error), error.status)
+            if number := signal_behind(error):
+                return _fail("" if "RANK" in os.environ else "interrupted.", 128 + number)
+            if isinstance(error, InputError | PlacementError):
+                return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+            raise
 
 
 def _fail(message: str, status: int) -> int:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from audiobench.errors import InputError, JobError, PlacementError
+from audiobench.interrupts import signal_behind
 from audiobench.ranks.devices import rank_device
 from audiobench.ranks.placement import check_placement
 from audiobench.ranks.team import Team, current_team, fresh_prefix, place_in_job
@@ -45,15 +46,10 @@ def joined_job(device_choice: str, timeout_s: float) -> Iterator[tuple[Team, tor
             team.gather(None)
             yield team, device
             team.gather(None)
-    except KeyboardInterrupt:  # the user's, or the launcher's once another rank has failed
-        failure = None
-        with suppress(RuntimeError):
-            failure = watchdog.recorded()
+    except (Exception, KeyboardInterrupt) as error:
+        failure = _account_for(error, rank, watchdog)
         if failure is None:
             raise
-        raise JobError(failure.message if watchdog.should_print(failure) else "", failure.status) from None
-    except Exception as error:
-        failure = _account_for(error, rank, watchdog)
         raise JobError(failure.message if watchdog.should_print(failure) else "", failure.status) from None
     finally:
         watchdog.stop()
@@ -83,7 +79,11 @@ def _meet(rank: int, world_size: int, timeout: timedelta) -> "dist.Store":
     return store
 
 
-def _account_for(error: Exception, rank: int, watchdog: Watchdog) -> Failure:
+def _account_for(error: BaseException, rank: int, watchdog: Watchdog) -> Failure | None:
+    if signal_behind(error):  # the user's, or the launcher's once another rank has failed: this rank is not at fault
+        with suppress(RuntimeError):
+            return watchdog.recorded()
+        return None
     if isinstance(error, InputError):
         return watchdog.report(f"rank {rank}: {error}", 2)
     if isinstance(error, PlacementError):

@@ -27,6 +27,7 @@ def launch(ranks: int, device_choice: str, argv: Sequence[str]) -> None:
             "Use fewer ranks, or device=cpu to let cores stand in for GPUs."
         )
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "10")  # seconds until a frozen rank gets SIGKILL
     if "lo" in psutil.net_if_addrs():  # local ranks need no network, nor a host name that resolves
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)

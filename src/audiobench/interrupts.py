@@ -1,0 +1,33 @@
+"""Ctrl-C and SIGTERM, remembered.
+
+An interrupt can surface as any error: inside a decoder's callback, or as a worker that died of the same signal.
+"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_received: list[int] = []
+
+
+@contextmanager
+def catching_interrupts() -> Iterator[None]:
+    """Both signals raise KeyboardInterrupt, so that either one unwinds the stack and stops the workers."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        _received.append(number)
+        raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        _received.clear()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def signal_behind(error: BaseException) -> int | None:
+    """The signal that led to `error`, if one did."""
+    return _received[0] if _received else signal.SIGINT if isinstance(error, KeyboardInterrupt) else None
