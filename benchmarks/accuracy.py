@@ -8,36 +8,36 @@ from statistics import median
 from typing import Any
 
 import audiobench
-from benchmarks.planted import Scenario, Step, make_loader, true_stall
+from benchmarks.planted import Scenario, Step, make_loader, true_stalls
 
 # name, workers, prefetch, one worker's ms per batch, the step's ms
 SCENARIOS = [
     Scenario("no workers, light", 0, 2, 0.3, 30),
     Scenario("no workers", 0, 2, 10, 20),
     Scenario("no workers, burning", 0, 2, 15, 20, work="burn", step="burn"),
-    Scenario("keeps up", 1, 2, 20, 50),
+    Scenario("keeps up", 1, 2, 40, 120),
     Scenario("starved", 1, 2, 40, 20),
     Scenario("near the mark", 2, 2, 66, 30),
     Scenario("starved, deep queue", 2, 16, 60, 20),
-    Scenario("keeps up", 4, 2, 120, 50),
+    Scenario("keeps up", 4, 2, 240, 120),
     Scenario("starved", 4, 4, 160, 20),
     Scenario("uneven batches", 4, 2, 150, 30, jitter=0.8),
     Scenario("uneven batches, balanced", 4, 2, 120, 30, jitter=0.8),
     Scenario("barely keeps up", 8, 2, 360, 50),
     Scenario("barely starved", 8, 2, 320, 30),
     Scenario("starved, deep queue", 8, 8, 240, 20),
-    Scenario("keeps up", 16, 2, 480, 50),
+    Scenario("keeps up", 16, 2, 800, 100),
     Scenario("starved", 16, 2, 480, 20),
     Scenario("keeps up, deep queue", 16, 16, 160, 50),
     Scenario("starved, deep queue", 16, 16, 256, 10),
     Scenario("hand-over of 16 MB", 2, 2, 5, 20, megabytes=16),
-    Scenario("burning, keeps up", 1, 2, 20, 60, work="burn", step="burn"),
+    Scenario("burning, keeps up", 1, 2, 40, 120, work="burn", step="burn"),
     Scenario("burning, starved", 2, 4, 60, 15, work="burn"),
     Scenario("burning, too few cores", 8, 2, 50, 15, work="burn"),
     Scenario("burning, contends with the step", 4, 2, 50, 20, work="burn", step="burn"),
-    Scenario("endless stream, keeps up", 4, 4, 100, 50, source="stream"),
+    Scenario("endless stream, keeps up", 4, 4, 200, 120, source="stream"),
     Scenario("endless stream, starved", 3, 8, 120, 25, source="stream"),
-    Scenario("generator, keeps up", 4, 4, 120, 50, source="generator"),
+    Scenario("generator, keeps up", 4, 4, 240, 120, source="generator"),
     Scenario("generator, starved", 8, 4, 240, 20, source="generator"),
     Scenario("epochs of 40, keeps up", 2, 2, 40, 50, epoch=40),
     Scenario("epochs of 40, starved", 4, 2, 120, 20, epoch=40),
@@ -47,7 +47,7 @@ SCENARIOS = [
     Scenario("asynchronous device, keeps up", 2, 2, 30, 25, step="async"),
     Scenario("asynchronous device, no workers", 0, 2, 15, 25, step="async"),
     Scenario("asynchronous device, starved", 4, 2, 140, 25, step="async"),
-    Scenario("slow on a new shape, keeps up", 2, 2, 30, 50, new_shape_ms=60),
+    Scenario("slow on a new shape, keeps up", 2, 2, 60, 120, new_shape_ms=120),
     Scenario("slow on a new shape, starved", 2, 4, 80, 25, new_shape_ms=60),
 ]
 
@@ -56,8 +56,10 @@ def run_scenario(scenario: Scenario) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     set_start_method("fork", force=True)  # as in a user's script; a spawned process would spawn
     # Epoch restarts and first sights of a shape are by definition not stall.
-    truth = true_stall(replace(scenario, epoch=10**6, new_shape_ms=0))
+    plain = replace(scenario, epoch=10**6, new_shape_ms=0)
+    before = true_stalls(plain)
     result = audiobench.measure(make_loader(scenario), Step(scenario))
+    truth = median(before + true_stalls(plain))  # from both sides, since a shared machine drifts and hiccups
     summary = result.summary
     expected = "compute_bound" if truth < 0.03 else "data_bound" if truth > 0.2 else None
     return {

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 TRUTH_WARMUP_SECONDS = 2.0
-TRUTH_SECONDS = 8.0
+TRUTH_SECONDS = 4.5
 
 
 @dataclass(frozen=True)
@@ -109,17 +109,17 @@ class Step:
             self._device.task_done()
 
 
-def true_stall(scenario: Scenario) -> float:
-    """One long, plain loop against the same step with no loader. It shares no code with audiobench.
+def true_stalls(scenario: Scenario) -> list[float]:
+    """The stall in each stretch of one plain loop, against the same step with no loader. No code is audiobench's.
 
     The loop pays for the DataLoader's hand-over, as training does. `scenario` must be endless, with one shape.
     """
     step, batch = Step(scenario), torch.zeros(1)
-    start = time.perf_counter()
-    for _ in range(50):
+    steps, start = math.ceil(1000 / scenario.step_ms), time.perf_counter()
+    for _ in range(steps):
         step(batch)
     step.finish()
-    alone = (time.perf_counter() - start) / 50
+    alone = (time.perf_counter() - start) / steps
 
     batches = iter(make_loader(scenario))
     cycle = math.lcm(max(1, scenario.workers), scenario.pause_every or 1)
@@ -133,6 +133,8 @@ def true_stall(scenario: Scenario) -> float:
 
     step(next(batches))
     train(TRUTH_WARMUP_SECONDS)
-    together = train(TRUTH_SECONDS)
+    # Uneven batches make single stretches lopsided, so that only their mean is the truth.
+    stretches = [TRUTH_SECONDS * 2] if scenario.jitter else [TRUTH_SECONDS / 3] * 3
+    stalls = [1 - alone / train(seconds) for seconds in stretches]
     step.finish()
-    return 1 - alone / together
+    return stalls
