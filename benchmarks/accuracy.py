@@ -30,7 +30,7 @@ SCENARIOS = [
     Scenario("starved", 16, 2, 480, 20),
     Scenario("keeps up, deep queue", 16, 16, 160, 50),
     Scenario("starved, deep queue", 16, 16, 256, 10),
-    Scenario("hand-over of 16 MB", 2, 2, 5, 20, megabytes=16),
+    Scenario("hand-over of 4 MB", 2, 2, 5, 10, megabytes=4),
     Scenario("burning, keeps up", 1, 2, 40, 120, work="burn", step="burn"),
     Scenario("burning, starved", 2, 4, 60, 15, work="burn"),
     Scenario("burning, too few cores", 8, 2, 50, 15, work="burn"),

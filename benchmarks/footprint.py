@@ -12,7 +12,7 @@ import psutil
 
 import audiobench
 
-LIMIT_SECONDS, LIMIT_BYTES = 60, 3e9
+LIMIT_SECONDS, LIMIT_BYTES, COMPARE_LIMIT_SECONDS = 60, 3e9, 240
 # overrides, and the verdict that they must give. The first also makes the built-in corpus.
 RUNS: list[tuple[list[str], str | None]] = [
     ([], None),
@@ -52,5 +52,11 @@ def main() -> dict[str, Any]:
                 f"| {summary.verdict} | {summary.stall_share:.3f} |",
                 flush=True,
             )
+        compare_seconds, _ = run_command(["compare", f"data.cache_dir={scratch}"], Path(scratch, "compare"))
+    print(f"\nThe default compare: {compare_seconds:.0f} s")
     within = rows[0]["seconds"] < LIMIT_SECONDS and rows[0]["bytes"] < LIMIT_BYTES
-    return {"rows": rows, "met": within and all(row["right"] for row in rows)}
+    return {
+        "rows": rows,
+        "compare_seconds": compare_seconds,
+        "met": within and compare_seconds < COMPARE_LIMIT_SECONDS and all(row["right"] for row in rows),
+    }

@@ -9,7 +9,8 @@ from typing import Any
 
 from audiobench.analysis.conclude import conclude
 from audiobench.ranks.team import Team
-from audiobench.result import ReadAhead, Result, Usage
+from audiobench.result.saved import Result
+from audiobench.result.timings import ReadAhead, Usage
 from audiobench.timing.clock import Clock
 from audiobench.timing.experiment import run_experiment
 from audiobench.timing.feed import Feed

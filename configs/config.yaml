@@ -13,12 +13,19 @@ data:
 loader:
   workers: auto       # per rank: DataLoader workers, or DALI threads; auto: the rank's cores less one, from 1 to 8
   batch_size: 16
+  batch_seconds: null # fill each batch with this much padded audio, in place of batch_size
+  buckets: null       # batch clips of like length, from this many buckets
+  min_seconds: null   # leave out shorter clips
+  max_seconds: null   # leave out longer clips
   prefetch: 2         # batches queued per DataLoader worker, or by DALI in all
   shuffle: true
   uneven: pad         # when ranks' shares differ: pad, drop or exact
 
 measure:
   seconds: 30         # the time budget; a clear answer ends it sooner
+
+compare:
+  repeats: 6          # fresh processes for each setup, which share its measure.seconds
 
 device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun

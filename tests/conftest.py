@@ -1,11 +1,13 @@
 import os
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.helpers import write_audio
+from tests.jobs import Jobs
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +36,20 @@ def backend(request):
     if request.param == "dali":
         pytest.importorskip("nvidia.dali")
     return request.param
+
+
+@pytest.fixture(params=["torch", "torch_device", "dali"])
+def any_backend(request):
+    """Each translation of the stages."""
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
+
+
+@pytest.fixture
+def jobs():
+    with closing(Jobs()) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,9 @@ import io
 import json
 import tarfile
 import time
+from dataclasses import replace
+from functools import wraps
+from importlib import import_module
 
 import numpy as np
 import psutil
@@ -57,6 +60,25 @@ def assert_same_features(ours, theirs):
     assert ours.shape == theirs.shape
     assert np.abs(ours - theirs).mean() < 1e-4
     assert np.abs(ours - theirs).max() < 1e-2
+
+
+def plant_fault(set_attribute, backend, stage_name, change):
+    """Have one backend translate a changed stage in place of the one that it is given."""
+    module, name = {
+        "torch": ("torch.transforms", "_translate"),
+        "torch_device": ("torch.device", "translate"),
+        "dali": ("dali.graph", "translate"),
+    }[backend]
+    home = import_module(f"audiobench.backends.{module}")
+    translate = getattr(home, name)
+
+    @wraps(translate)
+    def faulty(stage, pipeline, *more):
+        changed = stage.model_copy(update=change) if stage.name == stage_name else stage
+        stages = tuple(changed if one is stage else one for one in pipeline.stages)
+        return translate(changed, replace(pipeline, stages=stages), *more)
+
+    set_attribute(home, name, faulty)
 
 
 def wait_for(condition, seconds=120):

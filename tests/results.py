@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from audiobench.analysis.conclude import conclude
-from audiobench.result import CorpusFacts, Setup
+from audiobench.result.answer import CorpusFacts, Setup
 from benchmarks.simulation import ENVIRONMENT, Simulation, World
 
 CORPUS = CorpusFacts("speech", "local", clips=100, shards=0, size_bytes=10**7, source_bytes=10**7, formats=["flac"])

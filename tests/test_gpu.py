@@ -44,13 +44,38 @@ def test_replayed_batches_stay_where_they_were():
     assert (kept[0].is_pinned(), kept[1].device) == (True, GPU)
 
 
-@pytest.mark.parametrize("pipeline", ["logmel", "waveform"])
-def test_gpu_features_match_the_cpu(backend, corpus, pipeline):
+@pytest.mark.parametrize("pipeline", ["logmel", "waveform", "whisper", "mfcc"])
+@pytest.mark.parametrize("words", [[], ["loader.batch_seconds=2"]])
+def test_gpu_features_match_the_cpu(any_backend, corpus, pipeline, words):
     on_cpu = features_by_id("torch", corpus, f"pipeline={pipeline}")
-    on_gpu = features_by_id(backend, corpus, f"pipeline={pipeline}", "device=cuda", "loader.batch_size=4")
+    on_gpu = features_by_id(any_backend, corpus, f"pipeline={pipeline}", "device=cuda", "loader.batch_size=4", *words)
     assert on_cpu.keys() == on_gpu.keys()
     for name in on_cpu:
         assert_same_features(on_gpu[name], on_cpu[name])
+
+
+def test_random_stages_run_on_the_gpu(any_backend, files):
+    clips = features_by_id(any_backend, files, "pipeline=augmented", "device=cuda")
+    assert any((clip == 0).all(1).any() for clip in clips.values())
+
+
+def test_the_default_comparison(files):
+    assert (
+        main(
+            [
+                "compare",
+                f"data.path={files}",
+                "model=conformer_tiny",
+                "measure.seconds=1",
+                "compare.repeats=2",
+                "output_dir=out",
+            ]
+        )
+        == 0
+    )
+    rows = audiobench.load_result("out").rows
+    assert len(rows) == 8
+    assert all(row.status == "measured" or "needs NVIDIA DALI" in row.reason for row in rows)
 
 
 def test_features_are_on_the_gpu_and_outlive_the_next_batch(backend, corpus):

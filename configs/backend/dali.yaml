@@ -1,2 +1,3 @@
-# A DALI graph with its own readers. Features are computed on the GPU if there is one.
+# A DALI graph. Features are computed on the GPU if there is one.
 name: dali
+reader: auto  # native: DALI's own readers; external: encoded bytes fed from Python; auto: native where it can serve

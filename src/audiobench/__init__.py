@@ -8,7 +8,7 @@ from audiobench.errors import InputError, PlacementError
 if TYPE_CHECKING:
     from audiobench.loading import build_loader
     from audiobench.ranks.placement import check_placement
-    from audiobench.result import load_result
+    from audiobench.result.saved import load_result
     from audiobench.timing.measure import measure
 
 __all__ = ["InputError", "PlacementError", "build_loader", "check_placement", "load_result", "measure"]
@@ -17,7 +17,7 @@ __all__ = ["InputError", "PlacementError", "build_loader", "check_placement", "l
 _HOMES = {
     "build_loader": "audiobench.loading",
     "check_placement": "audiobench.ranks.placement",
-    "load_result": "audiobench.result",
+    "load_result": "audiobench.result.saved",
     "measure": "audiobench.timing.measure",
 }
 

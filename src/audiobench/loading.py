@@ -2,16 +2,19 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from audiobench.backends.backend import Job
 from audiobench.backends.loader import Loader
+from audiobench.backends.plan import Batching
 from audiobench.backends.registry import open_backend
 from audiobench.config.compose import compose
 from audiobench.config.settings import DataSettings, settings_from
 from audiobench.corpus.builtin import builtin_folder
 from audiobench.corpus.catalog import Catalog, Layout
 from audiobench.corpus.discover import discover
+from audiobench.corpus.probe import with_durations
 from audiobench.errors import InputError
 from audiobench.machine import cores_per_rank
 from audiobench.ranks.devices import rank_device
@@ -51,18 +54,14 @@ def build_loader(
     workers = settings.loader.workers
     if workers == "auto":
         workers = max(1, min(MAX_AUTO_WORKERS, math.floor(cores_per_rank()) - 1))
-    job = Job(
-        catalog=_catalog(settings.data),
-        pipeline=settings.pipeline,
-        device=device,
-        workers=workers,
-        batch_size=settings.loader.batch_size,
-        prefetch=settings.loader.prefetch,
-        shuffle=settings.loader.shuffle,
-    )
-    return Loader(
-        job, open_backend(settings.backend.name, job), rank, world_size, settings.loader.uneven, settings.seed
-    )
+    wanted, catalog = settings.loader, _catalog(settings.data)
+    batching = Batching(wanted.batch_size, wanted.shuffle, wanted.batch_seconds, wanted.buckets or 1)
+    if batching.seconds or batching.buckets > 1 or wanted.min_seconds or wanted.max_seconds:
+        catalog = with_durations(catalog, wanted.min_seconds, wanted.max_seconds)
+    if batching.seconds and (fixed_seconds := settings.pipeline.fixed_seconds):
+        batching = replace(batching, size=max(1, int(batching.seconds / fixed_seconds)), seconds=None)
+    job = Job(settings.backend, catalog, settings.pipeline, device, batching, workers, wanted.prefetch)
+    return Loader(job, open_backend(job), rank, world_size, wanted.uneven, settings.seed)
 
 
 def _catalog(data: DataSettings) -> Catalog:

@@ -65,5 +65,9 @@ def test_a_loader_that_keeps_up_gets_no_advice():
     ],
 )
 def test_a_label_appears_only_when_it_holds(change, words):
-    assert words in " ".join(labels(result_of(World(20, 50, 2), 2, 20, **change)))
-    assert words not in " ".join(labels(result_of(World(20, 50, 2), 2, 20)))
+    def said(**setup):
+        result = result_of(World(20, 50, 2), 2, 20, **setup)
+        return " ".join(labels(result.timings, result.setup, result.environment))
+
+    assert words in said(**change)
+    assert words not in said()

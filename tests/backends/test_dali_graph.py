@@ -1,17 +1,14 @@
 """DALI's GPU graph can be defined, though not built, with no GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import audiobench
-from audiobench.backends.backend import Job
-from audiobench.config.compose import compose
-from audiobench.config.settings import settings_from
-from audiobench.corpus.discover import discover
 from audiobench.ranks.devices import rank_device
 
 graph = pytest.importorskip("audiobench.backends.dali.graph")
-readers = pytest.importorskip("audiobench.backends.dali.readers")
 
 
 @pytest.fixture
@@ -24,21 +21,34 @@ def second_rank(corpus, tmp_path, monkeypatch):
         patch.setattr(torch.cuda, "device_count", lambda: 4)
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         device = rank_device("auto")
-    catalog = discover(str(corpus))
-    job = Job(catalog, settings_from(compose([])).pipeline, device, workers=2, batch_size=4, prefetch=2, shuffle=True)
-    return graph.define(job, readers.reader_name(catalog), catalog.clips, tmp_path, seed=0, endless=False)
+
+    def define(*words):
+        loader = audiobench.build_loader("backend=dali", f"data.path={corpus}", "device=cpu", *words)
+        return graph.define(replace(loader._job, device=device), loader._epoch_plan()[0], iter(()), tmp_path, seed=0)
+
+    return define
 
 
-def test_each_stage_is_on_its_device(second_rank):
-    assert second_rank.pipeline.device_id == 1
-    assert {name: node.device for name, node in second_rank.nodes.items()} == {
-        **dict.fromkeys(["read", "decode", "downmix", "resample"], "cpu"),
-        **dict.fromkeys(["copy", "preemphasis", "spectrogram", "mel", "log", "normalise", "collate"], "gpu"),
-    }
-    assert [output.device for output in second_rank.pipeline._graph_out] == ["gpu", "cpu", "cpu", "cpu"]
+@pytest.mark.parametrize(
+    "words", [[], ["pipeline=whisper"], ["pipeline=mfcc"], ["pipeline=augmented", "backend.reader=external"]]
+)
+def test_each_stage_is_on_its_device(second_rank, words):
+    defined = second_rank(*words)
+    devices = {name: node.device for name, node in defined.nodes.items()}
+    assert defined.pipeline.device_id == 1
+    assert [name for name in devices if devices[name] == "cpu"] == ["read", "decode", "downmix", "resample"]
+    assert {"copy", "spectrogram", "mel", "log", "collate"} <= {name for name in devices if devices[name] == "gpu"}
+    assert [output.device for output in defined.pipeline._graph_out] == ["gpu", "cpu", "cpu", "cpu"]
+
+
+def test_dali_cpu_only_copies_to_the_gpu(second_rank):
+    defined = second_rank("backend=dali_cpu")
+    assert [name for name, node in defined.nodes.items() if node.device == "gpu"] == ["copy"]
+    assert defined.pipeline._graph_out[0].device == "gpu"
 
 
 def test_a_pipeline_on_another_ranks_gpu_is_named(second_rank):
-    assert audiobench.check_placement(None, None, "cuda:1", loader=second_rank.pipeline)[-1].status == "ok"
+    pipeline = second_rank().pipeline
+    assert audiobench.check_placement(None, None, "cuda:1", loader=pipeline)[-1].status == "ok"
     with pytest.raises(audiobench.PlacementError, match=r"DALI pipeline is on cuda:1, expected cuda:3.*device_id=3"):
-        audiobench.check_placement(None, None, "cuda:3", loader=second_rank.pipeline)
+        audiobench.check_placement(None, None, "cuda:3", loader=pipeline)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from audiobench import InputError
-from audiobench.backends.split import epoch_order, rank_shares, scatter, worker_parts
+from audiobench.backends.split import epoch_order, even_parts, rank_shares, scatter
 from audiobench.corpus.catalog import Catalog, Clip, Member
 from audiobench.corpus.shards import runs
 from benchmarks.splitting import bytes_read, read_epoch, write_uneven_shards
@@ -47,7 +47,7 @@ def test_each_policy_keeps_its_promise(sizes, layout, ranks, batch_size, seed):
 
 @given(clips=st.integers(0, 99), workers=st.integers(1, 9), batch_size=st.integers(1, 9))
 def test_workers_add_no_short_batch(clips, workers, batch_size):
-    parts = worker_parts(range(clips), workers, batch_size)
+    parts = even_parts(range(clips), workers, batch_size)
     batches = [math.ceil(len(part) / batch_size) for part in parts]
     assert [clip for part in parts for clip in part] == list(range(clips))
     assert sum(batches) == math.ceil(clips / batch_size)
@@ -70,7 +70,7 @@ def test_a_measurement_starts_all_over_a_sorted_shard():
     assert min(starts) < 10_000 < 40_000 < max(starts)
 
 
-@pytest.mark.parametrize(("shards", "ranks", "workers"), [(1, 4, 3), (3, 2, 0), (3, 4, 1), (5, 3, 2), (5, 1, 3)])
+@pytest.mark.parametrize(("shards", "ranks", "workers"), [(1, 4, 3), (3, 2, 0), (5, 3, 2), (5, 1, 3)])
 def test_real_loaders_follow_the_plan(backend, tmp_path, shards, ranks, workers):
     """`scripts/benchmark splitting` runs the whole grid."""
     ids = write_uneven_shards(tmp_path, shards, clips=25, seconds=0.1)

@@ -8,7 +8,8 @@ from audiobench.analysis.audit import coverage_findings
 from audiobench.backends import loader
 from audiobench.cli import trial
 from audiobench.cli.main import main
-from audiobench.result import Coverage, RankCoverage, Split
+from audiobench.result.checks import Coverage, RankCoverage, Split
+from tests.helpers import plant_fault
 
 
 def check(path, *words):
@@ -33,7 +34,7 @@ def test_lost_and_repeated_clips_fail_it(files, monkeypatch):
         ["clip00.wav", "clip01.flac"],
         ["clip10.wav"],
     )
-    assert [finding.code for finding in result.findings] == ["clips_missing", "clips_repeated"]
+    assert [finding.code for finding in result.findings] == ["parity", "clips_missing", "clips_repeated"]
 
 
 def test_idle_workers_are_counted(shards):
@@ -55,6 +56,12 @@ def test_a_misplaced_buffer_fails_check_and_stops_run_before_its_first_step(file
     assert (status, result.findings[0].code) == (1, "misplaced")
     assert main([f"data.path={files}", "device=cpu"]) == 1
     assert "rank 0: model.table is on meta, expected cpu" in capsys.readouterr().err
+
+
+def test_a_wrong_stage_fails_it(files, monkeypatch):
+    plant_fault(monkeypatch.setattr, "torch", "mel", {"scale": "htk"})
+    status, result = check(files)
+    assert (status, result.parity.stage, result.findings[0].code) == (1, "mel", "parity")
 
 
 def test_it_never_samples(files, capsys):

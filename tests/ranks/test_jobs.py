@@ -1,83 +1,17 @@
 """Real jobs: torchrun, gloo and DDP, on loopback."""
 
 import signal
-import socket
-import subprocess
-import sys
-import threading
-from contextlib import closing, suppress
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 import audiobench
 from audiobench.cli.main import main
-from tests.helpers import QUICK, is_alive, wait_for
+from tests.helpers import QUICK
 
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
 LONG = [*QUICK, "measure.seconds=600", "timeout_seconds=5"]
-
-
-class Jobs:
-    """Starts commands, and follows their descendants, so that it knows them even once they are orphans."""
-
-    def __init__(self):
-        self._family, self._closed = set(), threading.Event()
-        threading.Thread(target=self._follow, daemon=True).start()
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
-
-    def python(self, *words):
-        process = psutil.Popen(
-            [sys.executable, *words],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
-        self._family.add(process)
-        return process
-
-    def torchrun(self, *words, nodes=1):
-        """Two ranks: on one node, or on one each."""
-        meeting = [
-            f"--nnodes={nodes}",
-            f"--nproc-per-node={2 // nodes}",
-            "--master-addr=127.0.0.1",
-            f"--master-port={self._port}",
-        ]
-        return [
-            self.python("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *words) for node in range(nodes)
-        ]
-
-    def finish(self, agents):
-        outputs = [agent.communicate(timeout=150)[0] for agent in agents]
-        wait_for(lambda: not self.living(), seconds=15)
-        return [agent.returncode for agent in agents], outputs
-
-    def living(self):
-        return list(filter(is_alive, list(self._family)))
-
-    def close(self):
-        self._closed.set()
-        for process in self.living():
-            with suppress(psutil.Error):
-                process.kill()
-
-    def _follow(self):
-        while not self._closed.wait(0.1):
-            for process in self.living():
-                with suppress(psutil.Error):
-                    self._family.update(process.children())
-
-
-@pytest.fixture
-def jobs():
-    with closing(Jobs()) as started:
-        yield started
 
 
 def test_torchrun_gives_one_report(jobs, backend, corpus):

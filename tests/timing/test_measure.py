@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import audiobench
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 from audiobench.timing import replay
 
 

@@ -9,7 +9,7 @@ import pytest
 from audiobench import InputError
 from audiobench.analysis.conclude import conclude
 from audiobench.ranks.team import Team
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 from audiobench.timing import experiment
 from audiobench.timing.feed import Feed
 from benchmarks.coverage import WORLDS, share_covered

@@ -1,11 +1,12 @@
-"""Placement and coverage to findings."""
+"""Placement, coverage and parity to findings."""
 
 import math
 
 from audiobench.analysis.units import count
-from audiobench.result import Coverage, Finding, Placement, Split
+from audiobench.result.answer import Finding
+from audiobench.result.checks import MIN_RESAMPLE_DB, Coverage, Parity, Placement, Split
 
-FAILURES = frozenset({"misplaced", "clips_missing", "clips_repeated", "unequal_steps"})
+FAILURES = frozenset({"misplaced", "clips_missing", "clips_repeated", "unequal_steps", "parity"})
 
 
 def placement_findings(placement: list[Placement]) -> list[Finding]:
@@ -13,15 +14,27 @@ def placement_findings(placement: list[Placement]) -> list[Finding]:
     return [Finding(codes[row.status], str(row)) for row in placement if row.status in codes]
 
 
+def parity_findings(parity: Parity) -> list[Finding]:
+    if not parity.passed:
+        return [Finding("parity", parity.detail)]
+    if parity.resample_db is None or parity.resample_db >= MIN_RESAMPLE_DB:
+        return []
+    message = (
+        f"The backend downsamples without filtering first, which leaves aliases only {parity.resample_db:.0f} dB "
+        "below the signal on your clips. A model may notice. Store the audio at the rate that you train on."
+    )
+    return [Finding("aliasing", message)]
+
+
 def coverage_findings(coverage: Coverage, split: Split) -> list[Finding]:
     findings = []
     ranks, steps = len(coverage.ranks), [rank.batches for rank in coverage.ranks]
-    # Evening out takes at most one clip a rank, and one rank always gets every clip once.
+    # Evening out takes at most one clip a rank when batches have one size, and one rank always gets every clip once.
     for number, ids, policy, code, verb in (
         (coverage.missing, coverage.missing_ids, "drop", "clips_missing", "left out"),
         (coverage.repeated, coverage.repeated_ids, "pad", "clips_repeated", "repeated"),
     ):
-        if number and split.uneven == policy and number < ranks:
+        if number and split.uneven == policy and (number < ranks or (split.batch_seconds and ranks > 1)):
             message = f"loader.uneven={policy} {verb} {count(number, 'clip')}, so that all ranks take equal steps."
             findings.append(Finding("evened_out", message))
         elif number:
@@ -52,7 +65,7 @@ def plain_split_steps(shard_clips: list[int], ranks: int, workers: int, batch_si
 
 def _plain_split(split: Split, ranks: int) -> list[Finding]:
     sizes, workers = split.shard_clips, max(1, split.workers)
-    if not sizes:
+    if not sizes or split.batch_seconds:
         return []
     troubles = []
     steps = plain_split_steps(sizes, ranks, workers, split.batch_size)

@@ -4,9 +4,11 @@ from statistics import fmean
 
 from audiobench.analysis.stall import STALL_LIMIT, estimate_stall
 from audiobench.analysis.units import count, ms, percent
-from audiobench.result import Finding, Setup, Summary, Timings
+from audiobench.result.answer import Finding, Setup, Summary
+from audiobench.result.timings import Timings
 
-NOTABLE_PADDING = 0.3
+NOTABLE_PADDING = 0.1  # of the device's time
+SUGGESTED_BUCKETS = 10
 
 
 def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> list[Finding]:
@@ -17,7 +19,7 @@ def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> li
         _pauses(timings),
         _restarts(summary, timings),
         _new_shapes(summary, timings),
-        _padding(summary),
+        _padding(summary, setup),
     )
     return [caution for caution in cautions if caution]
 
@@ -95,11 +97,15 @@ def _new_shapes(summary: Summary, timings: Timings) -> Finding | None:
     )
 
 
-def _padding(summary: Summary) -> Finding | None:
-    if summary.padding_share is None or summary.padding_share < NOTABLE_PADDING:
+def _padding(summary: Summary, setup: Setup | None) -> Finding | None:
+    shares = summary.time_shares
+    if summary.padding_share is None or shares["padding"] < max(NOTABLE_PADDING, shares["waiting_for_data"]):
         return None
-    return Finding(
-        "padding",
-        f"{percent(summary.padding_share)} of each batch is padding, which a model computes on like audio. "
-        "Batching clips of like length recovers most of it.",
+    lead = (
+        f"{percent(summary.padding_share)} of each batch is padding, which a model computes on like audio: a larger "
+        "loss than waiting for data."
     )
+    if setup and setup.fixed_seconds:
+        return Finding("padding", f"{lead} The pipeline pads each clip to {setup.fixed_seconds:g} s: join short clips.")
+    overrides = [f"loader.buckets={max(SUGGESTED_BUCKETS, 2 * setup.buckets)}"] if setup else []
+    return Finding("padding", f"{lead} Batching clips of like length recovers most of it.", overrides)

@@ -6,19 +6,20 @@ from typing import Any
 from audiobench.analysis.audit import placement_findings
 from audiobench.analysis.findings import find_causes
 from audiobench.analysis.stall import estimate_stall
-from audiobench.analysis.steady import counted_steps, loader_alone_ms
+from audiobench.analysis.steady import loader_alone_ms
 from audiobench.analysis.straggler import find_straggler
-from audiobench.result import Placement, Result, Setup, Summary, Timings
+from audiobench.analysis.throughput import paced_by, padding_share, time_shares, training_rate
+from audiobench.result.answer import Setup, Summary
+from audiobench.result.checks import Placement
+from audiobench.result.saved import Result
+from audiobench.result.timings import Timings
 
 
 def conclude(
     timings: Timings, environment: dict[str, Any], setup: Setup | None = None, placement: Sequence[Placement] = ()
 ) -> Result:
     stall = estimate_stall(timings)
-    ranks = counted_steps(timings)
-    steps = sum(len(block.indices) for block in ranks[0])
-    audio_seconds = sum(sum(block.audio_seconds) for rank in ranks for block in rank)
-    padded_seconds = sum(sum(block.padded_seconds) for rank in ranks for block in rank)
+    padding = padding_share(timings)
     summary = Summary(
         verdict=stall.verdict,
         loader_ms=max(loader_alone_ms(timings)),
@@ -29,10 +30,11 @@ def conclude(
         stall_ms=stall.parts_ms,
         preprocess_ms=sum(setup.stage_ms.values()) if setup else None,
         stage_ms=setup.stage_ms if setup else {},
-        audio_seconds_per_second=audio_seconds / steps / stall.end_to_end_ms * 1e3 if audio_seconds else None,
-        padding_share=1 - audio_seconds / padded_seconds if audio_seconds else None,
+        audio_seconds_per_second=training_rate(timings, paced_by(stall, setup)),
+        padding_share=padding,
         world_size=len(timings.ranks),
         slowest_rank=find_straggler(timings).rank,
+        time_shares=time_shares(timings, stall, padding),
     )
     findings = find_causes(summary, timings, setup) + placement_findings(list(placement))
     return Result(

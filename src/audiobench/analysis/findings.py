@@ -6,10 +6,11 @@ from audiobench.analysis.cautions import find_cautions
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.straggler import find_straggler
 from audiobench.analysis.units import count, ms, percent, times
-from audiobench.result import Finding, Series, Setup, Summary, Timings
+from audiobench.result.answer import Finding, Setup, Summary
+from audiobench.result.timings import Series, Timings
 
 NOTABLE_SHARE = 0.03  # of the end-to-end time
-FEATURE_STAGES = ("preemphasis", "spectrogram", "mel", "log", "normalise")
+OTHER_THAN_FEATURES = ("read", "decode", "downmix", "resample", "speed", "collate", "copy")
 COMPRESSED_FORMATS = {"flac", "mp3", "ogg", "opus"}
 
 
@@ -75,6 +76,13 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
 
 
 def _device(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | None) -> Finding:
+    if setup and setup.backend == "torch_device":
+        return Finding(
+            "device_work",
+            f"Computing features on the training device costs {ms(cost_ms)} ms a step. More workers will not help. "
+            "With cores to spare, workers could compute them instead.",
+            ["backend=torch"],
+        )
     return Finding(
         "device_work",
         f"Copying batches to the device and preprocessing them there costs {ms(cost_ms)} ms a step. More workers will "
@@ -104,8 +112,8 @@ _EXPLANATIONS = {"waiting": _waiting, "device": _device, "contention": _contenti
 
 
 def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
-    costs = {name: cost for name, cost in setup.stage_ms.items() if name not in FEATURE_STAGES}
-    costs["features"] = sum(setup.stage_ms.get(name, 0.0) for name in FEATURE_STAGES)
+    costs = {name: cost for name, cost in setup.stage_ms.items() if name in OTHER_THAN_FEATURES}
+    costs["features"] = sum(cost for name, cost in setup.stage_ms.items() if name not in OTHER_THAN_FEATURES)
     name = max(costs, key=costs.__getitem__)
     lead = f"{percent(costs[name] / sum(costs.values()))} of preprocessing is"
     codecs = sorted(COMPRESSED_FORMATS.intersection(setup.corpus.formats))
@@ -118,8 +126,9 @@ def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
         return [Finding("costly_read", f"{lead} reading files. Shards need far fewer opens.", ["data=tarred"])]
     if name == "features" and setup.features_on == "cpu":
         has_gpu = timings.ranks[0].device != "cpu"
-        advice = "DALI can do that on the GPU." if has_gpu else "On a machine with a GPU, DALI can do that there."
-        return [Finding("costly_features", f"{lead} computing features. {advice}", ["backend=dali"] if has_gpu else [])]
+        advice = f"{'The GPU' if has_gpu else 'A GPU'} can do that, with backend=torch_device or backend=dali."
+        to_gpu = ["backend=dali" if setup.is_dali else "backend=torch_device"] if has_gpu else []
+        return [Finding("costly_features", f"{lead} computing features. {advice}", to_gpu)]
     return []
 
 

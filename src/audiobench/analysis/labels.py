@@ -1,11 +1,14 @@
 """What a reader must know before trusting the verdict for their own training."""
 
+from typing import Any
+
 from audiobench.analysis.units import count, size
-from audiobench.result import Result, Setup
+from audiobench.result.answer import Setup
+from audiobench.result.timings import Timings
 
 
-def labels(result: Result) -> list[str]:
-    ranks = result.timings.ranks
+def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -> list[str]:
+    ranks = timings.ranks
     on_gpu = ranks[0].device != "cpu"
     if not on_gpu:
         where = f"Measured with {count(len(ranks), 'rank')} on the CPU, not on a GPU."
@@ -13,9 +16,9 @@ def labels(result: Result) -> list[str]:
         where = "Measured on one GPU. With more, ranks share the host's cores and storage."
     else:
         where = f"Measured on {len(ranks)} GPUs, on {count(len({rank.host for rank in ranks}), 'host')}."
-    if result.setup and result.setup.split_by == "byte ranges":
+    if setup and setup.split_by == "byte ranges":
         where += " Whole shards would not divide evenly, so ranks read byte ranges of them."
-    return [where, *(_setup_labels(result.setup, result.environment["memory_bytes"]) if result.setup else [])]
+    return [where, *(_setup_labels(setup, environment["memory_bytes"]) if setup else [])]
 
 
 def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
@@ -26,8 +29,13 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
         said.append("The step is emulated.")
     else:
         said.append(f"The step is audiobench's {setup.model}. For yours: model=emulated model.step_ms=<its time>.")
-    if setup.backend == "dali":
-        said.append(f"DALI computed the features on the {'GPU' if setup.features_on == 'cuda' else 'CPU'}.")
+    where = "GPU" if setup.features_on == "cuda" else "CPU"
+    if setup.is_dali:
+        said.append(f"DALI computed the features on the {where}.")
+    elif setup.backend == "torch_device":
+        said.append(f"Features were computed by the training process, on the {where}, and count as loading.")
+    if corpus.out_of_range:
+        said.append(f"loader.min_seconds and max_seconds left out {count(corpus.out_of_range, 'clip')}.")
     if corpus.path is None:
         said.append("The corpus is the built-in, synthetic one. For yours: data.path=<folder, manifest or shards>.")
     if corpus.converted_from_clips:

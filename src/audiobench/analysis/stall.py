@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from audiobench.analysis.steady import Steps, counted_steps
-from audiobench.result import Block, Timings, Verdict
+from audiobench.result.answer import Verdict
+from audiobench.result.timings import Block, Timings
 
 STALL_LIMIT = 0.10  # MLPerf Storage asks for an accelerator that is busy 90% of the time
 LOOK_ALPHAS = (0.005, 0.01, 0.035)  # the three looks share one 5% chance of a wrong interval
@@ -51,6 +52,8 @@ def estimate_stall(timings: Timings) -> Stall:
 
 def _margin(numerator: Totals, denominator: Totals, alpha: float) -> float:
     """Half the width of Student's interval for a ratio of sums, with blocks as the independent draws."""
+    if len(numerator) < 2:
+        return 1.0
     residuals = numerator - denominator * numerator.sum() / denominator.sum()
     error = residuals.std(ddof=1) / np.sqrt(len(residuals)) / denominator.mean()
     return float(stdtrit(len(residuals) - 1, 1 - alpha / 2) * error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from audiobench.errors import InputError
-from audiobench.result import Block, Series, Timings
+from audiobench.result.timings import Block, Series, Timings
 
 
 def steady_indices(ranks: Sequence[Series], burst: int) -> list[int]:
@@ -65,7 +65,7 @@ def counted_steps(timings: Timings) -> list[list[Steps]]:
     for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
         if indices := steady_indices([block.together for block in blocks], burst):
             by_block.append([Steps(block, indices) for block in blocks])
-    if len(by_block) < 2:
+    if not by_block:
         raise InputError("The loader's epochs are too short to reach a steady state. Give it more data, or repeat it.")
     return [list(steps) for steps in zip(*by_block, strict=True)]
 

@@ -5,7 +5,7 @@ from statistics import fmean, median
 from typing import Literal
 
 from audiobench.analysis.steady import counted_steps, loader_alone_ms
-from audiobench.result import Timings
+from audiobench.result.timings import Timings
 
 NOTABLE_SHARE = 0.05  # of a step
 

@@ -7,33 +7,39 @@ from typing import Protocol
 import torch
 
 from audiobench.backends.batch import Batch
+from audiobench.backends.plan import Batching, Strand
+from audiobench.config.settings import BackendSettings
 from audiobench.corpus.catalog import Catalog, Clip
 from audiobench.pipeline.pipeline import Pipeline
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 
-SHUFFLE_BUFFER_CLIPS = 256  # shards are read in order, and mixed through a buffer of encoded clips
+STAGE_LAPS = 3
 
 
 @dataclass(frozen=True)
 class Job:
     """What a backend is asked to make."""
 
+    backend: BackendSettings
     catalog: Catalog
     pipeline: Pipeline
     device: torch.device
+    batching: Batching
     workers: int
-    batch_size: int
     prefetch: int
-    shuffle: bool
 
 
 class Backend(Protocol):
     reader: str  # for the report
     features_on: str  # "cpu" or "cuda"
     read_ahead: ReadAhead
+    strands: int  # how many it works through side by side
 
-    def batches(self, clips: Sequence[Clip], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        """`clips` once, with at most one short batch; or round and round. Closing the generator stops its workers."""
+    def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
+        """The planned batches once, or round and round. Closing the generator stops its workers."""
 
-    def stage_ms(self, clips: Sequence[Clip]) -> dict[str, float]:
-        """Each stage's time per batch on one worker, over `clips`, which are a whole number of batches."""
+    def to_device(self, batch: Batch) -> Batch:
+        """What is left to do in the training thread: the copy, and any stages that run after it."""
+
+    def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
+        """Each stage's mean time per batch, on one worker."""

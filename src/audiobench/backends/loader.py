@@ -5,16 +5,16 @@ import random
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from audiobench.backends.backend import Backend, Job
 from audiobench.backends.batch import Batch
-from audiobench.backends.split import epoch_order, rank_shares, scatter
+from audiobench.backends.plan import Strand, plan_share, steps_of, with_steps
+from audiobench.backends.split import epoch_order, rank_shares, scatter, shares_by_seconds
 from audiobench.config.settings import Uneven
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
-from audiobench.result import SplitBy
+from audiobench.result.answer import SplitBy
 from audiobench.timing.feed import Feed
 
 STAGE_SAMPLE_CLIPS = 64
@@ -31,11 +31,11 @@ class Loader:
         self._rank, self._world_size, self._uneven, self._seed = rank, world_size, uneven, seed
         self._epoch = 0
         self._running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
-        self._clips_fed = self._distinct_clips_fed = 0
+        self._clips_fed = self._share_clips = 0
 
     def __len__(self) -> int:
         """Batches in the next epoch."""
-        return math.ceil(len(self._shares()[self._rank]) / self._job.batch_size)
+        return steps_of(self._epoch_plan())
 
     def __iter__(self) -> Iterator[Batch]:
         return self._start_epoch()
@@ -51,9 +51,9 @@ class Loader:
         self.close()
 
     def _start_epoch(self) -> Generator[Batch, None, None]:
-        share, seed = self._shares()[self._rank], self._epoch_seed()
+        batches = self._one_epoch(self._epoch_plan(), self._epoch_seed(self._rank))
         self._epoch += 1
-        return self._track(self._one_epoch(share, seed))
+        return self._track(batches)
 
     @property
     def _pipes(self) -> list[Any]:
@@ -69,47 +69,65 @@ class Loader:
 
     def _feed(self) -> Feed:
         """For `measure`: no epoch ends, so a corpus of any size reaches a steady state."""
-        return Feed(self._track(self._endless()), self._backend.read_ahead, self._to_device, _describe)
+        return Feed(self._track(self._endless()), self._backend.read_ahead, self._backend.to_device, weigh=self._weigh)
+
+    def _weigh(self, batch: Batch) -> tuple[float, float]:
+        return sum(batch.seconds), self._job.pipeline.padded_seconds(batch.seconds)
 
     def _stage_ms(self) -> dict[str, float]:
-        clips, size = self._job.catalog.clips, self._job.batch_size
-        count = math.ceil(STAGE_SAMPLE_CLIPS / size) * size
-        drawn = random.Random(self._seed).sample(clips, min(count, len(clips)))
-        return self._backend.stage_ms([drawn[index % len(drawn)] for index in range(count)])
+        planned = [(strand, batch) for strand in self._endless_plan() for batch in strand.batches]
+        count = math.ceil(STAGE_SAMPLE_CLIPS * len(planned) / sum(len(batch) for _, batch in planned))
+        drawn = random.Random(self._seed).sample(planned, min(len(planned), max(2, count)))
+        return self._backend.stage_ms([strand.clips_of(batch) for strand, batch in drawn])
 
     def _shares(self) -> list[list[Clip]]:
-        order = epoch_order(self._job.catalog, self._epoch_seed() if self._job.shuffle else None)
-        return rank_shares(order, self._world_size, self._job.batch_size, self._uneven)
+        batching = self._job.batching
+        order = epoch_order(self._job.catalog, self._epoch_seed() if batching.shuffle else None)
+        if batching.seconds:
+            return shares_by_seconds(order, self._world_size, self._uneven)
+        return rank_shares(order, self._world_size, batching.size, self._uneven)
 
-    def _epoch_seed(self) -> int:
-        return random.Random(f"{self._seed}/{self._epoch}").getrandbits(31)
+    def _epoch_plan(self) -> list[Strand]:
+        shares = self._shares()
+        own = self._plan(shares[self._rank])
+        if self._job.batching.seconds is None or self._uneven == "exact" or self._world_size == 1:
+            return own
+        steps = [steps_of(self._plan(share)) for share in shares]  # equal seconds make only nearly equal steps
+        return with_steps(own, max(steps) if self._uneven == "pad" else min(steps))
 
-    def _one_epoch(self, share: list[Clip], seed: int) -> Generator[Batch, None, None]:
-        if share:
-            with closing(self._backend.batches(share, seed, endless=False)) as batches:
-                yield from map(self._to_device, batches)
-
-    def _endless(self) -> Generator[Batch, None, None]:
-        share = self._shares()[self._rank]
+    def _endless_plan(self) -> list[Strand]:
+        share, batching = self._shares()[self._rank], self._job.batching
         if not share:
             raise InputError(f"Rank {self._rank} has no clips to measure. Use loader.uneven=pad, or more data.")
-        # Unshuffled files keep their order: sorting them by length is how some people avoid padding.
-        if self._job.shuffle or share[0].member:
-            share = scatter(share, self._seed)
-        self._clips_fed = 0
-        with closing(self._backend.batches(share, self._seed, endless=True)) as batches:
-            for batch in batches:
-                self._clips_fed += len(batch.ids)
-                self._distinct_clips_fed = min(self._clips_fed, len(share))
-                yield batch
+        self._share_clips = len(share)
+        is_tarred = share[0].member is not None
+        share = scatter(share, self._seed) if is_tarred else share
+        # A small corpus is repeated until each worker has a whole window, as it would of a large one.
+        share *= math.ceil(self._backend.strands * batching.window(share) / len(share))
+        strands = self._plan(share[: len(share) - len(share) % batching.unit])
+        for strand in () if is_tarred else strands:  # unshuffled files may be sorted, and only the first are timed
+            random.Random(self._seed).shuffle(strand.batches)
+        return strands
 
-    def _to_device(self, batch: Batch) -> Batch:
-        return replace(batch, features=batch.features.to(self._job.device, non_blocking=True))
+    def _plan(self, share: list[Clip]) -> list[Strand]:
+        return plan_share(share, self._job.batching, self._backend.strands, self._epoch_seed())
+
+    def _epoch_seed(self, rank: int | None = None) -> int:
+        """With no rank, it is the same on all of them."""
+        return random.Random(f"{self._seed}/{self._epoch}/{rank}").getrandbits(31)
+
+    def _one_epoch(self, strands: list[Strand], seed: int) -> Generator[Batch, None, None]:
+        if steps_of(strands):
+            with closing(self._backend.batches(strands, seed, endless=False)) as batches:
+                yield from map(self._backend.to_device, batches)
+
+    def _endless(self) -> Generator[Batch, None, None]:
+        self._clips_fed = 0
+        with closing(self._backend.batches(self._endless_plan(), self._epoch_seed(self._rank), endless=True)) as made:
+            for batch in made:
+                self._clips_fed += len(batch.ids)
+                yield batch
 
     def _track(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
         self._running.add(batches)
         return batches
-
-
-def _describe(batch: Batch) -> tuple[list[str], list[float]]:
-    return batch.ids, batch.seconds

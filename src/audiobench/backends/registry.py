@@ -6,26 +6,25 @@ from typing import cast
 from audiobench.backends.backend import Backend, Job
 from audiobench.errors import InputError
 
+_NEEDS_TORCHAUDIO = (
+    "It needs webdataset, and a torchaudio from the same source as torch: beside a CPU-only torch, install the "
+    "CPU-only torchaudio from PyTorch's own index."
+)
+_NEEDS_DALI = "It needs NVIDIA DALI, on Linux: pip install nvidia-dali-cuda120. Or use backend=torch."
 # name: module, class, and what to do when its libraries do not load
 _BACKENDS = {
-    "torch": (
-        "audiobench.backends.torch.backend",
-        "TorchBackend",
-        "It needs webdataset, and a torchaudio from the same source as torch: beside a CPU-only torch, install the "
-        "CPU-only torchaudio from PyTorch's own index.",
-    ),
-    "dali": (
-        "audiobench.backends.dali.backend",
-        "DaliBackend",
-        "It needs NVIDIA DALI, on Linux: pip install nvidia-dali-cuda120. Or use backend=torch.",
-    ),
+    "torch": ("torch.backend", "TorchBackend", _NEEDS_TORCHAUDIO),
+    "torch_device": ("torch.device", "TorchDeviceBackend", _NEEDS_TORCHAUDIO),
+    "dali": ("dali.backend", "DaliBackend", _NEEDS_DALI),
+    "dali_cpu": ("dali.backend", "DaliBackend", _NEEDS_DALI),
 }
 
 
-def open_backend(name: str, job: Job) -> Backend:
+def open_backend(job: Job) -> Backend:
+    name = job.backend.name
     module_name, class_name, remedy = _BACKENDS[name]
     try:
-        module = import_module(module_name)
+        module = import_module(f"audiobench.backends.{module_name}")
     except (ImportError, OSError) as error:
         raise InputError(f"backend={name} cannot load: {error}.\n{remedy}") from None
     return cast(Backend, getattr(module, class_name)(job))

@@ -6,14 +6,17 @@ workers, take consecutive slices of it. A slice of shards is a few byte ranges, 
 
 import math
 import random
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from audiobench.config.settings import Uneven
 from audiobench.corpus.catalog import Catalog, Clip
-from audiobench.corpus.shards import runs
+from audiobench.corpus.shards import by_tar
 from audiobench.errors import InputError
+
+T = TypeVar("T")
 
 SCATTER_CLIPS = 256
 MAX_SCATTERED_RUNS = 512  # DALI keeps a file open for each
@@ -21,7 +24,7 @@ MAX_SCATTERED_RUNS = 512  # DALI keeps a file open for each
 
 def epoch_order(catalog: Catalog, seed: int | None) -> list[Clip]:
     """All clips; in the catalog's order if `seed` is None."""
-    groups = list(runs(catalog.clips)) if catalog.layout == "tarred" else [[clip] for clip in catalog.clips]
+    groups = list(by_tar(catalog.clips)) if catalog.layout == "tarred" else [[clip] for clip in catalog.clips]
     if seed is not None:
         random.Random(seed).shuffle(groups)
     return [clip for group in groups for clip in group]
@@ -35,7 +38,7 @@ def rank_shares(order: list[Clip], world_size: int, batch_size: int, uneven: Une
         raise InputError(f"loader.uneven=drop leaves nothing: there are {len(order)} clips for {world_size} ranks.")
     if order[0].member:
         # Whole shards are preferred where they cost nothing: no repeat, no drop and no extra step.
-        edges = [0, *accumulate(map(len, runs(order)))]
+        edges = [0, *accumulate(map(len, by_tar(order)))]
         by_shard = [_nearest(edges, cut) for cut in even]
         if set(_steps(by_shard, batch_size)) == {steps}:
             return [order[start:end] for start, end in pairwise(by_shard)]
@@ -49,18 +52,26 @@ def rank_shares(order: list[Clip], world_size: int, batch_size: int, uneven: Une
     return shares
 
 
-def worker_parts(share: Sequence[Clip], workers: int, unit: int) -> list[Sequence[Clip]]:
-    """Consecutive slices, each a multiple of `unit` clips but for the last. Spare workers get none."""
-    units = math.ceil(len(share) / unit)
-    cuts = [math.ceil(worker * units / workers) * unit for worker in range(workers + 1)]
-    return [share[start:end] for start, end in pairwise(cuts)]
+def shares_by_seconds(order: list[Clip], world_size: int, uneven: Uneven) -> list[list[Clip]]:
+    """Each rank's clips, with about equal audio. Under `pad` and `drop` no rank is left with none."""
+    ends = list(accumulate(clip.seconds for clip in order))
+    cuts = [bisect_right(ends, ends[-1] * rank / world_size) for rank in range(1, world_size)]
+    shares = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
+    if all(shares) or uneven == "exact":
+        return shares
+    return rank_shares(order, world_size, len(order), uneven)  # too few clips to go by their length
+
+
+def even_parts(items: Sequence[T], parts: int, unit: int) -> list[Sequence[T]]:
+    """Consecutive slices, each a multiple of `unit` items but for the last. Spare parts are empty."""
+    units = math.ceil(len(items) / unit)
+    cuts = [math.ceil(part * units / parts) * unit for part in range(parts + 1)]
+    return [items[start:end] for start, end in pairwise(cuts)]
 
 
 def scatter(share: Sequence[Clip], seed: int) -> list[Clip]:
-    """An order in which a short measurement sees all parts of the corpus, even if it is sorted by length."""
-    if share[0].member is None:
-        return random.Random(seed).sample(share, len(share))
-    pieces = [run[at : at + SCATTER_CLIPS] for run in runs(share) for at in range(0, len(run), SCATTER_CLIPS)]
+    """An order in which a short measurement sees all parts of the shards, even if they are sorted by length."""
+    pieces = [tar[at : at + SCATTER_CLIPS] for tar in by_tar(share) for at in range(0, len(tar), SCATTER_CLIPS)]
     chosen = random.Random(seed).sample(pieces, min(len(pieces), MAX_SCATTERED_RUNS))
     return [clip for piece in chosen for clip in piece]
 

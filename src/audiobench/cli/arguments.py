@@ -12,7 +12,8 @@ from audiobench.errors import InputError, suggestion
 # name: what it does. The module of that name has `main(arguments) -> exit status`.
 COMMANDS = {
     "run": "time one setup, and give a verdict (the default)",
-    "check": "read one whole epoch, and check coverage and device placement; no timing",
+    "compare": "rank several setups: every backend and layout, or comma lists such as loader.workers=2,4",
+    "check": "read one whole epoch, and check coverage, device placement and parity; no timing",
     "report": "render a saved result again: report outputs/x/result.json",
 }
 
@@ -36,6 +37,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("-cd", "--config-dir", type=Path)
     parser.add_argument("--version", action="version", version=f"audiobench {_version()}")
@@ -45,23 +47,27 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         command = words.pop(0)
         if command not in COMMANDS:
             raise InputError(f"{command} is not a command. {suggestion(command, COMMANDS)}")
+    if parsed.multirun and command not in ("run", "compare"):
+        raise InputError(f"-m compares setups, which {command} does not. Leave it out.")
+    command = "compare" if parsed.multirun else command
     return Arguments(list(argv), command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
 
 
 def help_text(config_dir: Path | None) -> str:
     from audiobench.config.compose import CONFIG_ROOT, group_options
 
-    commands = "\n".join(f"  {name:<8}{purpose}" for name, purpose in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items())
     groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in group_options(config_dir).items())
     keys = (CONFIG_ROOT / "config.yaml").read_text().partition("\n\n")[2]
     keys = "\n".join(f"  {line}" for line in keys.splitlines() if line)
     return f"""\
 Is data loading the bottleneck of your speech training, why, and what should change?
 
-usage: audiobench [command] [key=value ...] [--cfg job] [--config-dir FOLDER]
+usage: audiobench [command] [key=value ...] [-m] [--cfg job] [--config-dir FOLDER]
 
   audiobench backend=dali data=tarred
   audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
+  audiobench compare data.path=train.json
   torchrun --nproc-per-node 8 -m audiobench backend=dali data=tarred
 
 Commands:
@@ -73,7 +79,8 @@ Groups (defaults: torch, auto, logmel, auto):
 Keys, written as data.path=...:
 {keys}
 
---cfg job prints the whole config, with the keys of the chosen pipeline and model.
+-m is compare.
+--cfg job prints the whole config, with the keys of the chosen backend, pipeline and model.
 --config-dir adds your own options to the groups.
 Exit status: 0 measured, whatever the verdict; 1 a check failed or the run broke; 2 bad input."""
 

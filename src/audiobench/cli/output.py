@@ -11,7 +11,7 @@ from rich.text import Text
 from audiobench.errors import InputError
 from audiobench.report.terminal import show
 from audiobench.report.text import printable
-from audiobench.result import REPORT_FILE, CheckResult, Result, refuse_used_folder
+from audiobench.result.saved import REPORT_FILE, AnyResult, refuse_used_folder
 
 DEFAULT_PARENT = Path("outputs")
 
@@ -26,8 +26,13 @@ def check_output_dir(output_dir: str | None) -> None:
         raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Set output_dir.")
 
 
-def publish(result: Result | CheckResult, output_dir: str | None) -> None:
+def publish(result: AnyResult, output_dir: str | None) -> None:
     """Save the result, and show it."""
+    announce(result, save(result, output_dir))
+
+
+def save(result: AnyResult, output_dir: str | None) -> Path:
+    """Returns the folder."""
     folder = Path(output_dir).expanduser() if output_dir else _new_folder()
     try:
         result.save(folder)
@@ -36,6 +41,10 @@ def publish(result: Result | CheckResult, output_dir: str | None) -> None:
             raise
         Console(stderr=True).print(Text(printable(str(error))))
         result.save(folder := _new_folder())
+    return folder
+
+
+def announce(result: AnyResult, folder: Path) -> None:
     console = Console(width=min(Console().width, 120))
     show(result, console)
     console.print(Text(printable(f"Report: {folder / REPORT_FILE}")), soft_wrap=True)

@@ -15,7 +15,7 @@ from audiobench.config.settings import Settings, settings_from
 from audiobench.errors import InputError
 from audiobench.machine import usable_cores
 from audiobench.ranks.team import place_in_job
-from audiobench.result import CheckResult, Result
+from audiobench.result.saved import CheckResult, Result
 
 Work = Callable[[Arguments, Settings, Status], Result | CheckResult | None]
 
@@ -43,14 +43,17 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
         result = work(arguments, settings, status)
     if result is None:
         return 0
-    publish(replace(result, command=_command(arguments, settings), config=config), settings.output_dir)
+    publish(
+        replace(result, command=repeating_command(arguments, by_torchrun=settings.ranks is None), config=config),
+        settings.output_dir,
+    )
     return 1 if isinstance(result, CheckResult) and not result.passed else 0
 
 
-def _command(arguments: Arguments, settings: Settings) -> str:
+def repeating_command(arguments: Arguments, *, by_torchrun: bool) -> str:
     """The command that repeats this one. It leaves out output_dir, which a second run would be refused."""
     world_size, launcher = place_in_job()[1], ["python"]
-    if world_size > 1 and settings.ranks is None:
+    if world_size > 1 and by_torchrun:
         local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         launcher = ["torchrun", "--nproc-per-node", str(local)]
         if local != world_size:

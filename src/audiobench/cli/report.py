@@ -3,7 +3,7 @@
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.output import check_output_dir, publish
 from audiobench.errors import InputError
-from audiobench.result import load_result
+from audiobench.result.saved import load_result
 
 
 def main(arguments: Arguments) -> int:

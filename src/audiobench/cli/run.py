@@ -6,7 +6,8 @@ from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import on_every_rank
 from audiobench.config.settings import Settings
-from audiobench.result import Placement, Result, Setup
+from audiobench.result.checks import Placement
+from audiobench.result.saved import Result
 
 
 def main(arguments: Arguments) -> int:
@@ -20,7 +21,7 @@ def _run(arguments: Arguments, settings: Settings, status: Status) -> Result | N
     from audiobench.ranks.placement import raise_on_fault
     from audiobench.timing.measure import measure
 
-    with open_trial(arguments, settings, status, may_sample=True) as trial:
+    with open_trial(arguments, settings, status, "if needed") as trial:
         placement: list[Placement] = []
 
         def step(batch: Any) -> None:
@@ -39,24 +40,9 @@ def _run(arguments: Arguments, settings: Settings, status: Status) -> Result | N
             progress=lambda share: status.say("Measuring", share),
         )
         placements = trial.team.gather(placement)
-        reads = trial.team.gather((trial.loader._clips_fed, trial.loader._distinct_clips_fed))
+        clips_read = trial.clips_read()
     if trial.team.rank != 0:
         return None
     status.say("Timing the stages", 1.0)
-    job, backend = trial.loader._job, trial.loader._backend
-    setup = Setup(
-        backend=settings.backend.name,
-        reader=backend.reader,
-        features_on=backend.features_on,
-        pipeline=settings.pipeline.name,
-        workers=job.workers,
-        batch_size=job.batch_size,
-        corpus=trial.corpus,
-        split_by=trial.split_by,
-        clips_read=sum(clips for clips, _ in reads),
-        distinct_clips_read=min(trial.corpus.clips, sum(distinct for _, distinct in reads)),
-        model=trial.trainer.name,
-        emulated=trial.trainer.emulated,
-        stage_ms=trial.loader._stage_ms(),
-    )
+    setup = trial.describe(clips_read)
     return conclude(measured.timings, measured.environment, setup, [row for rows in placements for row in rows])

@@ -26,10 +26,23 @@ GROUPS = ("backend", "data", "pipeline", "model")
 PATH_KEYS = ("data.path", "data.cache_dir", "output_dir")
 
 
+class OtherOptionError(InputError):
+    """The key exists, but not in the option that was chosen from its group."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, Any]:
     """The config that `words` give. `config_dir` adds the user's own options to the groups."""
     options = group_options(config_dir)
-    overrides = [_parse(word) for word in words]
+    overrides = [parse_override(word) for word in words]
+    for override in overrides:
+        if override.is_sweep_override():
+            raise InputError(
+                f"{override.input_line} lists several values. To set them against each other, use compare."
+            )
     choices = [override for override in overrides if override.key_or_group in GROUPS]
     for choice in choices:
         if choice.value() not in options[choice.key_or_group]:
@@ -42,7 +55,7 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
             if override.is_add() or override.is_force_add():
                 keys.add(override.key_or_group)
             elif override.key_or_group not in keys:
-                raise InputError(_unknown_key(override.key_or_group, keys, options))
+                raise _unknown_key(override.key_or_group, keys, options)
         return _resolve(search + [str(override.input_line) for override in overrides], resolve=True)
 
 
@@ -63,19 +76,16 @@ def to_yaml(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(config)
 
 
-def _parse(word: str) -> Override:
+def parse_override(word: str) -> Override:
     key, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
         raise InputError(f"Expected key=value, and got {word!r}. For data, write data.path={word}")
     if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
         word = f"{key}={_quoted(value)}"  # Hydra's grammar would trip on braces, spaces and accents
     try:
-        override = OverridesParser.create().parse_override(word)
+        return OverridesParser.create().parse_override(word)
     except HydraException:
         raise InputError(f"Cannot parse the override {word!r}. Quote a value that has special characters.") from None
-    if override.is_sweep_override():
-        raise InputError(f"{word} lists several values, and a run measures one setup. Run it once for each.")
-    return override
 
 
 def _quoted(text: str) -> str:
@@ -109,11 +119,11 @@ def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _keys(value, f"{prefix}{key}.")
 
 
-def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> str:
+def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> InputError:
     group = key.partition(".")[0]
     for option, file in options.get(group, {}).items():
         if file.is_relative_to(CONFIG_ROOT) and key in _keys(yaml.safe_load(file.read_text()), f"{group}."):
-            return f"{key} belongs to {group}={option}. Add that."
+            return OtherOptionError(key, f"{key} belongs to {group}={option}. Add that.")
     same_name = [known for known in keys if known.rpartition(".")[2] in (key, key.rpartition("_")[2])]
     hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggestion(key, keys)
-    return f"{key} is not a config key. {hint}"
+    return InputError(f"{key} is not a config key. {hint}")

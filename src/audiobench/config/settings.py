@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf, PositiveFloat
+from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveFloat
 
 from audiobench.pipeline.pipeline import Pipeline, pipeline_from
 from audiobench.schema import Section, parse
@@ -13,7 +13,14 @@ Uneven = Literal["pad", "drop", "exact"]
 
 
 class BackendSettings(Section):
-    name: Literal["torch", "dali"]
+    name: Literal["torch", "torch_device", "dali", "dali_cpu"]
+    pool: Literal["process", "thread"] = "process"
+    decoder: Literal["soundfile", "torchcodec"] = "soundfile"
+    reader: Literal["auto", "native", "external"] = "auto"
+
+    @property
+    def is_dali(self) -> bool:
+        return self.name.startswith("dali")
 
 
 class DataSettings(Section):
@@ -26,6 +33,10 @@ class DataSettings(Section):
 class LoaderSettings(Section):
     workers: Natural | Literal["auto"]
     batch_size: Count
+    batch_seconds: PositiveFloat | None
+    buckets: Annotated[Natural, Field(le=10_000)] | None
+    min_seconds: NonNegativeFloat | None
+    max_seconds: PositiveFloat | None
     prefetch: Count
     shuffle: bool
     uneven: Uneven
@@ -42,6 +53,10 @@ class MeasureSettings(Section):
     seconds: PositiveFloat
 
 
+class CompareSettings(Section):
+    repeats: Annotated[Count, Field(ge=2)]
+
+
 class Settings(Section):
     backend: BackendSettings
     data: DataSettings
@@ -49,6 +64,7 @@ class Settings(Section):
     loader: LoaderSettings
     model: ModelSettings
     measure: MeasureSettings
+    compare: CompareSettings
     device: Literal["auto", "cpu", "cuda"]
     ranks: Count | None
     timeout_seconds: float = Field(ge=3, le=10**6)

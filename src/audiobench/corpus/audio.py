@@ -19,7 +19,7 @@ def read(clip: Clip) -> bytes | None:
 
 
 def read_recording(clip: Clip) -> bytes:
-    with _blame(clip), Path(clip.path).open("rb", buffering=0) as file:
+    with blame(clip), Path(clip.path).open("rb", buffering=0) as file:
         if clip.member is None:
             return file.readall()
         file.seek(clip.member.data_offset)
@@ -51,13 +51,15 @@ def span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:
 
 
 @contextmanager
-def open_audio(clip: Clip, encoded: bytes | None) -> Iterator[soundfile.SoundFile]:
-    with _blame(clip), soundfile.SoundFile(clip.path if encoded is None else io.BytesIO(encoded)) as audio:
+def open_audio(clip: Clip, encoded: bytes | io.IOBase | None) -> Iterator[soundfile.SoundFile]:
+    source = io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded or clip.path
+    with blame(clip), soundfile.SoundFile(source) as audio:
         yield audio
 
 
 @contextmanager
-def _blame(clip: Clip) -> Iterator[None]:
+def blame(clip: Clip) -> Iterator[None]:
+    """Turn a failure to read or decode into an InputError that names the clip."""
     try:
         yield
     except (soundfile.LibsndfileError, OSError) as error:

@@ -30,6 +30,7 @@ class Clip:
     member: Member | None = None
     offset_seconds: float = 0.0
     duration_seconds: float | None = None  # None: to the end
+    seconds: float = 0.0  # its length, once `probe.with_durations` has found it
 
     @property
     def format(self) -> str:
@@ -51,6 +52,7 @@ class Catalog:
 
     layout: Layout
     clips: list[Clip]
+    out_of_range: int = 0  # clips left out for their duration
 
     @property
     def shards(self) -> int:

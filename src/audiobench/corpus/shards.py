@@ -2,6 +2,7 @@
 
 import tarfile
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from audiobench.corpus.catalog import Catalog, Clip, Member, is_audio
@@ -16,6 +17,11 @@ def is_tar(name: str) -> bool:
 
 def read_shards(tars: list[Path]) -> Catalog:
     return Catalog("tarred", [clip for tar in tars for clip in _clips_in(tar)])
+
+
+def by_tar(clips: Sequence[Clip]) -> Iterator[list[Clip]]:
+    """Split `clips` wherever the next is in another tar."""
+    return (list(group) for _, group in groupby(clips, lambda clip: clip.path))
 
 
 def runs(clips: Sequence[Clip]) -> Iterator[Sequence[Clip]]:

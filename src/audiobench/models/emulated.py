@@ -6,18 +6,21 @@ import torch
 
 from audiobench.backends.batch import Batch
 from audiobench.config.settings import ModelSettings
+from audiobench.pipeline.pipeline import Pipeline
 
 
 class EmulatedStep:
     """Sleeps on the CPU, or keeps the GPU busy. Under torchrun the ranks then meet, as they do over gradients."""
 
-    def __init__(self, settings: ModelSettings, device: torch.device) -> None:
-        self._settings = settings
+    def __init__(self, settings: ModelSettings, pipeline: Pipeline, device: torch.device) -> None:
+        self._settings, self._pipeline = settings, pipeline
         self._gpu = MatrixWork(device) if device.type == "cuda" else None
         self._token = torch.zeros(1, device=device) if torch.distributed.is_initialized() else None
 
     def duration_ms(self, batch: Batch) -> float:
-        return self._settings.step_ms + self._settings.ms_per_audio_second * max(batch.seconds) * len(batch.seconds)
+        return self._settings.step_ms + self._settings.ms_per_audio_second * self._pipeline.padded_seconds(
+            batch.seconds
+        )
 
     def __call__(self, batch: Batch) -> None:
         duration_ms = self.duration_ms(batch)

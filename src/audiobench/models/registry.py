@@ -25,7 +25,7 @@ def build_trainer(settings: Settings, device: torch.device) -> Trainer:
     name, on_gpu = settings.model.name, device.type == "cuda"
     if name == "emulated":
         is_busy = on_gpu or settings.model.host_share > 0
-        return Trainer(name, EmulatedStep(settings.model, device), "busy" if is_busy else "sleep")
+        return Trainer(name, EmulatedStep(settings.model, settings.pipeline, device), "busy" if is_busy else "sleep")
     try:
         from audiobench.models.conformer import ConformerStep
     except (ImportError, OSError) as error:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from audiobench.ranks.team import Team
-from audiobench.result import Coverage, RankCoverage
+from audiobench.result.checks import Coverage, RankCoverage
 
 NAMED_CLIPS = 5
 BATCHES_BETWEEN_MEETINGS = 8

@@ -7,6 +7,11 @@ import torch
 from audiobench.errors import InputError
 
 
+def wants_gpu(choice: str) -> bool:
+    """For a launcher, which must not start CUDA itself."""
+    return choice != "cpu" and (torch.cuda.is_available() or rank_device(choice).type == "cuda")
+
+
 def rank_device(choice: str) -> torch.device:
     """The device that `choice` (auto, cpu, cuda or cuda:N) means for this process."""
     try:

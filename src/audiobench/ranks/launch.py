@@ -16,20 +16,13 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from audiobench.errors import InputError, JobError
-from audiobench.ranks.devices import rank_device
+from audiobench.ranks.devices import wants_gpu
 
 
 def launch(ranks: int, device_choice: str, argv: Sequence[str]) -> None:
     """Run `audiobench *argv` on each rank. They print their own errors; this raises JobError with their status."""
-    if rank_device(device_choice).type == "cuda" and ranks > torch.cuda.device_count():
-        raise InputError(
-            f"ranks={ranks} needs a GPU for each, and {torch.cuda.device_count()} are visible.\n"
-            "Use fewer ranks, or device=cpu to let cores stand in for GPUs."
-        )
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    os.environ.update(local_ranks_environment(ranks, device_choice))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "10")  # seconds until a frozen rank gets SIGKILL
-    if "lo" in psutil.net_if_addrs():  # local ranks need no network, nor a host name that resolves
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     with TemporaryDirectory(prefix="audiobench-") as logs:
         config = LaunchConfig(
@@ -51,10 +44,27 @@ def launch(ranks: int, device_choice: str, argv: Sequence[str]) -> None:
             raise _job_error({rank: failure.exitcode for rank, failure in error.failures.items()}) from None
 
 
+def local_ranks_environment(ranks: int, device_choice: str) -> dict[str, str]:
+    """The variables that local ranks need beyond the launcher's own. Refuses more ranks than GPUs."""
+    if wants_gpu(device_choice) and ranks > torch.cuda.device_count():
+        raise InputError(
+            f"ranks={ranks} needs a GPU for each, and {torch.cuda.device_count()} are visible.\n"
+            "Use fewer ranks, or device=cpu to let cores stand in for GPUs."
+        )
+    wanted = {"OMP_NUM_THREADS": "1"}  # as torchrun does
+    if "lo" in psutil.net_if_addrs():  # local ranks need no network, nor a host name that resolves
+        wanted["GLOO_SOCKET_IFNAME"] = "lo"
+    return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+def describe_exit(code: int) -> str:
+    how = f"was killed by {signal.Signals(-code).name}." if code < 0 else f"ended with status {code}."
+    return how + (" Did it run out of memory?" if code == -signal.SIGKILL else "")
+
+
 def _job_error(exit_codes: dict[int, int]) -> JobError:
     if any(code in (1, 2) for code in exit_codes.values()):  # a rank has said why
         return JobError("", 2 if 2 in exit_codes.values() else 1)
     # The launcher itself ends the rest with SIGTERM.
     rank, code = min(exit_codes.items(), key=lambda item: item[1] in (-signal.SIGTERM, 128 + signal.SIGTERM))
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    return JobError(f"rank {rank} {how}." + (" Did it run out of memory?" if code == -signal.SIGKILL else ""), 1)
+    return JobError(f"rank {rank} {describe_exit(code)}", 1)

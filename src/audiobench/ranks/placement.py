@@ -13,7 +13,7 @@ from audiobench.ranks import tensors
 from audiobench.ranks.devices import rank_device
 from audiobench.ranks.gpus import GpuView, view_gpus
 from audiobench.ranks.team import place_in_job
-from audiobench.result import Placement
+from audiobench.result.checks import Placement
 
 NAMED_PER_GROUP = 3  # a model on the wrong device has hundreds of tensors there, for one reason
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+TRIAL_VARIABLE = "AUDIOBENCH_TRIAL"  # tells apart the jobs that one launcher's ranks start in turn
+
 _groups_started = count()
 
 
@@ -70,4 +72,5 @@ def fresh_prefix(store: Any, purpose: str) -> Any:
     import torch.distributed as dist
 
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"audiobench/{purpose}/{attempt}/{next(_groups_started)}", store)
+    trial = os.environ.get(TRIAL_VARIABLE, "")
+    return dist.PrefixStore(f"audiobench/{purpose}/{attempt}/{trial}/{next(_groups_started)}", store)

@@ -1,9 +1,15 @@
 """The report of `check`."""
 
 from audiobench.analysis.units import count
-from audiobench.report.sections import describe_corpus, environment_section, findings_section, placement_section
+from audiobench.report.sections import (
+    describe_corpus,
+    describe_parity,
+    environment_section,
+    findings_section,
+    placement_section,
+)
 from audiobench.report.text import table
-from audiobench.result import CheckResult
+from audiobench.result.saved import CheckResult
 
 
 def check_verdict(result: CheckResult) -> str:
@@ -16,14 +22,16 @@ def check_rows(result: CheckResult) -> list[tuple[str, str]]:
     span = count(steps[0], "batch") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} batches"
     devices = "on the CPU, not on a GPU" if result.environment["gpu"] is None else f"on {result.environment['gpu']}"
     tally = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses)) or "nothing to check"
+    left_out = f"; {result.corpus.out_of_range:,} more are too short or long" if result.corpus.out_of_range else ""
     return [
-        ("data", f"{result.corpus.path or 'built-in, synthetic'}: {describe_corpus(result.corpus)}"),
+        ("data", f"{result.corpus.path or 'built-in, synthetic'}: {describe_corpus(result.corpus)}{left_out}"),
         ("coverage", f"{coverage.unique:,} unique, {coverage.repeated:,} repeated, {coverage.missing:,} missing"),
         (
             "split",
             f"by {result.split.by}, over {count(len(coverage.ranks), 'rank')} of {span} (backend={result.backend})",
         ),
         ("placement", f"{tally}; {devices}"),
+        *([("parity", describe_parity(result.parity))] if result.parity else []),
     ]
 
 

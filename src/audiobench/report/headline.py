@@ -2,7 +2,7 @@
 
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
-from audiobench.result import Result
+from audiobench.result.saved import Result
 
 NAMED_STAGES = 4
 
@@ -37,7 +37,7 @@ def experiment_rows(result: Result) -> list[tuple[str, str, str]]:
     summary, setup = result.summary, result.setup
     work = model = throughput = ""
     if setup and summary.preprocess_ms is not None:
-        workers = count(setup.workers, "thread" if setup.backend == "dali" else "worker")
+        workers = count(setup.workers, "thread" if setup.is_dali or setup.pool == "thread" else "worker")
         work = f"{workers}; on one, a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(summary.stage_ms)}"
         model = setup.model
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:

@@ -8,11 +8,19 @@ from audiobench.analysis.steady import counted_steps
 from audiobench.analysis.straggler import rank_figures
 from audiobench.analysis.units import count, ms, percent
 from audiobench.report.check import check_parts
+from audiobench.report.compare import compare_parts
 from audiobench.report.headline import experiment_rows, verdict_lines
 from audiobench.report.plots import plot_ranks, plot_stages, plot_waiting
-from audiobench.report.sections import describe_corpus, environment_section, findings_section, placement_section
+from audiobench.report.sections import (
+    describe_batches,
+    describe_corpus,
+    environment_section,
+    findings_section,
+    placement_section,
+    time_shares_section,
+)
 from audiobench.report.text import escape, table
-from audiobench.result import CheckResult, Result
+from audiobench.result.saved import AnyResult, CheckResult, Result
 
 _CAUSES = {
     "waiting": "Waiting for a batch",
@@ -22,9 +30,12 @@ _CAUSES = {
 }
 
 
-def write_report(result: Result | CheckResult, path: Path) -> None:
+def write_report(result: AnyResult, path: Path) -> None:
     """Write the report, and its plots beside it."""
-    parts = check_parts(result) if isinstance(result, CheckResult) else _run_parts(result, path.parent)
+    if isinstance(result, Result):
+        parts = _run_parts(result, path.parent)
+    else:
+        parts = check_parts(result) if isinstance(result, CheckResult) else compare_parts(result, path.parent)
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -36,7 +47,7 @@ def _run_parts(result: Result, folder: Path) -> list[str]:
         f"# {escape(verdict)}",
         escape(consequence),
         table(["Experiment", "Time", "Detail"], experiment_rows(result)),
-        "\n".join(f"- {escape(label)}" for label in labels(result)),
+        "\n".join(f"- {escape(label)}" for label in labels(result.timings, result.setup, result.environment)),
         *_time(result),
         *_ranks(result, folder),
         *findings_section(result.findings),
@@ -61,6 +72,7 @@ def _time(result: Result) -> list[str]:
         *parts,
         "![Waiting over time](report-waiting.png)",
         table(["Stall", "ms per step", "Share of the time"], stalls),
+        *time_shares_section({"This run": summary}),
     ]
 
 
@@ -97,7 +109,7 @@ def _measurement(result: Result) -> list[str]:
             ("Data", corpus.path or "built-in, synthetic"),
             ("Timed on", describe_corpus(corpus)),
             ("Backend", f"{setup.backend}, reading with {setup.reader}, features on {setup.features_on}"),
-            ("Pipeline", f"{setup.pipeline}, {count(setup.batch_size, 'clip')} a batch"),
+            ("Pipeline", f"{setup.pipeline}, {describe_batches(setup)}"),
         ]
     steps = sum(len(block.indices) for block in blocks)
     restarts_ms = [restart for rank in timings.ranks for restart in rank.restart_ms]

@@ -1,31 +1,37 @@
 """The report's figures, as PNG files."""
 
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
+from audiobench.analysis.predict import speed_curve
 from audiobench.analysis.steady import counted_steps
 from audiobench.analysis.straggler import rank_figures
 from audiobench.analysis.units import ms
 from audiobench.report.text import printable
-from audiobench.result import Result
+from audiobench.result.rows import Row
+from audiobench.result.saved import Result
 
 LOADER, MODEL, TOGETHER, WAITING = "#0072B2", "#009E73", "#555555", "#D55E00"  # safe for colour-blind readers
 _STAGE_COLOURS = ("#999999", "#E69F00", "#8C564B", "#CC79A7", "#F0E442", "#56B4E9", "#7B5EA7", "#B5CF6B", "#D55E00",
-                  "#17BECF")  # fmt: skip
+                  "#17BECF", "#393B79", "#FFBB78", "#637939", "#E7969C", "#000000", "#AD494A")  # fmt: skip
+_LINE_COLOURS = (LOADER, WAITING, MODEL, "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.", ":")
 MAX_POINTS = 600
 
 
 def plot_stages(result: Result, path: Path) -> None:
     """One worker's time by stage, above the three experiments, on one scale."""
     summary = result.summary
-    figure, axes = _figure(3.4 if summary.stage_ms else 2.2)
+    figure, axes = _figure(3.0 + len(summary.stage_ms) / 25 if summary.stage_ms else 2.2)
     if summary.preprocess_ms is not None:
         row, left = "preprocessing,\none worker", 0.0
         for number, (name, cost) in enumerate(summary.stage_ms.items()):
-            label = f"{printable(name)} {ms(cost)}".replace("$", r"\$")
+            label = _plain(f"{name} {ms(cost)}")
             bars = axes.barh(row, cost, left=left, label=label, color=_STAGE_COLOURS[number % len(_STAGE_COLOURS)])
             left += cost
         axes.bar_label(bars, [ms(left)], padding=4)
@@ -79,6 +85,28 @@ def plot_ranks(result: Result, path: Path) -> None:
     axes.set_xlabel("ms per step, end to end")
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path)
+
+
+def plot_speeds(rows: dict[str, Row], path: Path) -> None:
+    """Training speed against step time: a predicted line and a measured dot for each setup."""
+    curves = {name: speed_curve(row) for name, row in rows.items()}
+    marks_ms = [ms for curve in curves.values() for ms in (curve.loader_ms, curve.step_ms)]
+    steps_ms = np.geomspace(max(0.01, min(marks_ms) / 4), 3 * max(marks_ms), 200)
+    figure, axes = _figure(4.0 + len(rows) / 10)
+    for (name, curve), colour, dashes in zip(curves.items(), cycle(_LINE_COLOURS), cycle(_DASHES)):
+        axes.plot(steps_ms, [curve.at(ms) for ms in steps_ms], color=colour, linestyle=dashes, label=_plain(name))
+        axes.plot(curve.step_ms, curve.measured, "o", color=colour)
+    axes.set(xscale="log", xlim=steps_ms[[0, -1]], ylim=(0, None), ylabel="training speed, audio seconds a second")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+    axes.set_xlabel("the model's step, ms (lines: predicted; dots: measured)")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def _plain(text: str) -> str:
+    return printable(text).replace("$", r"\$")
 
 
 def _figure(height_inches: float) -> tuple[Figure, Axes]:

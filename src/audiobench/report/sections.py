@@ -3,14 +3,42 @@
 import shlex
 from typing import Any
 
-from audiobench.analysis.units import count, size
+from audiobench.analysis.units import count, percent, size
 from audiobench.report.text import code_block, escape, table
-from audiobench.result import CorpusFacts, Finding, Placement
+from audiobench.result.answer import CorpusFacts, Finding, Setup, Summary
+from audiobench.result.checks import Parity, Placement
 
 
 def describe_corpus(corpus: CorpusFacts) -> str:
     layout = count(corpus.shards, "shard") if corpus.shards else "loose files"
     return f"{count(corpus.clips, 'clip')}, {'/'.join(corpus.formats)}, {size(corpus.size_bytes)}, {layout}"
+
+
+def describe_batches(setup: Setup) -> str:
+    amount = f"{setup.batch_seconds:g} s of audio" if setup.batch_seconds else count(setup.batch_size, "clip")
+    return f"{amount} a batch" + (f", from {setup.buckets} buckets" if setup.buckets > 1 else "")
+
+
+def time_shares_section(summaries: dict[str, Summary]) -> list[str]:
+    kinds = ("useful_audio", "padding", "waiting_for_data", "waiting_for_ranks")
+    rows = [
+        (name, *(percent(summary.time_shares[kind]) for kind in kinds))
+        for name, summary in summaries.items()
+        if summary.time_shares
+    ]
+    header = ["The device's time", "Useful audio", "Padding", "Waiting for data", "Waiting for other ranks"]
+    note = "This split is an estimate. It takes a step's cost to be in proportion to its padded audio."
+    return [table(header, rows), note] if rows else []
+
+
+def describe_parity(parity: Parity) -> str:
+    if not parity.passed:
+        return f"diverges at {parity.stage}"
+    mean, most = (max(getattr(error, kind) for error in parity.errors) for kind in ("mean", "max"))
+    resampling = f"; resampling error {parity.resample_db:.0f} dB below the signal" if parity.resample_db else ""
+    return (
+        f"matches the reference on {count(parity.clips, 'clip')} (error: mean {mean:.0e}, most {most:.0e}{resampling})"
+    )
 
 
 def findings_section(findings: list[Finding]) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean, median_low, mode
 
 from audiobench.ranks.team import Team
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 from audiobench.timing.clock import Clock
 from audiobench.timing.stream import Stream
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from audiobench.result import Usage
+from audiobench.result.timings import Usage
 
 
 class Clock:

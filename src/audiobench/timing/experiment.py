@@ -12,11 +12,11 @@ from audiobench.analysis.steady import steady_indices
 from audiobench.errors import InputError
 from audiobench.machine import cores_per_rank
 from audiobench.ranks.team import Team
-from audiobench.result import Block, RankTimings, Timings
+from audiobench.result.timings import Block, RankTimings, Timings
 from audiobench.timing import calibrate, replay
 from audiobench.timing.clock import Clock
 from audiobench.timing.feed import Feed
-from audiobench.timing.plan import Pace, Plan, pause_spacing, plan_block, slowest
+from audiobench.timing.plan import Pace, Plan, pause_spacing, plan_block, plan_single_block, slowest
 from audiobench.timing.rig import Rig
 from audiobench.timing.stream import ExhaustedError
 
@@ -35,11 +35,16 @@ def run_experiment(
     find_clock: Callable[[], Clock],
     team: Team,
     progress: Progress = lambda share: None,
+    one_block: bool = False,
 ) -> Timings:
-    """`find_clock` is asked again after the first step, which may be what starts CUDA."""
+    """`find_clock` is asked again after the first step, which may be what starts CUDA.
+
+    `one_block` spends the budget on a single block, for a caller that repeats it and takes its own interval.
+    """
     rig = Rig(feed, step, find_clock(), team)
     try:
-        return _Experiment(rig, feed, budget_seconds * 1e3, find_clock, team).run(progress)
+        experiment = _Experiment(rig, feed, budget_seconds * 1e3, find_clock, team)
+        return experiment.run_one_block() if one_block else experiment.run(progress)
     finally:
         rig.stream.close()
 
@@ -106,6 +111,11 @@ class _Experiment:
                     raise
                 break
             self._learn_pace()
+        return self._gather(LAST_LOOK)
+
+    def run_one_block(self) -> Timings:
+        pace = slowest(self._team.gather(self._pace))
+        self._blocks.append(self._rig.block(plan_single_block(pace, self._budget_ms)))
         return self._gather(LAST_LOOK)
 
     def _agree_on_block(self, number: int) -> tuple[Plan, float, float]:

@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any, Protocol, runtime_checkable
 
 from audiobench.errors import InputError
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 
 Describe = Callable[[Any], tuple[Sequence[str], Sequence[float]]]
 
@@ -17,6 +17,7 @@ class Feed:
     read_ahead: ReadAhead | None = None  # None: find it by experiment
     to_device: Callable[[Any], Any] | None = None
     describe: Describe | None = None
+    weigh: Callable[[Any], tuple[float, float]] | None = None  # audio and padded seconds, at no cost in time
 
 
 @runtime_checkable

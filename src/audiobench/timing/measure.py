@@ -10,7 +10,8 @@ from audiobench.analysis.conclude import conclude
 from audiobench.errors import InputError
 from audiobench.machine import environment
 from audiobench.ranks.team import current_team
-from audiobench.result import ReadAhead, Result
+from audiobench.result.saved import Result
+from audiobench.result.timings import ReadAhead
 from audiobench.timing.clock import Clock, CudaClock
 from audiobench.timing.experiment import Progress, run_experiment
 from audiobench.timing.feed import Describe, feed_of
@@ -59,7 +60,7 @@ def measure(
         describe=describe or feed.describe,
     )
     with current_team() as team:
-        timings = run_experiment(feed, step, seconds, lambda: _clock_for(device), team, progress or (lambda _: None))
+        timings = run_experiment(feed, step, seconds, lambda: clock_for(device), team, progress or (lambda _: None))
         return conclude(timings, team.gather(environment())[0])
 
 
@@ -75,7 +76,7 @@ def _chain(first: Callable[[Any], Any] | None, second: Callable[[Any], Any] | No
     return (lambda batch: second(first(batch))) if first and second else first or second
 
 
-def _clock_for(device: "str | torch.device | None") -> Clock:
+def clock_for(device: "str | torch.device | None") -> Clock:
     if device is None:
         torch = sys.modules.get("torch")
         device = f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_initialized() else "cpu"

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from statistics import median_low
 
@@ -103,6 +103,18 @@ def plan_block(pace: Pace, budget_ms: float, seed: int) -> Plan:
         settle_steps=max(pace.burst, pace.sync_every, _steps_to_refill(pace, most=int(1.5 * wanted))),
         together_steps=together,
     )
+
+
+def plan_single_block(pace: Pace, budget_ms: float) -> Plan:
+    """The longest block that fits, with the loader alone timed for as long as both together."""
+    for tenths in range(10, 0, -1):
+        timed_ms = budget_ms * tenths / 25
+        plan = plan_block(pace, timed_ms * BLOCKS_PER_BUDGET, seed=0)
+        pulls = min(MAX_TIMED_STEPS, timed_ms / max(pace.loader_ms, 1e-3))
+        plan = replace(plan, loader_pulls=_round_up(max(2, pulls), max(1, pace.burst)))
+        if plan.duration_ms(pace) <= budget_ms:
+            break
+    return plan
 
 
 def pause_spacing(pause_pulls: list[int], burst: int) -> int:

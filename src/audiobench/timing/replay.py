@@ -6,8 +6,8 @@ from typing import Any
 
 from audiobench.errors import InputError
 from audiobench.nested import arrays_in
-from audiobench.result import Replayed
-from audiobench.timing.feed import Describe
+from audiobench.result.timings import Replayed
+from audiobench.timing.feed import Feed
 
 
 def keep(batch: Any) -> Any:
@@ -33,10 +33,10 @@ def on_gpu(batch: Any) -> bool:
     return any(getattr(array, "is_cuda", False) for _, array in arrays_in(batch))
 
 
-def record(batch: Any, describe: Describe | None) -> Replayed:
-    if describe is None:
-        return Replayed(size_bytes(batch))
-    description = describe(batch)
+def record(batch: Any, feed: Feed) -> Replayed:
+    if feed.describe is None:
+        return Replayed(size_bytes(batch), *(feed.weigh(batch) if feed.weigh else (None, None)))
+    description = feed.describe(batch)
     try:
         _, durations = description
         seconds = [float(duration) for duration in durations]

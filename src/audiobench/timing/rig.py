@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from audiobench.ranks.team import Team
-from audiobench.result import Block, Series
+from audiobench.result.timings import Block, Series
 from audiobench.timing import replay
 from audiobench.timing.clock import Clock
 from audiobench.timing.feed import Feed
@@ -27,13 +27,13 @@ class Rig:
         self.stream = Stream(feed.batches, clock)
         self.to_device = feed.to_device or (lambda batch: batch)
         self.clock = clock
-        self._describe = feed.describe
+        self._feed = feed
         self._step = step
         self._team = team
 
     def block(self, plan: Plan) -> Block:
         batches = [replay.keep(self.to_device(self.stream.pull())) for _ in range(plan.replayed)]
-        records = [replay.record(batch, self._describe) for batch in batches]
+        records = [replay.record(batch, self._feed) for batch in batches]
         self._await_idle_loader(plan.refill_ms)
         model = self.series(plan.warm_steps, plan.model_steps, load=False, batches=batches)
         self.clock.sleep(plan.device_idle_ms)
@@ -47,6 +47,7 @@ class Rig:
         """Iterate without a break: pull a batch if `load`, then step if there are `batches`."""
         self._team.gather(None)
         clock, first_pull = self.clock, self.stream.pulls
+        weigh, weights = self._feed.weigh if load else None, []
         before = clock.usage()
         marks = [clock.mark()]
         for index in range(-untimed, timed):
@@ -54,6 +55,8 @@ class Rig:
             marks.append(clock.mark())
             fresh = self.to_device(fresh) if load else None
             marks.append(clock.mark())
+            if weigh:
+                weights.append(weigh(fresh))
             if batches:
                 self._step(batches[index % len(batches)])
             marks.append(clock.mark())
@@ -66,6 +69,8 @@ class Rig:
             timed_from=untimed,
             restarts=[start - first_pull for start in self.stream.epoch_starts if start >= first_pull],
             usage=clock.usage_since(before),
+            audio_seconds=[round(audio, 3) for audio, _ in weights],
+            padded_seconds=[round(padded, 3) for _, padded in weights],
         )
 
     def _await_idle_loader(self, refill_ms: float) -> None:

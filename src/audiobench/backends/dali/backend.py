@@ -1,11 +1,12 @@
-"""`backend=dali`."""
+"""`backend=dali` and `backend=dali_cpu`."""
 
 import math
 import time
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import count
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,90 +15,96 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from audiobench.backends.backend import SHUFFLE_BUFFER_CLIPS, Job
+from audiobench.backends.backend import STAGE_LAPS, Job
 from audiobench.backends.batch import Batch
-from audiobench.backends.dali.graph import Graph, define
-from audiobench.backends.dali.readers import reader_name
+from audiobench.backends.dali.external import Inputs, external_inputs
+from audiobench.backends.dali.graph import Graph, define, features_device
+from audiobench.backends.dali.readers import EXTERNAL, reader_name
+from audiobench.backends.plan import Strand
+from audiobench.backends.threads import in_threads
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 
-READER_QUEUE_BATCHES = 2  # its readers keep a queue of their own, ahead of the pipeline's
-STAGE_LAPS = 3
+READER_QUEUE_BATCHES = 2  # each reader keeps a queue of its own, ahead of the pipeline's
 
 
 class DaliBackend:
+    strands = 1
+
     def __init__(self, job: Job) -> None:
         if job.workers < 1:
-            raise InputError("backend=dali needs loader.workers of 1 or more: they are its CPU threads.")
+            raise InputError(f"backend={job.backend.name} needs loader.workers of 1 or more: they are its CPU threads.")
         for clip in job.catalog.clips:
             if clip.format == "mp3":
                 raise _mp3_error(clip)
         self._job = job
-        self.reader = reader_name(job.catalog)
+        self.reader = reader_name(job)
         self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.features_on = job.device.type
-        # Its threads share each batch, so batches come one at a time however many there are.
-        self.read_ahead = ReadAhead(1, job.prefetch + READER_QUEUE_BATCHES)
+        self.features_on = features_device(job)
+        # Cutting a segment out means decoding it, which one thread could not do for them all.
+        self._readers = job.workers if self.reader == EXTERNAL and job.catalog.layout == "local" else 1
+        # DALI's threads share each batch, so only readers can make batches come together.
+        self.read_ahead = ReadAhead(self._readers, job.prefetch + self._readers * READER_QUEUE_BATCHES)
 
-    def batches(self, clips: Sequence[Clip], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        size = self._job.batch_size
-        graph = self._build(self._job, clips, seed, endless=endless)
-        self.pipelines.add(graph.pipeline)
-        delivered = np.zeros(len(clips), bool)
-        try:
-            graph.pipeline.schedule_run()  # the first call fills the whole queue
-            for start in count(0, size) if endless else range(0, len(clips), size):
-                try:
-                    outputs = graph.pipeline.share_outputs()
-                except RuntimeError:
-                    reach = start + SHUFFLE_BUFFER_CLIPS + (self.read_ahead.capacity + 1) * size
-                    _name_bad_clip(clips[index] for index in np.flatnonzero(~delivered[:reach]).tolist())
-                    raise
-                graph.pipeline.release_outputs()
-                # Scheduled now, as DALI's own iterator does: run() would leave a slot idle during the step.
-                if endless or start + self._job.prefetch * size < len(clips):
-                    graph.pipeline.schedule_run()
-                valid = size if endless else min(size, len(clips) - start)
-                positions = [graph.source.position_of(np.asarray(outputs[3][row])) for row in range(valid)]
-                delivered[positions] = True
-                yield self._to_batch(outputs, [clips[position] for position in positions])
-        finally:
-            del graph  # stops its threads, even if a traceback keeps this frame
+    def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
+        (strand,), job = strands, self._job
+        steps = math.inf if endless else len(strand.batches)
+        job = replace(job, prefetch=int(min(job.prefetch, steps)))
+        parts = [external_inputs(part, job.pipeline.rate_hz, endless=endless) for part in strand.dealt(self._readers)]
+        with closing(in_threads(parts, READER_QUEUE_BATCHES)) as inputs:  # they start only if the graph asks
+            graph = _build(job, strand, inputs, seed)
+            self.pipelines.add(graph.pipeline)
+            clips = graph.source.clips
+            delivered = np.zeros(len(clips), bool)
+            try:
+                graph.pipeline.schedule_run()  # the first call fills the whole queue
+                for number, planned in enumerate(cycle(strand.batches) if endless else strand.batches):
+                    try:
+                        outputs = graph.pipeline.share_outputs()
+                    except RuntimeError:
+                        _name_bad_clip(self._suspects(strand, number, clips, delivered))
+                        raise
+                    graph.pipeline.release_outputs()
+                    # Scheduled now, as DALI's own iterator does: run() would leave a slot idle during the step.
+                    if number + job.prefetch < steps:
+                        graph.pipeline.schedule_run()
+                    valid = len(outputs[3]) if self.reader == EXTERNAL else len(planned)
+                    positions = [graph.source.position_of(np.asarray(outputs[3][row])) for row in range(valid)]
+                    delivered[positions] = True
+                    yield self._to_batch(outputs, [clips[position] for position in positions])
+            finally:
+                del graph  # stops its threads, even if a traceback keeps this frame
 
-    def stage_ms(self, clips: Sequence[Clip]) -> dict[str, float]:
+    def to_device(self, batch: Batch) -> Batch:
+        return batch  # the graph has copied it
+
+    def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
         """A graph has no clock between its operators, so this times ever longer beginnings of it."""
-        job = replace(self._job, workers=1, prefetch=1, shuffle=False)
+        job, strand = replace(self._job, workers=1, prefetch=1), Strand.of(batches)
         with TemporaryDirectory() as scratch:
-            names = list(define(job, self.reader, clips, Path(scratch), 0, endless=True).nodes)
+            names = list(define(job, strand, iter(()), Path(scratch), 0).nodes)
         try:
-            totals_ms = [self._time_graph(self._build(job, clips, 0, endless=True, until=n), clips) for n in names]
+            totals_ms = [_time_graph(job, strand, until) for until in names]
         except RuntimeError:
-            _name_bad_clip(clips)
+            _name_bad_clip(strand.clips)
             raise
         # More stages cannot take less time, and noise only adds: each total is at most the later ones.
         totals_ms = [min(totals_ms[index:]) for index in range(len(names))]
         return dict(zip(names, np.diff(totals_ms, prepend=0).tolist(), strict=True))
 
-    def _time_graph(self, graph: Graph, clips: Sequence[Clip]) -> float:
-        batches, fastest = len(clips) // self._job.batch_size, math.inf
-        graph.pipeline.run()  # returns only when the GPU has finished
-        for _ in range(STAGE_LAPS):
-            start = time.perf_counter()
-            for _ in range(batches):
-                graph.pipeline.run()
-            fastest = min(fastest, time.perf_counter() - start)
-        return fastest * 1e3 / batches
-
-    def _build(self, job: Job, clips: Sequence[Clip], seed: int, *, endless: bool, until: str = "collate") -> Graph:
-        with TemporaryDirectory(prefix="audiobench-") as scratch:
-            graph = define(job, self.reader, clips, Path(scratch), seed, endless=endless, until=until)
-            graph.pipeline.build()
-        return graph
+    def _suspects(self, strand: Strand, number: int, clips: Sequence[Clip], delivered: Any) -> Iterator[Clip]:
+        """The clips that the pipeline may have had in hand when batch `number` failed."""
+        near = strand.batches[: number + self.read_ahead.capacity + 1]
+        if self.reader == EXTERNAL:
+            positions: Iterable[int] = (position for batch in near for position in batch)
+        else:
+            positions = range(min(len(clips), strand.window + sum(map(len, near))))
+        return (clips[position] for position in positions if not delivered[position])
 
     def _to_batch(self, outputs: Any, clips: list[Clip]) -> Batch:
-        padded, frames, samples, _ = outputs
+        (padded, frames, samples, _), pipeline = outputs, self._job.pipeline
         sample_counts = samples.as_array()[: len(clips)]
         if not sample_counts.all():
             _name_bad_clip(clips)
@@ -106,8 +113,27 @@ class DaliBackend:
             ids=[clip.id for clip in clips],
             features=features if features.ndim == 3 else features[:, None],
             lengths=torch.tensor(frames.as_array()[: len(clips)], dtype=torch.int64),
-            seconds=(sample_counts / self._job.pipeline.rate_hz).tolist(),
+            seconds=list(map(pipeline.kept_seconds, (sample_counts / pipeline.rate_hz).tolist())),
         )
+
+
+def _build(job: Job, strand: Strand, inputs: Iterator[Inputs], seed: int, until: str | None = None) -> Graph:
+    with TemporaryDirectory(prefix="audiobench-") as scratch:
+        graph = define(job, strand, inputs, Path(scratch), seed, until)
+        graph.pipeline.build()
+    return graph
+
+
+def _time_graph(job: Job, strand: Strand, until: str) -> float:
+    pipeline = _build(job, strand, external_inputs(strand, job.pipeline.rate_hz, endless=True), 0, until).pipeline
+    pipeline.run()  # returns only when the GPU has finished
+    fastest = math.inf
+    for _ in range(STAGE_LAPS):
+        start = time.perf_counter()
+        for _ in strand.batches:
+            pipeline.run()
+        fastest = min(fastest, time.perf_counter() - start)
+    return fastest * 1e3 / len(strand.batches)
 
 
 def _name_bad_clip(suspects: Iterable[Clip]) -> None:

@@ -1,6 +1,6 @@
 """The DALI graph of a job, whole or up to one stage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 from nvidia import dali
 from nvidia.dali import fn
 
-from audiobench.backends.backend import SHUFFLE_BUFFER_CLIPS, Job
+from audiobench.backends.backend import Job
 from audiobench.backends.dali import readers
-from audiobench.backends.dali.operators import frame_count, translate
-from audiobench.corpus.catalog import Clip
+from audiobench.backends.dali.external import Inputs
+from audiobench.backends.dali.operators import Signal, translate
+from audiobench.backends.plan import Strand
 from audiobench.pipeline.pipeline import AUDIO_STAGES
 
 
@@ -22,13 +23,17 @@ class Graph:
     nodes: dict[str, readers.Node]  # each stage's output, in order
 
 
+def features_device(job: Job) -> str:
+    return "cpu" if job.backend.name == "dali_cpu" else job.device.type
+
+
 def define(
-    job: Job, reader: str, clips: Sequence[Clip], scratch: Path, seed: int, *, endless: bool, until: str = "collate"
+    job: Job, strand: Strand, inputs: Iterator[Inputs], scratch: Path, seed: int, until: str | None = None
 ) -> Graph:
-    """`scratch` takes the readers' index files, and must last until the pipeline is built."""
+    """`inputs` feed an external reader. `scratch` takes a native one's index files, and must last until the build."""
     on_gpu = job.device.type == "cuda"
     pipeline = dali.Pipeline(
-        batch_size=job.batch_size,
+        batch_size=max(map(len, strand.batches)),
         num_threads=job.workers,
         device_id=job.device.index if on_gpu else None,
         seed=seed,
@@ -39,20 +44,21 @@ def define(
     decoding: dict[str, Any] = {"downmix": until != "decode"}
     if until not in ("decode", "downmix"):
         decoding["sample_rate"] = job.pipeline.rate_hz
-    shuffle_buffer = min(SHUFFLE_BUFFER_CLIPS, len(clips)) if job.shuffle else 0
 
     with pipeline:
-        source = readers.read(reader, clips, scratch, decoding, shuffle_buffer, pad=not endless)
+        source = readers.read(job, strand, inputs, scratch, decoding)
         nodes = {} if source.encoded is None else {"read": source.encoded}
         nodes |= dict.fromkeys(AUDIO_STAGES, source.audio)
-        signal, samples = source.audio, source.audio.shape()[0]
-        if on_gpu:
-            signal = nodes["copy"] = signal.gpu()
+        samples = source.audio.shape()[0]
+        signal = Signal(source.audio, samples)
+        if features_device(job) == "cuda":
+            nodes["copy"] = source.audio.gpu()
+            signal = signal.with_values(nodes["copy"])
         for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:
-            signal = nodes[stage.name] = translate(stage, job.pipeline, signal, samples)
-        nodes["collate"] = fn.pad(signal, fill_value=0)
-        if until == "collate":
-            pipeline.set_outputs(nodes[until], frame_count(job.pipeline, samples), samples, source.tag)
-        else:
-            pipeline.set_outputs(nodes[until])
+            signal = translate(stage, job.pipeline, signal)
+            nodes[stage.name] = signal.values
+        features = nodes["collate"] = fn.pad(signal.values, fill_value=0)
+        if on_gpu and "copy" not in nodes:
+            features = nodes["copy"] = features.gpu()
+        pipeline.set_outputs(*([nodes[until]] if until else [features, signal.length, samples, source.tag]))
     return Graph(pipeline, source, nodes)

@@ -1,46 +1,68 @@
-"""DALI's own readers, over exactly the clips that they are given.
+"""The start of a DALI graph: one of its own readers, or an external source.
 
-Each is handed a list, manifest or index written from the catalog. Left to themselves they skip bad manifest lines,
-and silently merge tar members whose names hold an extra dot.
+A native reader is handed a list, manifest or index written from the catalog. Left to themselves they skip bad
+manifest lines, and silently merge tar members whose names hold an extra dot.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nvidia.dali import fn, types
 
-from audiobench.corpus.catalog import Catalog, Clip
-from audiobench.corpus.shards import runs
+from audiobench.backends.backend import Job
+from audiobench.backends.dali.external import Inputs
+from audiobench.backends.plan import Strand
+from audiobench.backends.split import MAX_SCATTERED_RUNS
+from audiobench.corpus.catalog import Clip
+from audiobench.corpus.shards import by_tar
+from audiobench.errors import InputError
 
 Node = Any  # a DALI DataNode
+EXTERNAL = "external_source"
 
 
 @dataclass(frozen=True)
 class Source:
-    """The start of a graph."""
-
+    clips: Sequence[Clip]
     tag: Node  # says which clip a sample is
-    position_of: Callable[[Any], int]  # a tag's value to an index into the clips
+    position_of: Callable[[Any], int]  # a tag's value to an index into `clips`
     encoded: Node | None  # None where the reader decodes as well
     audio: Node  # left unused, and so pruned, when only reading is timed
 
 
-def reader_name(catalog: Catalog) -> str:
-    if catalog.layout == "tarred":
+def reader_name(job: Job) -> str:
+    obstacle = _native_obstacle(job)
+    if job.backend.reader == "native" and obstacle:
+        raise InputError(f"DALI's own readers cannot {obstacle}. Use backend.reader=external, or auto.")
+    if job.backend.reader == "external" or obstacle:
+        return EXTERNAL
+    if job.catalog.layout == "tarred":
         return "readers.webdataset"
     # decoders.audio cannot seek, so a segment would cost its whole recording.
-    return "readers.nemo_asr" if any(clip.is_segment for clip in catalog.clips) else "readers.file"
+    return "readers.nemo_asr" if any(clip.is_segment for clip in job.catalog.clips) else "readers.file"
 
 
-def read(
-    name: str, clips: Sequence[Clip], scratch: Path, decoding: dict[str, Any], shuffle_buffer: int, pad: bool
-) -> Source:
-    """`decoding` holds the decoder's options. With `pad` the last batch is filled with copies, not the next lap."""
-    common = {"pad_last_batch": pad}
-    decoding = decoding | {"dtype": types.FLOAT}
+def _native_obstacle(job: Job) -> str | None:
+    if job.batching.seconds:
+        return "vary the batch size, as loader.batch_seconds needs"
+    if job.batching.buckets > 1 and job.catalog.shards > 1 and len(job.catalog.clips) > MAX_SCATTERED_RUNS // 2:
+        return "bucket this many clips across shards, since they hold a file open for each change of shard"
+    return None
+
+
+def read(job: Job, strand: Strand, inputs: Iterator[Inputs], scratch: Path, decoding: dict[str, Any]) -> Source:
+    """`decoding` holds the decoder's options."""
+    name, decoding = reader_name(job), decoding | {"dtype": types.FLOAT}
+    if name == EXTERNAL:
+        encoded, tag, keep = fn.external_source(inputs, num_outputs=3)
+        return Source(strand.clips, tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0][:keep])
+    # Where no buckets dictate the batches, shards are read in order and mixed by DALI's own buffer.
+    buffer = min(strand.window, len(strand.clips)) if job.batching.buckets == 1 else 0
+    clips = strand.clips if buffer else [clip for batch in strand.batches for clip in strand.clips_of(batch)]
+    common = {"pad_last_batch": True}  # with copies, and not with clips of the next lap
     if name == "readers.nemo_asr":
         audio, tag = fn.readers.nemo_asr(
             manifest_filepaths=[_write_manifest(clips, scratch)],
@@ -50,22 +72,22 @@ def read(
             **decoding,
             **common,
         )
-        return Source(tag, _number, None, audio)
+        return Source(clips, tag, _number, None, audio)
     if name == "readers.file":
         encoded, tag = fn.readers.file(files=[clip.path for clip in clips], labels=list(range(len(clips))), **common)
-        return Source(tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0])
+        return Source(clips, tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0])
     paths, indexes = _write_indexes(clips, scratch)
     encoded = fn.readers.webdataset(
         paths=paths,
         index_paths=indexes,
         ext=["audio"],
         missing_component_behavior="error",
-        random_shuffle=shuffle_buffer > 1,
-        initial_fill=max(1, shuffle_buffer),
+        random_shuffle=buffer > 1,
+        initial_fill=max(1, buffer),
         **common,
     )
     tag = fn.get_property(encoded, key="source_info")  # "<tar>:<offset>:<name in the index>"
-    return Source(tag, _last_field, encoded, fn.decoders.audio(encoded, **decoding)[0])
+    return Source(clips, tag, _last_field, encoded, fn.decoders.audio(encoded, **decoding)[0])
 
 
 def _number(tag: Any) -> int:
@@ -92,7 +114,7 @@ def _write_indexes(clips: Sequence[Clip], scratch: Path) -> tuple[list[str], lis
     paths: list[str] = []
     indexes: list[str] = []
     position = 0
-    for run in runs(clips):
+    for run in by_tar(clips):
         lines = [f"v1.2 {len(run)}"]
         for clip in run:
             assert clip.member

@@ -1,43 +1,108 @@
 """`backend=torch`."""
 
 import gc
-import math
 import time
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
-from itertools import count
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch.utils.data import DataLoader
 
-from audiobench.backends.backend import Job
+from audiobench.backends.backend import STAGE_LAPS, Job
 from audiobench.backends.batch import Batch
-from audiobench.backends.torch.dataset import FileBatches, ShardBatches
-from audiobench.backends.torch.streaming import stream_clips
+from audiobench.backends.plan import Strand
+from audiobench.backends.reading import read_batches
+from audiobench.backends.threads import in_threads
+from audiobench.backends.torch.dataset import Batches
+from audiobench.backends.torch.decoders import find_decoder
 from audiobench.backends.torch.transforms import Preprocessor, collate
-from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
-from audiobench.result import ReadAhead
+from audiobench.result.timings import ReadAhead
 
-STAGE_LAPS = 3
+Charge = Callable[[str], None]  # books the time since the last call to a stage
 
 
 class TorchBackend:
-    features_on = "cpu"
-
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self.reader = "webdataset" if job.catalog.layout == "tarred" else "soundfile"
+        find_decoder(job.backend.decoder)  # so that a missing one is refused here, and not in a worker
+        self._job, self._in_workers = job, job.pipeline
+        self._on_gpu = job.device.type == "cuda"
+        self.features_on = "cpu"
+        self.reader = ("webdataset and " if job.catalog.layout == "tarred" else "") + job.backend.decoder
         self.read_ahead = ReadAhead(job.workers, job.workers * job.prefetch)
+        self.strands = max(1, job.workers)
 
-    def batches(self, clips: Sequence[Clip], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        on_gpu = self._job.device.type == "cuda"
+    def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
+        dataset = Batches(strands, self._in_workers, self._job.backend.decoder, seed, endless)
+        if self._job.backend.pool == "thread" and self._job.workers:
+            made = [dataset.of_worker(number) for number in range(self._job.workers)]
+            pinned = [map(Batch.pin_memory, batches) if self._on_gpu else batches for batches in made]
+            return in_threads(pinned, self._job.prefetch, self._prepare_thread)
+        return self._from_data_loader(dataset)
+
+    def to_device(self, batch: Batch) -> Batch:
+        return replace(batch, features=batch.features.to(self._job.device, non_blocking=True))
+
+    def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
+        preprocess = Preprocessor(self._in_workers, self._job.backend.decoder, torch.Generator())
+        laps = [self._lap(preprocess, batches) for _ in range(STAGE_LAPS)]
+        # Only the first lap reads files that may not be cached. For the rest, the fastest is the least disturbed.
+        fastest = {name: min(lap[name] for lap in laps) for name in laps[0]} | {"read": laps[0]["read"]}
+        return {name: total_ms / len(batches) for name, total_ms in fastest.items()}
+
+    def _lap(self, preprocess: Preprocessor, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
+        totals_ms: dict[str, float] = defaultdict(float)
+        threads, last = torch.get_num_threads(), time.perf_counter()
+
+        def charge(name: str) -> None:
+            nonlocal last
+            now = time.perf_counter()
+            totals_ms[name] += (now - last) * 1e3
+            last = now
+
+        torch.set_num_threads(1)  # as in a worker
+        try:
+            for batch in read_batches(Strand.of(batches), endless=False):
+                charge("read")
+                examples = []
+                for clip, encoded in batch:
+                    for name, example in preprocess.stages(clip, encoded):  # noqa: B007 - the last is the finished one
+                        charge(name)
+                    examples.append(example)
+                collated = collate(examples)
+                charge("collate")
+                self._time_device_stages(collated, charge)
+        finally:
+            torch.set_num_threads(threads)
+        return totals_ms
+
+    def _time_device_stages(self, batch: Batch, charge: Charge) -> None:
+        """There are none."""
+
+    def _prepare_thread(self) -> None:
+        torch.set_num_threads(1)  # for this thread, as in a DataLoader's worker
+        if self._on_gpu:  # pinning would otherwise open a context on GPU 0
+            torch.cuda.set_device(self._job.device)
+
+    def _from_data_loader(self, dataset: Batches) -> Generator[Batch, None, None]:
+        job = self._job
+        if job.workers:
+            gc.collect()  # a forked worker that collects an inherited DALI pipeline or loader crashes
+        loader = DataLoader(
+            dataset,
+            batch_size=None,
+            num_workers=job.workers,
+            prefetch_factor=job.prefetch if job.workers else None,
+            pin_memory=self._on_gpu,
+            worker_init_fn=_keep_inherited_objects,
+            generator=torch.Generator().manual_seed(dataset.seed),  # or it would draw from the user's global one
+        )
         # The pinning thread takes the current device, and would otherwise open a context on GPU 0.
-        with torch.cuda.device(self._job.device) if on_gpu else nullcontext():
-            iterator = iter(self._data_loader(clips, seed, endless, pin=on_gpu))
+        with torch.cuda.device(job.device) if self._on_gpu else nullcontext():
+            iterator = iter(loader)
         try:
             for item in iterator:
                 if isinstance(item, InputError):
@@ -47,67 +112,6 @@ class TorchBackend:
             # Dropping the iterator does this too, but a traceback can keep it alive.
             getattr(iterator, "_shutdown_workers", lambda: None)()
 
-    def stage_ms(self, clips: Sequence[Clip]) -> dict[str, float]:
-        preprocess, size = Preprocessor(self._job.pipeline), self._job.batch_size
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in a worker
-        try:
-            laps = [_time_stages(preprocess, clips, size) for _ in range(STAGE_LAPS)]
-        finally:
-            torch.set_num_threads(threads)
-        # Only the first lap reads files that may not be cached. For the rest, the fastest is the least disturbed.
-        fastest = {name: min(lap[name] for lap in laps) for name in laps[0]} | {"read": laps[0]["read"]}
-        return {name: total_ms * size / len(clips) for name, total_ms in fastest.items()}
-
-    def _data_loader(self, clips: Sequence[Clip], seed: int, endless: bool, pin: bool) -> DataLoader[Any]:
-        job = self._job
-        dataset: FileBatches | ShardBatches
-        if job.catalog.layout == "tarred":
-            dataset, numbers = ShardBatches(clips, job.pipeline, job.batch_size, endless), None
-            dataset.shuffle_seed = seed if job.shuffle else None
-        else:
-            dataset = FileBatches(clips, job.pipeline, job.batch_size, endless)
-            numbers = _Endless() if endless else range(math.ceil(len(clips) / job.batch_size))
-        gc.collect()  # a forked worker that collects an inherited DALI pipeline or loader crashes
-        return DataLoader(
-            dataset,
-            batch_size=None,
-            sampler=numbers,
-            num_workers=job.workers,
-            prefetch_factor=job.prefetch if job.workers else None,
-            pin_memory=pin,
-            worker_init_fn=_keep_inherited_objects,
-            generator=torch.Generator().manual_seed(seed),  # or it would draw from the user's global generator
-        )
-
-
-class _Endless:
-    def __iter__(self) -> "count[int]":
-        return count()
-
 
 def _keep_inherited_objects(worker: int) -> None:
     gc.freeze()
-
-
-def _time_stages(preprocess: Preprocessor, clips: Sequence[Clip], batch_size: int) -> dict[str, float]:
-    totals_ms: dict[str, float] = defaultdict(float)
-    last = time.perf_counter()
-
-    def charge(name: str) -> None:
-        nonlocal last
-        now = time.perf_counter()
-        totals_ms[name] += (now - last) * 1e3
-        last = now
-
-    for start in range(0, len(clips), batch_size):
-        examples = []
-        for clip in clips[start : start + batch_size]:
-            encoded = next(stream_clips([clip]))[1] if clip.member else audio.read(clip)
-            charge("read")
-            for name, example in preprocess.stages(clip, encoded):  # noqa: B007 - the last is the finished one
-                charge(name)
-            examples.append(example)
-        collate(examples)
-        charge("collate")
-    return totals_ms

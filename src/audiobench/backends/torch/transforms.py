@@ -8,12 +8,13 @@ import torch
 import torchaudio
 
 from audiobench.backends.batch import Batch
-from audiobench.corpus import audio
+from audiobench.backends.torch import batched
+from audiobench.backends.torch.decoders import find_decoder
 from audiobench.corpus.catalog import Clip
-from audiobench.pipeline import stages
+from audiobench.pipeline import random_stages, stages
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 
-Transform = Callable[[torch.Tensor], torch.Tensor]
+Transform = Callable[[torch.Tensor], torch.Tensor]  # of one clip, as [F, T]
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Example:
 
 
 class Preprocessor:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._rate_hz = pipeline.rate_hz
+    def __init__(self, pipeline: Pipeline, decoder: str, rng: torch.Generator) -> None:
+        self._pipeline, self._decode = pipeline, find_decoder(decoder)
         self._resamplers: dict[int, Transform] = {}
-        self._transforms = {stage.name: _translate(stage, pipeline) for stage in pipeline.stages[len(AUDIO_STAGES) :]}
+        later = pipeline.stages[len(AUDIO_STAGES) :]
+        self._transforms = {stage.name: _translate(stage, pipeline, rng) for stage in later}
 
     def __call__(self, clip: Clip, encoded: bytes | None) -> Example:
         for _, example in self.stages(clip, encoded):  # noqa: B007 - only the last stage's output is wanted
@@ -36,9 +38,8 @@ class Preprocessor:
 
     def stages(self, clip: Clip, encoded: bytes | None) -> Iterator[tuple[str, Example]]:
         """Each stage's name and output, as it finishes."""
-        samples, rate_hz = audio.decode(clip, encoded)
-        seconds = len(samples) / rate_hz
-        signal = torch.from_numpy(samples).T
+        signal, rate_hz = self._decode(clip, encoded)
+        seconds = self._pipeline.kept_seconds(signal.shape[1] / rate_hz)
         yield "decode", Example(clip.id, signal, seconds)
         signal = signal.mean(0, keepdim=True) if len(signal) > 1 else signal
         yield "downmix", Example(clip.id, signal, seconds)
@@ -50,7 +51,7 @@ class Preprocessor:
 
     def _resampler(self, rate_hz: int) -> Transform:
         if rate_hz not in self._resamplers:
-            self._resamplers[rate_hz] = torchaudio.transforms.Resample(rate_hz, self._rate_hz)
+            self._resamplers[rate_hz] = torchaudio.transforms.Resample(rate_hz, self._pipeline.rate_hz)
         return self._resamplers[rate_hz]
 
 
@@ -63,45 +64,37 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 
 @singledispatch
-def _translate(stage: stages.Stage, pipeline: Pipeline) -> Transform:
-    raise NotImplementedError(f"The torch backend has no form of the stage {stage.name}.")
+def _translate(stage: stages.Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
+    """Most stages are their batched form, on a batch of one."""
+    transform = batched.translate(stage, pipeline, torch.device("cpu"))
+    return lambda signal: transform(signal[None], torch.tensor(signal.shape[1:]), rng)[0]
 
 
 @_translate.register
-def _preemphasis(stage: stages.Preemphasis, pipeline: Pipeline) -> Transform:
-    transform: Transform = torchaudio.transforms.Preemphasis(stage.coefficient)
-    return transform
+def _speed(stage: random_stages.Speed, pipeline: Pipeline, rng: torch.Generator) -> Transform:
+    speeds = [torchaudio.transforms.Speed(pipeline.rate_hz, factor) for factor in stage.factors]
+    return lambda signal: speeds[int(torch.randint(len(speeds), (), generator=rng))](signal)[0]
 
 
 @_translate.register
-def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline) -> Transform:
+def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     transform = torchaudio.transforms.Spectrogram(
         stage.n_fft,
         stage.win_length,
         stage.hop_length,
         window_fn=lambda _: torch.from_numpy(stage.window_values()),
-        pad_mode="constant",
+        pad_mode="reflect" if stage.padding == "reflect" else "constant",
     )
-    return lambda signal: transform(signal[0])[:, : max(1, signal.shape[1] // stage.hop_length)]
-
-
-@_translate.register
-def _mel(stage: stages.Mel, pipeline: Pipeline) -> Transform:
-    spectrogram = pipeline.find(stages.Spectrogram)
-    assert spectrogram
-    transform: Transform = torchaudio.transforms.MelScale(
-        stage.n_mels, pipeline.rate_hz, stage.min_hz, stage.max_hz, spectrogram.n_fft // 2 + 1, "slaney", stage.scale
+    of_tiny_clip = _translate.dispatch(stages.Stage)(stage, pipeline, rng)  # torchaudio reflects only once
+    return lambda signal: (
+        transform(signal[0])[:, : stage.length(signal.shape[1])]
+        if signal.shape[1] > stage.n_fft
+        else of_tiny_clip(signal)
     )
-    return transform
 
 
 @_translate.register
-def _log(stage: stages.Log, pipeline: Pipeline) -> Transform:
-    return lambda signal: torch.log(signal + stage.offset)
-
-
-@_translate.register
-def _normalise(stage: stages.Normalise, pipeline: Pipeline) -> Transform:
+def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     def normalise(signal: torch.Tensor) -> torch.Tensor:
         centred = signal - signal.mean(1, keepdim=True)
         variance = centred.square().sum(1, keepdim=True) / max(1, signal.shape[1] - 1)

@@ -1,19 +1,43 @@
-"""Shards, streamed by the webdataset library."""
+"""The encoded clips of planned batches. Shards are streamed by the webdataset library."""
 
 import io
 import tarfile
 from collections.abc import Iterator, Sequence
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import BinaryIO
 
 from webdataset.tariterators import tar_file_iterator
 
+from audiobench.backends.plan import Strand
+from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip, is_audio
 from audiobench.corpus.shards import runs
 from audiobench.errors import InputError
 
 
-def stream_clips(clips: Sequence[Clip]) -> Iterator[tuple[Clip, bytes]]:
+def read_batches(strand: Strand, *, endless: bool) -> Iterator[list[tuple[Clip, bytes | None]]]:
+    """Each batch's clips, with what `audio.read` would give for them."""
+    if not strand.batches:
+        return
+    planned = ((lap, batch) for lap in (count() if endless else [0]) for batch in strand.batches)
+    if strand.clips[0].member is None:
+        for _, batch in planned:
+            yield [(clip, audio.read(clip)) for clip in strand.clips_of(batch)]
+        return
+    stream = chain.from_iterable(map(_stream_clips, repeat(strand.clips) if endless else [strand.clips]))
+    held: dict[int, tuple[Clip, bytes | None]] = {}
+    read = 0
+    for lap, batch in planned:
+        wanted = [lap * len(strand.clips) + position for position in batch]
+        # Keeping a window in hand spreads the reading evenly, where it would otherwise come all at once.
+        while (read <= max(wanted) or len(held) < strand.window + len(batch)) and (item := next(stream, None)):
+            held[read] = item
+            read += 1
+        yield [held.pop(position) for position in wanted]
+
+
+def _stream_clips(clips: Sequence[Clip]) -> Iterator[tuple[Clip, bytes]]:
     """Each clip with its encoded bytes, reading each stretch of a tar once and in order."""
     for run in runs(clips):
         try:

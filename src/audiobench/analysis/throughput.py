@@ -1,0 +1,83 @@
+"""Audio per second, padding, and where the device's time goes.
+
+Clips vary in length, so a rate divides a time by the audio that set that time, and not by another sample's.
+"""
+
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from audiobench.analysis.stall import STALL_LIMIT, Stall
+from audiobench.analysis.steady import Steps, counted_steps, steady_indices
+from audiobench.result.answer import Setup
+from audiobench.result.timings import RankTimings, Series, Timings
+
+PacedBy = Literal["fresh batches", "replayed batches", "neither"]
+
+
+def paced_by(stall: Stall, setup: Setup | None) -> PacedBy:
+    """Whose lengths set the end-to-end time: the batches being loaded, or the copies being stepped on."""
+    if stall.parts_ms["waiting"] > STALL_LIMIT * stall.end_to_end_ms:
+        return "fresh batches"
+    return "neither" if setup and setup.step_is_fixed else "replayed batches"
+
+
+def padding_share(timings: Timings) -> float | None:
+    """Over every batch whose length is known."""
+    loaded = [series for rank in timings.ranks for series in _loading(rank)]
+    replayed = [batch for rank in timings.ranks for block in rank.blocks for batch in block.batches]
+    audio = sum(sum(one.audio_seconds) for one in loaded) + sum(one.audio_seconds or 0 for one in replayed)
+    padded = sum(sum(one.padded_seconds) for one in loaded) + sum(one.padded_seconds or 0 for one in replayed)
+    return max(0.0, 1 - audio / padded) if audio else None
+
+
+def training_rate(timings: Timings, pace: PacedBy) -> float | None:
+    """Unpadded audio seconds a second, end to end, over all ranks."""
+    padding, ranks = padding_share(timings), counted_steps(timings)
+    if padding is None:
+        return None
+
+    def audio_per_step(record: RankTimings, blocks: list[Steps]) -> float:
+        if pace == "replayed batches" or not blocks[0].block.together.audio_seconds:
+            return fmean(seconds for one in blocks for seconds in one.padded_seconds) * (1 - padding)
+        if pace == "fresh batches":
+            return fmean(one.block.together.audio_seconds[index] for one in blocks for index in one.indices)
+        return fmean(seconds for series in _loading(record) for seconds in series.audio_seconds)
+
+    step_ms = max(fmean(ms for one in blocks for ms in one.together_ms) for blocks in ranks)
+    return 1e3 * sum(map(audio_per_step, timings.ranks, ranks)) / step_ms
+
+
+def loading_rate(timings: Timings) -> float:
+    """The same for built-in loaders alone, if all kept to the slowest one's pace."""
+    audio_seconds, batch_ms = 0.0, 0.0
+    for rank in timings.ranks:
+        series = [block.loader for block in rank.blocks]
+        pulls = [(one, index) for one in series for index in steady_indices([one], rank.read_ahead.burst)]
+        audio_seconds += fmean(one.audio_seconds[index] for one, index in pulls)
+        batch_ms = max(batch_ms, fmean(one.period_ms[index] for one, index in pulls))
+    return 1e3 * audio_seconds / batch_ms
+
+
+def time_shares(timings: Timings, stall: Stall, padding: float | None) -> dict[str, float]:
+    """The mean device's time, taking a step's cost to be in proportion to its padded audio."""
+    if padding is None:
+        return {}
+    ranks = counted_steps(timings)
+    padded = np.array([[seconds for one in blocks for seconds in one.padded_seconds] for blocks in ranks])
+    own_wait_ms = fmean(ms for blocks in ranks for one in blocks for ms in one.wait_ms)
+    stalled = max(0.0, stall.share)
+    # A rank waits for another's late batch, and inside the step for another's longer one.
+    for_late_rank = max(0.0, stall.parts_ms["waiting"] - own_wait_ms) / stall.end_to_end_ms
+    computing = (1 - stalled) * float(padded.mean() / padded.max(axis=0).mean())
+    return {
+        "useful_audio": computing * (1 - padding),
+        "padding": computing * padding,
+        "waiting_for_data": stalled - for_late_rank,
+        "waiting_for_ranks": 1 - stalled - computing + for_late_rank,
+    }
+
+
+def _loading(rank: RankTimings) -> list[Series]:
+    return [series for block in rank.blocks for series in (block.loader, block.together)]

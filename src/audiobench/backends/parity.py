@@ -1,0 +1,164 @@
+"""The parity gate: a backend's real loader against the reference pipeline, stage by stage, on the user's clips.
+
+The loader is run on ever longer beginnings of the pipeline. Each stage is judged on the backend's own output of the
+stage before, so that a resampler's legitimate differences do not count against the later ones.
+"""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from audiobench.backends.backend import Backend, Job
+from audiobench.backends.loader import Loader
+from audiobench.backends.registry import open_backend
+from audiobench.corpus import audio
+from audiobench.corpus.catalog import Clip
+from audiobench.pipeline import reference, stages
+from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
+from audiobench.pipeline.reference import Values
+from audiobench.result.checks import MIN_RESAMPLE_DB, Parity, StageError
+
+SAMPLE_CLIPS, SAMPLE_SECONDS = 12, 90
+MEAN_LIMIT, MAX_LIMIT = 1e-4, 1e-2  # NeMo's own bar for DALI against torch
+ROUNDING = 1e-6  # a few float32 roundings
+# Filters differ in their transition band. Below this share of the lower Nyquist frequency, they must agree.
+PASSBAND = 0.6
+MIN_JUDGED_SAMPLES = 1024
+
+Outputs = dict[str, Values]  # by clip id
+
+
+class _Diverged(Exception):
+    """Its arguments are the stage, and how it diverges."""
+
+
+def check_parity(job: Job, backend: Backend) -> Parity:
+    """`backend` is the job's own, so that the sample goes through the same kind of reader."""
+    if backend.reader.startswith("external"):
+        job = replace(job, backend=job.backend.model_copy(update={"reader": "external"}))
+    gate = _Gate(replace(job, pipeline=job.pipeline.without_random_stages()))
+    stage, detail = None, ""
+    try:
+        gate.judge()
+    except _Diverged as diverged:
+        stage, how = diverged.args
+        detail = f"backend={job.backend.name} diverges from the reference at {stage}: {how}."
+    return Parity(stage is None, stage, detail, len(gate.clips), gate.errors, gate.resample_db)
+
+
+class _Gate:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.errors: list[StageError] = []
+        self.resample_db: float | None = None
+        self._decoded: dict[str, tuple[Values, int]] = {}  # as [channels, frames], with the rate
+        self.clips = self._draw_sample(job.catalog.clips)
+
+    def judge(self) -> None:
+        pipeline, head = self._job.pipeline, len(AUDIO_STAGES)
+        mono = {name: samples.mean(0, keepdims=True) for name, (samples, _) in self._decoded.items()}
+        unresampled: Outputs = {}
+        for rate_hz in {rate_hz for _, rate_hz in self._decoded.values()}:
+            at_own_rate = replace(pipeline, stages=(*pipeline.stages[: head - 1], stages.Resample(rate_hz=rate_hz)))
+            unresampled |= self._run(at_own_rate, [c for c in self.clips if self._decoded[c.id][1] == rate_hz])
+        for step, is_mixed in (("decode", False), ("downmix", True)):
+            inputs = {name: one for name, one in mono.items() if (len(self._decoded[name][0]) > 1) == is_mixed}
+            self._compare(step, [], inputs, unresampled, relative=True)
+
+        waveforms = before = self._run(pipeline.first(head), self.clips)
+        self._judge_resampling(mono, waveforms)
+        relative, steps = True, []
+        for count, stage in enumerate(pipeline.stages[head:], head + 1):
+            relative &= not isinstance(stage, stages.Log | stages.Normalise)
+            steps.append(partial(reference.apply, stage, pipeline))
+            after = self._run(pipeline.first(count), self.clips)
+            self._compare(stage.name, steps[-1:], before, after, relative)
+            before = after
+        # An error too small to see in a spectrum's loud bins can still be large after the logarithm.
+        self._compare("the stages together", steps, waveforms, before, relative)
+
+    def _draw_sample(self, clips: list[Clip]) -> list[Clip]:
+        """One of each format, then random ones; in the catalog's order, which a shard's reader needs."""
+        one_of_each = list({clip.format: at for at, clip in enumerate(clips)}.values())
+        chosen, seconds = [], 0.0
+        for at in one_of_each + random.Random(0).sample(range(len(clips)), min(len(clips), SAMPLE_CLIPS)):
+            if clips[at].id not in self._decoded and (seconds < SAMPLE_SECONDS or at in one_of_each):
+                samples, rate_hz = audio.decode(clips[at], audio.read(clips[at]))
+                self._decoded[clips[at].id] = samples.T.astype(float), rate_hz
+                seconds += len(samples) / rate_hz
+                chosen.append(at)
+        return [clips[at] for at in sorted(chosen)]
+
+    def _run(self, pipeline: Pipeline, clips: Sequence[Clip]) -> Outputs:
+        job = self._job
+        workers = min(job.workers, int(job.backend.is_dali or job.backend.pool == "thread"))  # forking only costs time
+        job = replace(job, pipeline=pipeline, catalog=replace(job.catalog, clips=list(clips)), workers=workers)
+        with Loader(job, open_backend(job), 0, 1, "exact", seed=0) as loader:
+            rows = [
+                (name, features.cpu().double().numpy(), int(length))
+                for batch in loader
+                for name, features, length in zip(batch.ids, batch.features, batch.lengths, strict=True)
+            ]
+        asked, came = sorted(clip.id for clip in clips), sorted(name for name, _, _ in rows)
+        if asked != came:
+            odd = min(name for name in {*asked, *came} if asked.count(name) != came.count(name))
+            raise _Diverged("ids", f"{odd} came {came.count(odd)} times")
+        for name, features, length in rows:
+            if features[:, length:].any():
+                raise _Diverged("collate", f"{name} is not zero past its length of {length}")
+        return {name: features[:, :length] for name, features, length in rows}
+
+    def _compare(
+        self, stage: str, steps: Sequence[Callable[[Values], Values]], inputs: Outputs, outputs: Outputs, relative: bool
+    ) -> None:
+        errors = [(0.0, 0.0, "")]
+        for name, values in inputs.items():
+            # What rounding alone does to a bin is no error. Normalising a constant bin, say, magnifies it hugely.
+            expected, nudged, rng = values, values, np.random.default_rng(0)
+            for step in steps:
+                expected, nudged = step(expected), step(nudged * rng.uniform(1 - ROUNDING, 1 + ROUNDING, nudged.shape))
+            _require_shape(stage, name, outputs[name], expected)
+            slack = np.abs(nudged - expected).max(axis=1, keepdims=True)
+            error = np.nan_to_num(np.maximum(np.abs(outputs[name] - expected) - slack, 0), nan=1e30, posinf=1e30)
+            levels = np.abs(expected) + 1e-30 if relative else np.ones(1)
+            errors.append((float(error.mean() / levels.mean()), float(error.max() / levels.max()), name))
+        mean, most, name = max(errors, key=lambda one: max(one[0] / MEAN_LIMIT, one[1] / MAX_LIMIT))
+        self.errors.append(StageError(stage, mean, most))
+        if mean >= MEAN_LIMIT or most >= MAX_LIMIT:
+            limits = f"the limits are {MEAN_LIMIT:g} and {MAX_LIMIT:g}"
+            raise _Diverged(stage, f"on {name} the mean error is {mean:.1e} and the largest {most:.1e}; {limits}")
+
+    def _judge_resampling(self, inputs: Outputs, outputs: Outputs) -> None:
+        to_hz = self._job.pipeline.rate_hz
+        for name, values in inputs.items():
+            from_hz = self._decoded[name][1]
+            expected = reference.resample(values, from_hz, to_hz)
+            _require_shape("resample", name, outputs[name], expected)
+            if from_hz == to_hz or expected.shape[1] < MIN_JUDGED_SAMPLES:
+                continue
+            if not (signal := _power(values, 0, 1)):
+                continue
+            error = _power(outputs[name] - expected, 0, PASSBAND * min(1, from_hz / to_hz))
+            below_db = 10 * math.log10(signal / max(error, 1e-20 * signal)) if math.isfinite(error) else 0.0
+            self.resample_db = min(below_db, math.inf if self.resample_db is None else self.resample_db)
+            # DALI does not filter before it downsamples, so what lies above the new Nyquist frequency folds down.
+            if not error <= signal * 10 ** (-MIN_RESAMPLE_DB / 10) + 2 * _power(values, to_hz / from_hz, 1):
+                how = f"on {name} the passband's error is {below_db:.0f} dB below the signal, not {MIN_RESAMPLE_DB}"
+                raise _Diverged("resample", how)
+
+
+def _power(waveform: Values, low: float, high: float) -> float:
+    """Between two shares of its Nyquist frequency. The window keeps the clip's edges out of it."""
+    frames = waveform.shape[1]
+    spectrum = np.abs(np.fft.rfft(waveform[0] * np.hanning(frames)) / frames) ** 2
+    return float(spectrum[int(low * len(spectrum)) : int(high * len(spectrum))].sum())
+
+
+def _require_shape(stage: str, name: str, found: Values, expected: Values) -> None:
+    if found.shape != expected.shape:
+        sizes = [" x ".join(map(str, values.shape)) for values in (found, expected)]
+        raise _Diverged(stage, f"{name} has bins and length {sizes[0]}, not {sizes[1]}")

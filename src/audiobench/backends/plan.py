@@ -1,0 +1,116 @@
+"""Which clips make which batch. It is settled before anything is read, so an epoch's steps are known on every rank."""
+
+import heapq
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from statistics import fmean
+
+from audiobench.backends.split import even_parts
+from audiobench.corpus.catalog import Clip
+
+MIN_WINDOW_CLIPS = 256
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    shuffle: bool
+    seconds: float | None = None  # the most padded audio in a batch; it takes the place of `size`
+    buckets: int = 1
+
+    @property
+    def unit(self) -> int:
+        """A slice of this many clips, or a multiple, leaves no short batch."""
+        return 1 if self.seconds else self.size
+
+    def window(self, clips: Sequence[Clip]) -> int:
+        """Shards are read in order, and this many encoded clips at a time are held to be shuffled and bucketed."""
+        typical = self.seconds / max(0.01, fmean(clip.seconds for clip in clips)) if self.seconds else self.size
+        return math.ceil(max(MIN_WINDOW_CLIPS, self.buckets * typical) / self.unit) * self.unit
+
+
+@dataclass(frozen=True)
+class Strand:
+    """The work of one worker."""
+
+    clips: Sequence[Clip]  # shards are read in this order
+    batches: list[list[int]]  # as positions in `clips`; of a fixed size, only the last can be short
+    window: int = 0  # how far reading a shard must run ahead of the batches
+
+    @classmethod
+    def of(cls, batches: Sequence[Sequence[Clip]]) -> "Strand":
+        edges = pairwise(accumulate(map(len, batches), initial=0))
+        return cls([clip for batch in batches for clip in batch], [list(range(*edge)) for edge in edges])
+
+    def clips_of(self, batch: Sequence[int]) -> list[Clip]:
+        return [self.clips[position] for position in batch]
+
+    def dealt(self, workers: int) -> list["Strand"]:
+        """For loose files, which any worker can read: taking turns, they keep the order of the batches."""
+        return [replace(self, batches=self.batches[worker::workers]) for worker in range(workers)]
+
+
+def plan_share(share: Sequence[Clip], batching: Batching, workers: int, seed: int) -> list[Strand]:
+    """Ranks use one seed, so that at each step they draw from the same bucket, and none waits for longer clips."""
+    if not share or share[0].member is None:
+        return Strand(share, _batches(share, len(share) or 1, batching, seed)).dealt(workers)
+    window = batching.window(share)
+    ahead = window if batching.shuffle or batching.buckets > 1 else 0
+    parts = even_parts(share, workers, batching.unit)
+    return [Strand(part, _batches(part, window, batching, seed + at), ahead) for at, part in enumerate(parts)]
+
+
+def steps_of(strands: list[Strand]) -> int:
+    return sum(len(strand.batches) for strand in strands)
+
+
+def with_steps(strands: list[Strand], steps: int) -> list[Strand]:
+    """Leave out the last batches; or halve the largest, and repeat a clip only when none can be halved."""
+    strands = [replace(strand, batches=list(strand.batches)) for strand in strands]
+    while steps_of(strands) > steps:
+        max(strands, key=lambda strand: len(strand.batches)).batches.pop()
+    while missing := steps - steps_of(strands):
+        divisible = (batch for strand in strands for batch in strand.batches if len(batch) > 1)
+        if halved := set(map(id, heapq.nlargest(missing, divisible, key=len))):
+            for strand in strands:
+                pairs = ((batch[::2], batch[1::2]) if id(batch) in halved else (batch,) for batch in strand.batches)
+                strand.batches[:] = [part for pair in pairs for part in pair]
+        else:
+            clips, batches = strands[0].clips, strands[0].batches
+            strands[0] = replace(strands[0], clips=[*clips, clips[-1]], batches=[*batches, [len(clips)]])
+    return strands
+
+
+def _batches(clips: Sequence[Clip], window: int, batching: Batching, seed: int) -> list[list[int]]:
+    rng = random.Random(seed)
+    planned: list[list[int]] = []
+    carried: list[int] = []
+    for start in range(0, len(clips), window):
+        pool = [*carried, *range(start, min(start + window, len(clips)))]
+        if batching.buckets > 1:
+            pool.sort(key=lambda position: clips[position].seconds)
+        buckets = [list(bucket) for bucket in even_parts(pool, batching.buckets, batching.unit)]
+        for bucket in buckets if batching.shuffle else ():
+            rng.shuffle(bucket)
+        batches = list(_cut([position for bucket in buckets for position in bucket], clips, batching))
+        carried = batches.pop() if batching.seconds or len(batches[-1]) < batching.size else []
+        if batching.shuffle:
+            random.Random(f"{seed}/{start}").shuffle(batches)  # not `rng`, whose state differs among ranks
+        planned += batches
+    return [*planned, carried] if carried else planned
+
+
+def _cut(order: list[int], clips: Sequence[Clip], batching: Batching) -> Iterator[list[int]]:
+    batch: list[int] = []
+    longest = 0.0
+    for position in order:
+        longest = max(longest, clips[position].seconds)
+        is_full = longest * (len(batch) + 1) > batching.seconds if batching.seconds else len(batch) == batching.size
+        if batch and is_full:
+            yield batch
+            batch, longest = [], clips[position].seconds
+        batch.append(position)
+    yield batch

@@ -1,0 +1,54 @@
+"""`backend=torch_device`: workers make a batch of waveforms, and the training device does the rest."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+import torch
+
+from audiobench.backends.backend import Job
+from audiobench.backends.batch import Batch
+from audiobench.backends.plan import Strand
+from audiobench.backends.torch.backend import Charge, TorchBackend
+from audiobench.backends.torch.batched import translate, zero_padding
+from audiobench.pipeline.pipeline import AUDIO_STAGES
+from audiobench.pipeline.random_stages import Speed
+
+
+class TorchDeviceBackend(TorchBackend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        cut = len(AUDIO_STAGES) + bool(job.pipeline.find(Speed))  # each clip has a resampler of its own
+        self._in_workers = job.pipeline.first(cut)
+        self._stages = [(stage, translate(stage, job.pipeline, job.device)) for stage in job.pipeline.stages[cut:]]
+        self._rng = torch.Generator(job.device)
+        self.features_on = job.device.type
+
+    def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
+        self._rng.manual_seed(seed + len(strands))  # the seed after the last worker's
+        return super().batches(strands, seed, endless=endless)
+
+    def to_device(self, batch: Batch, done: Charge = lambda name: None) -> Batch:
+        values, lengths = super().to_device(batch).features, batch.lengths
+        lengths_there = lengths.to(values.device, non_blocking=True)
+        done("copy")
+        with torch.autocast(values.device.type, enabled=False):
+            for stage, transform in self._stages:
+                values = transform(values, lengths_there, self._rng)
+                if (after := list(map(stage.length, lengths.tolist()))) != lengths.tolist():
+                    lengths = torch.tensor(after)
+                    lengths_there = lengths.to(values.device, non_blocking=True)
+                done(stage.name)
+        features = zero_padding(values, lengths_there)
+        done("collate")
+        seconds = list(map(self._job.pipeline.kept_seconds, batch.seconds))
+        return replace(batch, features=features, lengths=lengths, seconds=seconds)
+
+    def _time_device_stages(self, batch: Batch, charge: Charge) -> None:
+        def done(name: str) -> None:
+            if self._on_gpu:
+                torch.cuda.synchronize(self._job.device)
+            charge(name)
+
+        batch = batch.pin_memory() if self._on_gpu else batch
+        charge("collate")
+        self.to_device(batch, done)

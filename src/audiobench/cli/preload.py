@@ -1,0 +1,13 @@
+"""Imported once by the server that a comparison's processes are forked from. DALI is left to those that use it."""
+
+from contextlib import suppress
+from importlib import import_module
+
+for _name in (
+    "audiobench.cli.contestant",
+    "audiobench.backends.torch.backend",
+    "audiobench.models.conformer",
+    "torch._dynamo",  # which the first optimizer imports
+):
+    with suppress(ImportError, OSError):  # the setup that needs it will say what is missing
+        import_module(_name)

@@ -1,0 +1,141 @@
+"""A function in a fresh process, or in a fresh job of several, so that no setup inherits another's state."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from audiobench.errors import InputError, JobError, PlacementError
+from audiobench.interrupts import catching_interrupts, signal_behind
+from audiobench.ranks.launch import describe_exit, local_ranks_environment
+from audiobench.ranks.team import TRIAL_VARIABLE, place_in_job
+
+GRACE_SECONDS = 5  # for ranks to end by themselves once one has failed, and again once they are told to
+
+_trials = count()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None  # of the first rank here
+    status: int = 0  # as an exit status: 1 it broke, 2 bad input
+    reason: str = ""
+
+
+def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, preload: str) -> Outcome:
+    """Under torchrun, every rank calls this, and their children form the job. Otherwise it starts `ranks` of them.
+
+    `function` must pickle. The module `preload` imports what takes long, so that on the CPU it is imported once.
+    """
+    # Some imports start CUDA's driver, after which a fork cannot use it.
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    multiprocessing.set_forkserver_preload([preload])
+    with TemporaryDirectory(prefix="audiobench-") as scratch, _places(ranks, device_choice) as places:
+        folders = [Path(scratch, str(number)) for number in range(len(places))]
+        started: list[BaseProcess] = []
+        try:
+            for place, folder in zip(places, folders, strict=True):
+                folder.mkdir()
+                process = context.Process(target=_child, args=(function, os.environ | place, folder))
+                process.start()
+                started.append(process)
+            _await(started, folders)
+            outcomes = [_outcome(process, folder) for process, folder in zip(started, folders, strict=True)]
+        finally:
+            _end(started)
+    return first_failure(outcomes) or outcomes[0]
+
+
+def first_failure(outcomes: list[Outcome]) -> Outcome | None:
+    """Of a job's ranks, the one that says why."""
+    return min((one for one in outcomes if one.status), key=lambda one: not one.reason, default=None)
+
+
+@contextmanager
+def _places(ranks: int, device_choice: str) -> Iterator[list[dict[str, str]]]:
+    """The variables of each child."""
+    shared = {TRIAL_VARIABLE: str(next(_trials)), "TORCHELASTIC_USE_AGENT_STORE": "True"}  # a store is running
+    if ranks == 1 or place_in_job()[1] > 1:
+        yield [shared]
+        return
+    shared |= local_ranks_environment(ranks, device_choice)
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_RESTART_COUNT": "0"}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "GROUP_RANK": "0"}
+    yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def _child(function: Callable[[], Any], environment: dict[str, str], folder: Path) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader must start its workers as in a user's script
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    with catching_interrupts():
+        try:
+            outcome = Outcome(function())
+        except JobError as error:
+            outcome = Outcome(None, error.status, str(error))
+        except (Exception, KeyboardInterrupt) as error:
+            expected = isinstance(error, InputError | PlacementError)
+            reason = "" if signal_behind(error) else str(error) if expected else f"{type(error).__name__}: {error}"
+            outcome = Outcome(None, 2 if isinstance(error, InputError) else 1, reason)
+    (folder / "partial").write_bytes(pickle.dumps(outcome))
+    (folder / "partial").rename(folder / "outcome")
+
+
+def _await(processes: list[BaseProcess], folders: list[Path]) -> None:
+    deadline = None
+    while running := [process.sentinel for process in processes if process.is_alive()]:
+        if not wait(running, None if deadline is None else max(0.0, deadline - time.monotonic())):
+            return
+        ended = (
+            (process, folder) for process, folder in zip(processes, folders, strict=True) if not process.is_alive()
+        )
+        if deadline is None and any(_outcome(process, folder).status for process, folder in ended):
+            deadline = time.monotonic() + GRACE_SECONDS
+
+
+def _outcome(process: BaseProcess, folder: Path) -> Outcome:
+    if (folder / "outcome").exists():
+        outcome: Outcome = pickle.loads(
+            (folder / "outcome").read_bytes()
+        )  # our own child wrote it, in a private folder
+        return outcome
+    if process.exitcode is None:
+        return Outcome(None, 1, "")
+    log = (folder / "log").read_text(errors="replace") if (folder / "log").exists() else ""
+    if "audiobench: " in log:  # the watchdog's last words
+        return Outcome(None, 2 if process.exitcode == 2 else 1, log.rpartition("audiobench: ")[2].strip())
+    return Outcome(None, 1, f"Its process {describe_exit(process.exitcode)}")
+
+
+def _end(processes: list[BaseProcess]) -> None:
+    family: list[psutil.Process] = []
+    for process in filter(BaseProcess.is_alive, processes):
+        with suppress(psutil.Error):
+            family += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        process.terminate()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in processes:
+        process.join(max(0.0, deadline - time.monotonic()))
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()

@@ -1,0 +1,79 @@
+"""What was measured, and what follows from it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["data_bound", "compute_bound", "inconclusive"]
+SplitBy = Literal["files", "whole shards", "byte ranges"]
+
+
+@dataclass(frozen=True)
+class CorpusFacts:
+    """The data that a built-in loader read."""
+
+    path: str | None  # None: the built-in, synthetic corpus
+    layout: str
+    clips: int
+    shards: int
+    size_bytes: int
+    source_bytes: int  # of all that the user has, which is more than size_bytes for a converted sample
+    formats: list[str]
+    converted_from_clips: int | None = None  # the size of the corpus that this is a converted sample of
+    out_of_range: int = 0  # clips that loader.min_seconds and max_seconds left out
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the command line built. A user's own loader and step have none."""
+
+    backend: str
+    reader: str
+    features_on: str  # "cpu" or "cuda"
+    pipeline: str
+    workers: int
+    batch_size: int
+    corpus: CorpusFacts
+    split_by: SplitBy
+    clips_read: int  # by all ranks, counting repeats
+    distinct_clips_read: int
+    model: str
+    emulated: Literal["no", "sleep", "busy"]  # "busy": it holds the GIL or occupies the GPU
+    stage_ms: dict[str, float]
+    pool: Literal["process", "thread"] = "process"
+    batch_seconds: float | None = None  # if set, batch_size is not used
+    buckets: int = 1
+    fixed_seconds: float | None = None  # the length to which the pipeline pads every clip
+    step_is_fixed: bool = False  # it takes as long whatever the batch
+
+    @property
+    def is_dali(self) -> bool:
+        return self.backend.startswith("dali")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The answer. docs/results.md defines each field."""
+
+    verdict: Verdict
+    loader_ms: float
+    step_ms: float
+    end_to_end_ms: float
+    stall_share: float
+    stall_interval: tuple[float, float]
+    stall_ms: dict[str, float]
+    preprocess_ms: float | None
+    stage_ms: dict[str, float]
+    audio_seconds_per_second: float | None
+    padding_share: float | None
+    world_size: int
+    slowest_rank: int
+    time_shares: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause, and what to try."""
+
+    code: str
+    message: str
+    overrides: list[str] = field(default_factory=list)

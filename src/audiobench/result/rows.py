@@ -1,0 +1,36 @@
+"""The rows of a comparison."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from audiobench.result.answer import Finding, Setup, Summary
+from audiobench.result.checks import Parity
+from audiobench.result.timings import Timings
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Audio per second, over the baseline's."""
+
+    value: float
+    interval: tuple[float, float]
+
+    @property
+    def differs(self) -> bool:
+        return not self.interval[0] <= 1 <= self.interval[1]
+
+
+@dataclass(frozen=True)
+class Row:
+    overrides: list[str]  # those that set it apart
+    status: Literal["measured", "skipped", "failed"]
+    reason: str | None = None
+    parity: Parity | None = None
+    summary: Summary | None = None  # of all its repeats together
+    findings: list[Finding] = field(default_factory=list)
+    baseline: int | None = None  # the first measured row that does the same work
+    preprocessing: Ratio | None = None  # the loader alone; None for a baseline
+    training: Ratio | None = None  # end to end
+    work: str = ""  # equal for the same clips and pipeline, on the same file system
+    setup: Setup | None = field(default=None, repr=False)
+    repeats: list[Timings] = field(default_factory=list, repr=False)  # one for each round, in order

@@ -1,0 +1,102 @@
+"""Comparisons, on an injected clock."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import audiobench
+from audiobench.analysis.compare import conclude_comparison
+from audiobench.analysis.conclude import conclude
+from audiobench.analysis.predict import speed_curve
+from audiobench.ranks.team import Team
+from audiobench.report.compare import recommendation_lines, table_rows
+from audiobench.result.checks import Parity, StageError
+from audiobench.result.rows import Row
+from audiobench.result.timings import ReadAhead
+from audiobench.timing.experiment import run_experiment
+from audiobench.timing.feed import Feed
+from benchmarks.simulation import ENVIRONMENT, Simulation, World
+from tests.results import SETUP
+
+PARITY = Parity(True, None, "", 12, [StageError("mel", 1e-7, 1e-6)], None)
+
+
+def one_repeat(world, seed, weights=(90, 100)):
+    simulation = Simulation(world, seed)
+    feed = Feed(simulation, ReadAhead(world.workers, world.workers * world.prefetch), weigh=lambda batch: weights)
+    return run_experiment(feed, simulation.step, 5, lambda: simulation.clock, Team(), one_block=True)
+
+
+def row(name, world, seed=0, weights=(90, 100), **fields):
+    repeats = [one_repeat(world, f"{name}/{seed}/{number}", weights) for number in range(6)]
+    return Row([name], "measured", parity=PARITY, setup=SETUP, repeats=repeats, **fields)
+
+
+def compared(*rows):
+    return conclude_comparison(rows, 6, ENVIRONMENT)
+
+
+def test_a_setup_equals_itself_and_15_percent_is_found():
+    world, equal, found = World(100, 30, workers=1, jitter=0.1), 0, 0
+    for seed in range(60):
+        _, same, slower = compared(
+            *(row(n, replace(world, work_ms=ms), seed) for n, ms in zip("abc", (100, 100, 115), strict=True))
+        ).rows
+        equal += not (same.training.differs or same.preprocessing.differs)
+        found += slower.training.interval[1] < 1
+    assert min(equal, found) >= 54
+
+
+def test_a_large_model_hides_faster_preprocessing():
+    result = compared(row("slow", World(400, 500, 1, jitter=0.01)), row("fast", World(100, 500, 1, jitter=0.01)))
+    assert result.rows[1].preprocessing.value == pytest.approx(4, rel=0.02)
+    assert (result.rows[1].training.differs, result.recommended) == (False, ["slow"])
+    advice, consequence = recommendation_lines(result)
+    assert advice.startswith("Keep slow")
+    assert consequence.startswith("fast preprocesses 4.0x as fast, which pays when a step takes under ")
+
+
+def test_a_small_model_shows_it(tmp_path):
+    result = compared(
+        row("slow", World(400, 200, 1)), row("<b>fast", World(100, 200, 1)), Row(["x"], "skipped", "Why.")
+    )
+    assert recommendation_lines(result)[0] == "Use <b>fast: it trains 2.0x as fast as slow."
+    assert (result.recommended, table_rows(result)[2][1:3]) == (["<b>fast"], ("skipped", "not ranked"))
+    assert audiobench.load_result(result.save(tmp_path)) == result
+    report = Path(tmp_path, "report.md").read_text()
+    assert "Skipped x: Why." in report
+    assert "<b>" not in report
+
+
+def test_ratios_are_of_audio_and_not_of_batches():
+    rows = compared(row("a", World(50, 100, 1)), row("b", World(100, 200, 1), weights=(180, 200))).rows
+    assert (rows[1].preprocessing.value, rows[1].training.value) == pytest.approx((1, 1))
+
+
+def test_other_work_is_not_ranked():
+    result = compared(row("a", World(400, 20, 1), work="logmel"), row("b", World(100, 20, 1), work="waveform"))
+    assert (result.recommended, result.rows[1].training, result.findings[0].code) == ([], None, "different_work")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("step_ms", [10, 45, 300])
+def test_the_curve_predicts_another_model(workers, step_ms):
+    world = World(100, 70, workers, handover_ms=3)
+    curve = speed_curve(compared(row("a", world)).rows[0])
+    other = compared(row("b", replace(world, step_ms=step_ms))).rows[0].summary
+    assert curve.at(step_ms) == pytest.approx(other.audio_seconds_per_second, rel=0.01)
+
+
+def test_the_devices_time_is_split_four_ways():
+    full, half = (one_repeat(World(125, 100, 1), 0, weights) for weights in ((75, 100), (37.5, 50)))
+    shares = conclude(replace(full, ranks=full.ranks + half.ranks), ENVIRONMENT).summary.time_shares
+    assert shares == pytest.approx(
+        {"useful_audio": 0.45, "padding": 0.15, "waiting_for_data": 0.2, "waiting_for_ranks": 0.2}
+    )
+
+
+@pytest.mark.parametrize(("work_ms", "suggested"), [(50, True), (200, False)])
+def test_buckets_are_suggested_when_padding_is_the_larger_loss(work_ms, suggested):
+    findings = compared(row("a", World(work_ms, 100, 1), weights=(70, 100))).rows[0].findings
+    assert any(finding.overrides == ["loader.buckets=10"] for finding in findings) == suggested

@@ -1,0 +1,114 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import audiobench
+from audiobench.backends.backend import Job
+from audiobench.backends.loader import Loader
+from audiobench.backends.plan import Batching, plan_share
+from audiobench.corpus.catalog import Catalog, Clip, Member
+from benchmarks.padding import epoch
+from tests.helpers import features_by_id, write_audio, write_manifest
+
+
+def catalog_of(seconds, layout):
+    members = (Member("", at % 7, 0, 0) if layout == "tarred" else None for at in range(len(seconds)))
+    clips = [Clip(str(at), str(at // 7), 1, member, seconds=seconds[at]) for at, member in enumerate(members)]
+    return Catalog(layout, clips)
+
+
+def planned(strands):
+    return [strand.clips_of(batch) for strand in strands for batch in strand.batches]
+
+
+@given(
+    seconds=st.lists(st.floats(0.1, 20), min_size=1, max_size=60),
+    copies=st.sampled_from([1, 1, 20]),
+    layout=st.sampled_from(["local", "tarred"]),
+    batching=st.builds(Batching, st.integers(1, 9), st.booleans(), st.none() | st.floats(1, 90), st.integers(1, 12)),
+    ranks=st.integers(1, 4),
+    workers=st.integers(1, 3),
+    uneven=st.sampled_from(["pad", "drop", "exact"]),
+)
+def test_every_plan_keeps_its_promises(seconds, copies, layout, batching, ranks, workers, uneven):
+    catalog = catalog_of(seconds * copies, layout)
+    job, backend = Job(None, catalog, None, None, batching, workers, 2), type("Backend", (), {"strands": workers})
+    if uneven == "drop" and len(catalog.clips) < ranks:
+        return
+    epochs = [planned(Loader(job, backend, rank, ranks, uneven, seed=3)._epoch_plan()) for rank in range(ranks)]
+    delivered, everything = Counter(c for one in epochs for batch in one for c in batch), Counter(catalog.clips)
+    assert uneven == "exact" or len({len(one) for one in epochs}) == 1
+    assert everything <= delivered or (uneven == "drop" and ranks > 1)
+    assert delivered <= everything or (uneven == "pad" and ranks > 1)
+    for batches in epochs:
+        if batching.seconds:
+            assert all(len(one) == 1 or len(one) * max(c.seconds for c in one) <= batching.seconds for one in batches)
+        else:
+            assert sum(len(one) != batching.size for one in batches) <= 1
+
+
+def test_ranks_draw_from_the_same_bucket_at_each_step():
+    clips = catalog_of([1 + 7 * at % 20 for at in range(640)], "local").clips
+    longest = [
+        [
+            max(clip.seconds for clip in batch)
+            for batch in planned(plan_share(share, Batching(16, True, None, 20), 1, 0))
+        ]
+        for share in (clips[:320], clips[320:])
+    ]
+    assert longest[0] == longest[1] != sorted(longest[0])
+
+
+def test_a_measurement_samples_all_of_an_unshuffled_sorted_manifest():
+    job = Job(None, catalog_of(range(1, 4001), "local"), None, None, Batching(4, shuffle=False), 1, 2)
+    first = planned(Loader(job, type("Backend", (), {"strands": 1}), 0, 1, "pad", 0)._endless_plan())[:20]
+    assert all(batch[-1].seconds - batch[0].seconds == 3 for batch in first)
+    assert min(batch[0].seconds for batch in first) < 1000 < 3000 < max(batch[0].seconds for batch in first)
+
+
+@pytest.mark.parametrize("layout", ["local", "tarred"])
+def test_buckets_cut_the_built_in_corpus_padding(backend, layout):
+    padding, once = epoch(f"backend={backend}", f"data={layout}", "loader.buckets=10")
+    assert (padding < 0.1, once) == (True, True)
+
+
+@pytest.mark.parametrize("words", [["loader.buckets=3"], ["loader.batch_seconds=1.7", "loader.buckets=2"]])
+def test_batching_changes_no_clips_features(backend, corpus, words):
+    plain = features_by_id(backend, corpus)
+    batched = features_by_id(backend, corpus, "loader.batch_size=3", "loader.workers=2", *words)
+    assert batched.keys() == plain.keys()
+    assert all((batched[name] == plain[name]).all() for name in plain)
+
+
+def test_batch_seconds_bounds_each_batch_and_len_counts_them(backend, corpus):
+    words = [f"backend={backend}", f"data.path={corpus}", "device=cpu", "loader.batch_seconds=1.7", "loader.workers=2"]
+    with audiobench.build_loader(*words, "loader.buckets=4") as loader:
+        steps, batches = len(loader), [batch.seconds for batch in loader]
+    assert len(batches) == steps
+    assert len({len(batch) for batch in batches}) > 1
+    assert max(len(batch) * max(batch) for batch in batches) <= 1.7
+
+
+def test_clips_out_of_range_are_left_out(backend, corpus):
+    kept = features_by_id(backend, corpus, "loader.min_seconds=0.39", "loader.max_seconds=0.51")
+    assert sorted(name[:6] for name in kept) == ["clip02", "clip03", "clip04"]
+    with pytest.raises(audiobench.InputError, match=r"leave no clip: they last 0\.30 to 0\.80 s"):
+        features_by_id(backend, corpus, "loader.min_seconds=5")
+
+
+def test_a_segment_is_filtered_by_its_own_length(tmp_path):
+    write_audio(tmp_path / "a.wav", 2)
+    rows = [{"audio_filepath": "a.wav", **span} for span in ({"duration": 0.5}, {"offset": 0.5}, {"offset": 1.5})]
+    kept = features_by_id("torch", write_manifest(tmp_path / "m.json", rows), "loader.max_seconds=1")
+    assert sorted(kept) == ["a.wav", "a.wav@1.5"]
+
+
+def test_dali_says_what_its_own_readers_cannot_do(files):
+    pytest.importorskip("nvidia.dali")
+    words = ["backend=dali", f"data.path={files}", "device=cpu"]
+    assert audiobench.build_loader(*words, "loader.buckets=3")._backend.reader == "readers.file"
+    assert audiobench.build_loader(*words, "loader.batch_seconds=2")._backend.reader == "external_source"
+    with pytest.raises(audiobench.InputError, match="cannot vary the batch size"):
+        audiobench.build_loader(*words, "loader.batch_seconds=2", "backend.reader=native")

@@ -1,0 +1,93 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import soundfile
+
+import audiobench
+from audiobench.cli.main import main
+from tests.helpers import QUICK, noise
+
+BRIEF = [*QUICK, "compare.repeats=2", "output_dir=out"]
+
+
+def rows_of(folder="out"):
+    return {" ".join(row.overrides): row for row in audiobench.load_result(folder).rows}
+
+
+def test_the_default_stages_both_layouts_from_the_same_clips(files, capsys):
+    pytest.importorskip("nvidia.dali")
+    assert main(["compare", *BRIEF, f"data.path={files}"]) == 0
+    rows, shown = rows_of(), capsys.readouterr().out
+    assert list(rows) == [f"backend={one} data={two}" for one in ("torch", "dali") for two in ("local", "tarred")]
+    assert {(row.status, row.parity.passed, row.baseline, len(row.repeats)) for row in rows.values()} == {
+        ("measured", True, 0, 2)
+    }
+    assert {row.setup.corpus.converted_from_clips for row in rows.values()} == {11}
+    assert shown.startswith(("Use backend=", "Keep backend="))
+    assert all(name in "".join(shown.splitlines()[:10]) for name in rows)
+    assert main(["report", "out", "output_dir=again"]) == 0
+    assert Path("again/report.md").read_text() == Path("out/report.md").read_text()
+    assert Path("out/report-speeds.png").exists()
+
+
+def test_mp3_is_measured_with_torch_and_skipped_with_dali(tmp_path):
+    pytest.importorskip("nvidia.dali")
+    (tmp_path / "mp3").mkdir()
+    soundfile.write(tmp_path / "mp3/a.mp3", noise(0.5), 16_000)
+    assert main(["-m", *BRIEF, "data.path=mp3", "backend=dali,torch"]) == 0
+    dali, torch = rows_of().values()
+    assert (dali.status, dali.summary, torch.status, torch.baseline) == ("skipped", None, "measured", 1)
+    assert "DALI cannot decode MP3" in dali.reason
+
+
+def test_a_wrong_backend_is_not_ranked_and_a_crash_is_a_row(jobs, files):
+    words = ["compare", *BRIEF, f"data.path={files}", "backend=torch_device,torch", "backend.pool=thread,process"]
+    statuses, outputs = jobs.finish([jobs.python("-m", "tests.cli.planted", *words)])
+    assert statuses == [0], outputs[0]
+    _, wrong, crashed, sound = rows_of().values()
+    assert (wrong.status, wrong.parity.stage, wrong.training, wrong.summary) == ("failed", "mel", None, None)
+    assert (crashed.status, sound.status) == ("failed", "measured")
+    assert "killed by SIGKILL" in crashed.reason
+
+
+def test_one_rank_against_two(files):
+    assert main(["compare", *BRIEF, f"data.path={files}", "ranks=1,2"]) == 0
+    one, two = rows_of().values()
+    assert (one.summary.world_size, two.summary.world_size, two.baseline) == (1, 2, 0)
+
+
+def test_under_torchrun_on_two_nodes(jobs, shards):
+    words = ["compare", *BRIEF, f"data.path={shards}", "ranks=2,3"]
+    statuses, outputs = jobs.finish(jobs.torchrun("-m", "audiobench", *words, nodes=2))
+    assert statuses == [0, 0], outputs
+    two, three = rows_of().values()
+    assert (two.summary.world_size, len(two.repeats), three.status) == (2, 2, "skipped")
+
+
+def test_ctrl_c_keeps_the_rows_so_far(jobs, files):
+    words = ["compare", *BRIEF, f"data.path={files}", "seed=1,2", "compare.repeats=500"]
+    run = jobs.python("-m", "audiobench", *words)
+    next(line for line in run.stdout if line.startswith("Round 3"))
+    assert len(rows_of()["seed=2"].repeats) >= 2
+    os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+    statuses, outputs = jobs.finish([run])
+    assert (statuses, "Traceback" in outputs[0]) == ([130], False)
+    assert "stopped after 2 of 500 rounds" in Path("out/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["compare", "data.path=gone", "seed=1,2"], "gone does not exist"),
+        (["compare", "backend=torch", "data=local"], "That is one setup"),
+        (["compare", "compare.repeats=2,3"], "cannot be a list"),
+        (["loader.workers=1,2"], "use compare"),
+        (["check", "-m"], "Leave it out"),
+    ],
+)
+def test_bad_input_exits_2(words, message, capsys):
+    assert main(words) == 2
+    assert capsys.readouterr().err.count(message) == 1
+    assert not Path("outputs").exists()
