@@ -10,7 +10,7 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
         echo "audiobench needs Python 3.10 or later. Set PYTHON to one." >&2
         exit 2
     fi
-    echo "Installing into $venv (once: about 7 GB and a few minutes)" >&2
+    echo "Installing into $venv (the first time: about 7 GB and a few minutes)" >&2
     [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
     "$venv/bin/python" -m pip install --disable-pip-version-check \
         --constraint "$root/scripts/constraints.txt" --editable "${root}[dev]" >"$venv/install.log" 2>&1 || {

@@ -117,7 +117,7 @@ def _findings(rows: list[Row], rounds: int) -> list[Finding]:
     baseline, others = rivals(rows)
     room = max((row.training.interval[1] for row in others if row.training and not row.training.differs), default=1)
     if room >= HIDDEN_GAIN and best_row(rows) is baseline:
-        message = f"Timings were noisy, so training up to {times(room)} as fast could hide behind “no difference”."
+        message = f'Timings were noisy, so training up to {times(room)} as fast could hide behind "no difference".'
         budget = 3 * rounds * measured[0].repeats[0].budget_seconds
         findings.append(Finding("undecided", message, [f"compare.repeats={3 * rounds}", f"measure.seconds={budget:g}"]))
     # What the setup that is recommended still loses, apart from noise, which was dealt with above.

@@ -13,8 +13,6 @@ from audiobench.corpus.catalog import Catalog, Clip
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.result.timings import ReadAhead
 
-STAGE_LAPS = 3
-
 
 @dataclass(frozen=True)
 class Job:

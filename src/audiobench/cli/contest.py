@@ -13,8 +13,6 @@ from audiobench.cli import contestant, output
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import repeating_command
-from audiobench.config.compose import compose
-from audiobench.config.settings import settings_from
 from audiobench.config.sweep import Variant
 from audiobench.errors import InputError
 from audiobench.machine import environment
@@ -97,8 +95,8 @@ class Contest:
         jobs = len(self._rows) * (1 + self._settings.compare.repeats)
         self._status.say(f"{doing} {name_of(self._rows[at])}", self._jobs_done / jobs)
         self._jobs_done += 1
-        arguments = replace(self._arguments, words=[*self._variants[at].words, *more_words, "output_dir=null"])
-        settings, launched = settings_from(compose(arguments.words, arguments.config_dir)), self._team.size
+        arguments = replace(self._arguments, words=[*self._variants[at].words, *more_words])
+        settings, launched = self._variants[at].settings.model_copy(update={"output_dir": None}), self._team.size
         try:
             if launched > 1 and settings.ranks not in (None, launched):
                 raise InputError(f"The launcher started {launched} ranks. To sweep ranks, run without torchrun.")

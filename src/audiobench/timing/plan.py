@@ -112,6 +112,7 @@ def plan_single_block(pace: Pace, budget_ms: float) -> Plan:
         plan = plan_block(pace, timed_ms * BLOCKS_PER_BUDGET, seed=0)
         pulls = min(MAX_TIMED_STEPS, timed_ms / max(pace.loader_ms, 1e-3))
         plan = replace(plan, loader_pulls=_round_up(max(2, pulls), max(1, pace.burst)))
+        plan = replace(plan, warm_steps=plan.warm_steps + 2 * pace.sync_every)  # a new process's heap is still growing
         if plan.duration_ms(pace) <= budget_ms:
             break
     return plan

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from audiobench.backends.backend import STAGE_LAPS, Job
+from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.dali.external import Inputs, external_inputs
 from audiobench.backends.dali.graph import Graph, define, features_device
@@ -86,10 +86,13 @@ class DaliBackend:
         with TemporaryDirectory() as scratch:
             names = list(define(job, strand, iter(()), Path(scratch), 0).nodes)
         try:
-            totals_ms = [_time_graph(job, strand, until) for until in names]
+            # There and back, since a machine's speed drifts by more than a small stage costs.
+            there = [_time_batches(job, strand, until) for until in names]
+            back = [_time_batches(job, strand, until) for until in reversed(names)][::-1]
         except RuntimeError:
             _name_bad_clip(strand.clips)
             raise
+        totals_ms = np.minimum(there, back).mean(axis=1).tolist()
         # More stages cannot take less time, and noise only adds: each total is at most the later ones.
         totals_ms = [min(totals_ms[index:]) for index in range(len(names))]
         return dict(zip(names, np.diff(totals_ms, prepend=0).tolist(), strict=True))
@@ -124,16 +127,14 @@ def _build(job: Job, strand: Strand, inputs: Iterator[Inputs], seed: int, until:
     return graph
 
 
-def _time_graph(job: Job, strand: Strand, until: str) -> float:
+def _time_batches(job: Job, strand: Strand, until: str) -> list[float]:
+    """Each batch's faster time of two laps, the first of which also allocates."""
     pipeline = _build(job, strand, external_inputs(strand, job.pipeline.rate_hz, endless=True), 0, until).pipeline
-    pipeline.run()  # returns only when the GPU has finished
-    fastest = math.inf
-    for _ in range(STAGE_LAPS):
-        start = time.perf_counter()
-        for _ in strand.batches:
-            pipeline.run()
-        fastest = min(fastest, time.perf_counter() - start)
-    return fastest * 1e3 / len(strand.batches)
+    marks = [time.perf_counter()]
+    for _ in strand.batches * 2:
+        pipeline.run()  # returns only when the GPU has finished
+        marks.append(time.perf_counter())
+    return list(np.diff(marks).reshape(2, -1).min(axis=0) * 1e3)
 
 
 def _name_bad_clip(suspects: Iterable[Clip]) -> None:

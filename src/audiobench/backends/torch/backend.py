@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch.utils.data import DataLoader
 
-from audiobench.backends.backend import STAGE_LAPS, Job
+from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.plan import Strand
 from audiobench.backends.reading import read_batches
@@ -22,6 +22,7 @@ from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
 from audiobench.result.timings import ReadAhead
 
+STAGE_LAPS = 3
 Charge = Callable[[str], None]  # books the time since the last call to a stage
 
 
