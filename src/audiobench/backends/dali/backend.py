@@ -82,7 +82,8 @@ class DaliBackend:
 
     def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
         """A graph has no clock between its operators, so this times ever longer beginnings of it."""
-        job, strand = replace(self._job, workers=1, prefetch=1), Strand.of(batches)
+        job = replace(self._job, workers=1, prefetch=1)
+        strand = Strand.of(batches[: max(2, len(batches) // 2)])  # each is run four times for every stage
         with TemporaryDirectory() as scratch:
             names = list(define(job, strand, iter(()), Path(scratch), 0).nodes)
         try:
