@@ -54,7 +54,7 @@ def test_a_large_model_hides_faster_preprocessing():
     assert (result.rows[1].training.differs, result.recommended) == (False, ["slow"])
     advice, consequence = recommendation_lines(result)
     assert advice.startswith("Keep slow")
-    assert consequence.startswith("fast preprocesses 4.0x as fast, which pays when a step takes under ")
+    assert consequence.startswith("fast preprocesses 4.0x as fast, which pays for steps under ")
 
 
 def test_a_small_model_shows_it(tmp_path):
@@ -72,6 +72,22 @@ def test_a_small_model_shows_it(tmp_path):
 def test_ratios_are_of_audio_and_not_of_batches():
     rows = compared(row("a", World(50, 100, 1)), row("b", World(100, 200, 1), weights=(180, 200))).rows
     assert (rows[1].preprocessing.value, rows[1].training.value) == pytest.approx((1, 1))
+
+
+def test_each_swept_model_has_its_own_baseline():
+    worlds = [(loader_ms, step_ms) for loader_ms in (400, 100) for step_ms in (20, 500)]
+    result = compared(*(row(f"{one}/{two}", World(one, two, 1), model=str(two)) for one, two in worlds))
+    assert [one.baseline for one in result.rows] == [0, 1, 0, 1]
+    assert result.findings[0].message.endswith("100/20; 400/500.")
+
+
+def test_of_setups_that_tie_the_least_change_is_recommended():
+    def setup(words, work_ms):
+        return replace(row(words, World(work_ms, 20, 1, jitter=0.1)), overrides=words.split())
+
+    result = compared(setup("torch local", 200), setup("dali tarred", 99), setup("dali local", 101))
+    assert result.rows[1].training.value > result.rows[2].training.value
+    assert result.recommended == ["dali", "local"]
 
 
 def test_other_work_is_not_ranked():
@@ -92,7 +108,7 @@ def test_the_devices_time_is_split_four_ways():
     full, half = (one_repeat(World(125, 100, 1), 0, weights) for weights in ((75, 100), (37.5, 50)))
     shares = conclude(replace(full, ranks=full.ranks + half.ranks), ENVIRONMENT).summary.time_shares
     assert shares == pytest.approx(
-        {"useful_audio": 0.45, "padding": 0.15, "waiting_for_data": 0.2, "waiting_for_ranks": 0.2}
+        {"useful_audio": 0.45, "padding": 0.15, "waiting_for_data": 0.2, "waiting_for_ranks": 0.2, "unexplained": 0}
     )
 
 

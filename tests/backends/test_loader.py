@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from collections import Counter
 from itertools import islice
 
@@ -99,6 +102,14 @@ def test_closing_in_mid_epoch_stops_the_workers(corpus):
         next(batches)
         assert len(set(psutil.Process().children()) - before) == 2
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_thread_pool_leaves_the_callers_threads_alone(files):
+    program = (
+        "import audiobench, sys, torch; list(audiobench.build_loader(*sys.argv[1:])); print(torch.get_num_threads())"
+    )
+    command = [sys.executable, "-c", program, "backend.pool=thread", f"data.path={files}"]
+    assert subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, text=True) == "2\n"
 
 
 def test_every_stage_has_a_cost(backend, corpus):

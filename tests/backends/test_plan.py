@@ -49,6 +49,12 @@ def test_every_plan_keeps_its_promises(seconds, copies, layout, batching, ranks,
             assert sum(len(one) != batching.size for one in batches) <= 1
 
 
+def test_ranks_of_a_sorted_corpus_need_few_repeats():
+    catalog = catalog_of([16 + at / 100 for at in range(1400)], "tarred")
+    job, backend = Job(None, catalog, None, None, Batching(1, False, 30), 2, 2), type("Backend", (), {"strands": 2})
+    assert sum(len(Loader(job, backend, rank, 4, "pad", seed=0)) for rank in range(4)) <= 1404
+
+
 def test_ranks_draw_from_the_same_bucket_at_each_step():
     clips = catalog_of([1 + 7 * at % 20 for at in range(640)], "local").clips
     longest = [

@@ -107,5 +107,7 @@ def _padding(summary: Summary, setup: Setup | None) -> Finding | None:
     )
     if setup and setup.fixed_seconds:
         return Finding("padding", f"{lead} The pipeline pads each clip to {setup.fixed_seconds:g} s: join short clips.")
+    if setup and setup.step_is_fixed:
+        lead += " (The emulated step ignores it, unless you set model.ms_per_audio_second.)"
     overrides = [f"loader.buckets={max(SUGGESTED_BUCKETS, 2 * setup.buckets)}"] if setup else []
     return Finding("padding", f"{lead} Batching clips of like length recovers most of it.", overrides)

@@ -24,17 +24,14 @@ HIDDEN_GAIN = 1.15  # "no difference" is a poor answer while the interval leaves
 
 def conclude_comparison(rows: Sequence[Row], rounds: int, environment: dict[str, Any]) -> CompareResult:
     """`rows` hold their repeats so far; everything else about them is worked out here."""
-    done: list[Row] = []
-    for row in rows:
+    done = list(rows)
+    for at, row in enumerate(rows):
         if row.status == "measured":
-            whole = conclude(pooled(row.repeats), environment, row.setup)
-            alike = (at for at, other in enumerate(done) if other.status == "measured" and other.work == row.work)
-            baseline = next(alike, len(done))
-            row = replace(row, summary=whole.summary, findings=whole.findings, baseline=baseline)
-            if baseline < len(done):
-                preprocessing, training = map(paired_ratio, _rates(row), _rates(done[baseline]))
-                row = replace(row, preprocessing=preprocessing, training=training)
-        done.append(row)
+            whole, baseline = conclude(pooled(row.repeats), environment, row.setup), _baseline(row, rows)
+            done[at] = replace(row, summary=whole.summary, findings=whole.findings, baseline=baseline)
+            if baseline != at:
+                preprocessing, training = map(paired_ratio, _rates(row), _rates(rows[baseline]))
+                done[at] = replace(done[at], preprocessing=preprocessing, training=training)
     best = best_row(done)
     return CompareResult(
         recommended=best.overrides if best else [],
@@ -70,22 +67,41 @@ def paired_ratio(rates: Sequence[float], baseline: Sequence[float]) -> Ratio | N
     return Ratio(value, (low, high))
 
 
-def rivals(rows: Sequence[Row]) -> tuple[Row | None, list[Row]]:
-    """The first baseline that has ranked rows, and those rows."""
-    first = min((row.baseline for row in rows if row.training and row.baseline is not None), default=None)
-    return (None, []) if first is None else (rows[first], [r for r in rows if r.training and r.baseline == first])
+def rivals(rows: Sequence[Row], baseline: int | None = None) -> tuple[Row | None, list[Row]]:
+    """A baseline, by default the first that has any, and the rows that are ranked against it."""
+    ranked = [row for row in rows if row.training and baseline in (None, row.baseline)]
+    first = min((row.baseline for row in ranked if row.baseline is not None), default=None)
+    return (None, []) if first is None else (rows[first], [row for row in ranked if row.baseline == first])
 
 
-def best_row(rows: Sequence[Row]) -> Row | None:
-    """The baseline, unless another is surely and usefully faster to train with."""
+def best_row(rows: Sequence[Row], baseline: int | None = None) -> Row | None:
+    """The baseline, unless others surely and usefully train faster; then the least change among the best."""
+    base, others = rivals(rows, baseline)
+    gains = [(row.training.value, row) for row in others if row.training and row.training.differs]
+    winners = [row for gain, row in sorted(gains, key=lambda pair: -pair[0]) if gain >= WORTHWHILE_GAIN]
+    if not (base and winners):
+        return base
+    top = _rates(winners[0])[1]
+    tied = [row for row in winners if not ((ratio := paired_ratio(_rates(row)[1], top)) and ratio.differs)]
+    return min(tied, key=lambda row: len(set(row.overrides) - set(base.overrides)))
+
+
+def hidden_gain(rows: Sequence[Row]) -> float:
+    """If the baseline is to be kept, the largest gain that the other rows' intervals leave room for."""
     baseline, others = rivals(rows)
-    gains = [(row.training.value, at) for at, row in enumerate(others) if row.training and row.training.differs]
-    gain, at = max(gains, default=(1.0, 0))
-    return others[at] if gain >= WORTHWHILE_GAIN else baseline
+    tied = [row.training.interval[1] for row in others if row.training and not row.training.differs]
+    return max(tied, default=1.0) if best_row(rows) is baseline else 1.0
 
 
 def name_of(row: Row) -> str:
     return " ".join(row.overrides)
+
+
+def _baseline(row: Row, rows: Sequence[Row]) -> int:
+    """The first row with the same work and model. A model that only one row has is itself what is compared."""
+    alike = [at for at, other in enumerate(rows) if other.status == "measured" and other.work == row.work]
+    peers = [at for at in alike if rows[at].model == row.model]
+    return (peers if len(peers) > 1 else alike)[0]
 
 
 def _rates(row: Row) -> tuple[list[float], list[float]]:
@@ -103,23 +119,30 @@ def _findings(rows: list[Row], rounds: int) -> list[Finding]:
     for (status, reason), names in left_out.items():
         findings.append(Finding(f"row_{status}", f"{status.capitalize()} {' and '.join(names)}: {reason}"))
     measured = [row for row in rows if row.status == "measured"]
-    noted = {name_of(row): note for row in measured if row.parity for note in parity_findings(row.parity)}
-    for note in {one.code: one for one in noted.values()}.values():
-        findings.append(replace(note, message=f"{' and '.join(noted)}: {note.message}"))
+    noted: dict[tuple[str, str], list[str]] = {}
+    for row in measured:
+        for note in parity_findings(row.parity) if row.parity else ():
+            noted.setdefault((note.code, note.message), []).append(name_of(row))
+    findings += [Finding(code, f"{' and '.join(names)}: {message}") for (code, message), names in noted.items()]
     if measured and (fewest := min(len(row.repeats) for row in measured)) < rounds:
         findings.append(Finding("unfinished", f"The comparison stopped after {fewest} of {count(rounds, 'round')}."))
-    if len({row.work for row in measured}) > 1:
+    if len(baselines := sorted({row.baseline or 0 for row in measured})) > 1:
+        bests = [name_of(best) for at in baselines if (best := best_row(rows, at))]
         message = (
-            "These setups do not all do the same work: their clips, pipelines or file systems differ. Each is ranked "
-            "only against the first of its own kind."
+            "Each setup is ranked only against the first of its own kind: with the same clips, pipeline, file system "
+            "and model; and with the same batches, if the step is emulated and ignores their size."
         )
-        findings.append(Finding("different_work", message))
-    baseline, others = rivals(rows)
-    room = max((row.training.interval[1] for row in others if row.training and not row.training.differs), default=1)
-    if room >= HIDDEN_GAIN and best_row(rows) is baseline:
-        message = f'Timings were noisy, so training up to {times(room)} as fast could hide behind "no difference".'
+        advice = f" The one to use of each kind: {'; '.join(bests)}." if len(bests) > 1 else ""
+        findings.append(Finding("different_work", message + advice))
+    if (room := hidden_gain(rows)) >= HIDDEN_GAIN:
+        gain = f"a gain of up to {times(room)}" if room < 10 else "any gain"
+        message = f'Timings were noisy, so {gain} in training speed could hide behind "no difference".'
         budget = 3 * rounds * measured[0].repeats[0].budget_seconds
         findings.append(Finding("undecided", message, [f"compare.repeats={3 * rounds}", f"measure.seconds={budget:g}"]))
-    # What the setup that is recommended still loses, apart from noise, which was dealt with above.
-    best = best_row(rows)
-    return findings + [one for one in (best.findings if best else []) if one.code != "undecided"]
+    # What the recommended setup still loses; but not its noise, nor advice on a key that the table has just tried.
+    best, swept = best_row(rows), {word.partition("=")[0] for row in rows for word in row.overrides}
+    return findings + [
+        one
+        for one in (best.findings if best else [])
+        if one.code != "undecided" and swept.isdisjoint(word.partition("=")[0] for word in one.overrides)
+    ]

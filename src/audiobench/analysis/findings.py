@@ -15,7 +15,7 @@ COMPRESSED_FORMATS = {"flac", "mp3", "ogg", "opus"}
 
 
 def find_causes(summary: Summary, timings: Timings, setup: Setup | None) -> list[Finding]:
-    findings = _straggler(timings)
+    findings = _straggler(timings, setup)
     if summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
         for cause, cost_ms in sorted(summary.stall_ms.items(), key=lambda part: -part[1]):
             # However small, an unexplained part may be all that keeps the verdict open.
@@ -49,6 +49,11 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
     floor_ms = max((cpu_ms + step_cpu_ms) / cores, summary.step_ms + (thread_ms if workers else 0.0))
     serial_ms = max(1, workers) * summary.loader_ms
     is_cpu_work = cpu_ms > 0.6 * serial_ms or cpu_ms > 0.75 * cores * summary.loader_ms
+    if setup and not is_cpu_work and setup.pool == "thread" and workers > 1 and _reads_little(setup):
+        busy = cpu_ms / summary.loader_ms
+        message = f"{lead} Its {workers} threads keep only {busy:.1f} cores busy, most likely for the GIL."
+        return Finding("gil", message, ["backend.pool=process"])
+    is_cpu_work |= bool(setup and _reads_little(setup))  # its workers then waited for a core that another job held
     most = max(1, math.floor(cores)) if is_cpu_work else 4 * max(2, workers)
     wanted = min(most, math.ceil(serial_ms / floor_ms))
     gain = (summary.loader_ms if workers else summary.end_to_end_ms) / max(floor_ms, serial_ms / wanted)
@@ -56,6 +61,12 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
         if not is_cpu_work:
             return Finding("hand_over", f"{lead} Most of that is the training thread's own work of taking it over.")
         needed = math.ceil((cpu_ms + step_cpu_ms) / summary.step_ms)
+        if needed <= cores:
+            return Finding(
+                "hand_over",
+                f"{lead} The loader only just keeps up, so the wait is the hand-over of each batch, and late batches.",
+                [f"loader.workers={workers + 1}"] if setup and workers + 1 <= cores else [],
+            )
         return Finding(
             "cpu_limit",
             f"{lead} The limit is the CPU: a batch costs {ms(cpu_ms)} ms of it, and more workers will not help on "
@@ -65,13 +76,20 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
     cause = (
         "The workers are busy on the CPU, and cores are free."
         if is_cpu_work
-        else f"Loading uses only {ms(cpu_ms)} ms of CPU a batch: it mostly waits, for storage or the network."
+        else f"Loading uses only {ms(cpu_ms)} ms of CPU a batch: it mostly waits, most likely for storage."
     )
     return Finding(
         "too_few_workers" if is_cpu_work else "waiting_for_io",
         f"{lead} {cause if workers else 'Loading runs in the training thread, between steps.'} "
         f"With {count(wanted, 'worker')}, training should be up to {times(gain)} faster (predicted).",
         [f"loader.workers={wanted}"] if setup else [],
+    )
+
+
+def _reads_little(setup: Setup) -> bool:
+    return (
+        setup.stage_ms.get("read", 0.0) < 0.2 * sum(setup.stage_ms.values())
+        and setup.clips_read > setup.distinct_clips_read
     )
 
 
@@ -126,13 +144,13 @@ def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
         return [Finding("costly_read", f"{lead} reading files. Shards need far fewer opens.", ["data=tarred"])]
     if name == "features" and setup.features_on == "cpu":
         has_gpu = timings.ranks[0].device != "cpu"
-        advice = f"{'The GPU' if has_gpu else 'A GPU'} can do that, with backend=torch_device or backend=dali."
+        advice = "The GPU can do that." if has_gpu else "On a machine with a GPU, DALI or torch_device does that there."
         to_gpu = ["backend=dali" if setup.is_dali else "backend=torch_device"] if has_gpu else []
         return [Finding("costly_features", f"{lead} computing features. {advice}", to_gpu)]
     return []
 
 
-def _straggler(timings: Timings) -> list[Finding]:
+def _straggler(timings: Timings, setup: Setup | None) -> list[Finding]:
     straggler = find_straggler(timings)
     if straggler.cause == "loader":
         message = (
@@ -141,7 +159,7 @@ def _straggler(timings: Timings) -> list[Finding]:
             "model. Check that rank's cores and storage."
         )
         return [Finding("slow_rank_loader", message)]
-    if straggler.cause == "clips":
+    if straggler.cause == "clips" and not (setup and setup.step_is_fixed):
         message = (
             f"The other ranks wait for rank {straggler.rank}, whose longer clips are the cause: its batches are "
             f"{times(straggler.excess)} the size of theirs. Mix long and short clips across ranks and shards."

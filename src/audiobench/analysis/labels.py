@@ -34,6 +34,8 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
         said.append(f"DALI computed the features on the {where}.")
     elif setup.backend == "torch_device":
         said.append(f"Features were computed by the training process, on the {where}, and count as loading.")
+    if setup.reader == "external_source":
+        said.append("Besides DALI's threads, up to as many in Python read the clips, and decode segments to cut them.")
     if corpus.out_of_range:
         said.append(f"loader.min_seconds and max_seconds left out {count(corpus.out_of_range, 'clip')}.")
     if corpus.path is None:

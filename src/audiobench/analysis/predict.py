@@ -31,4 +31,6 @@ def speed_curve(row: Row) -> SpeedCurve:
         copy_ms = fmean(ms for block in blocks for ms in block.together.copy_ms)
         added_ms = handover_ms + max(copy_ms, summary.stall_ms["device"]) + summary.stall_ms["contention"]
     batch_seconds = summary.audio_seconds_per_second * summary.end_to_end_ms / 1e3
-    return SpeedCurve(summary.loader_ms, added_ms, batch_seconds, summary.step_ms, summary.audio_seconds_per_second)
+    return SpeedCurve(
+        summary.starves_under_ms, added_ms, batch_seconds, summary.step_ms, summary.audio_seconds_per_second
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from audiobench.errors import InputError
-from audiobench.result.timings import Block, Series, Timings
+from audiobench.result.timings import Block, RankTimings, Series, Timings
 
 
 def steady_indices(ranks: Sequence[Series], burst: int) -> list[int]:
@@ -46,10 +46,6 @@ class Steps:
         return [alone[position % len(alone)] for position in self._positions]
 
     @property
-    def audio_seconds(self) -> list[float]:
-        return [self.block.batches[at % len(self.block.batches)].audio_seconds or 0.0 for at in self._positions]
-
-    @property
     def padded_seconds(self) -> list[float]:
         return [self.block.batches[at % len(self.block.batches)].padded_seconds or 0.0 for at in self._positions]
 
@@ -70,11 +66,13 @@ def counted_steps(timings: Timings) -> list[list[Steps]]:
     return [list(steps) for steps in zip(*by_block, strict=True)]
 
 
+def steady_pulls(rank: RankTimings) -> list[tuple[Series, int]]:
+    """The counted iterations of the loader alone."""
+    series = [block.loader for block in rank.blocks]
+    return [(one, index) for one in series for index in steady_indices([one], rank.read_ahead.burst)]
+
+
 def loader_alone_ms(timings: Timings) -> list[float]:
     """Each rank's time per batch with no model running."""
-    means = []
-    for rank in timings.ranks:
-        series = [block.loader for block in rank.blocks]
-        pulls = [one.period_ms[index] for one in series for index in steady_indices([one], rank.read_ahead.burst)]
-        means.append(sum(pulls) / max(1, len(pulls)))
-    return means
+    pulls_ms = ([one.period_ms[index] for one, index in steady_pulls(rank)] for rank in timings.ranks)
+    return [sum(pulls) / max(1, len(pulls)) for pulls in pulls_ms]

@@ -65,7 +65,7 @@ def find_straggler(timings: Timings) -> Straggler:
     ratio = sum(longest.block_sizes) / sum(peers) if sum(peers) else 1.0
     # Shuffled clips differ by chance, so the same rank must have the larger batches in nearly every block.
     larger = [own > others for own, others in zip(longest.block_sizes, peers, strict=True)]
-    has_longer_clips = ratio > 1.15 and fmean(larger) >= 0.9
+    has_longer_clips = ratio > 1.15 and len(larger) >= 4 and fmean(larger) >= 0.9
 
     if held_up and not (has_longer_clips and longest is starved and starved.loader_ms < 1.25 * ratio * peer_loader_ms):
         return Straggler(starved.rank, "loader", excess_ms)

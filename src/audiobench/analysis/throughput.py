@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from audiobench.analysis.stall import STALL_LIMIT, Stall
-from audiobench.analysis.steady import Steps, counted_steps, steady_indices
+from audiobench.analysis.steady import Steps, counted_steps, steady_pulls
 from audiobench.result.answer import Setup
 from audiobench.result.timings import RankTimings, Series, Timings
 
@@ -53,8 +53,7 @@ def loading_rate(timings: Timings) -> float:
     """The same for built-in loaders alone, if all kept to the slowest one's pace."""
     audio_seconds, batch_ms = 0.0, 0.0
     for rank in timings.ranks:
-        series = [block.loader for block in rank.blocks]
-        pulls = [(one, index) for one in series for index in steady_indices([one], rank.read_ahead.burst)]
+        pulls = steady_pulls(rank)
         audio_seconds += fmean(one.audio_seconds[index] for one, index in pulls)
         batch_ms = max(batch_ms, fmean(one.period_ms[index] for one, index in pulls))
     return 1e3 * audio_seconds / batch_ms
@@ -67,15 +66,16 @@ def time_shares(timings: Timings, stall: Stall, padding: float | None) -> dict[s
     ranks = counted_steps(timings)
     padded = np.array([[seconds for one in blocks for seconds in one.padded_seconds] for blocks in ranks])
     own_wait_ms = fmean(ms for blocks in ranks for one in blocks for ms in one.wait_ms)
-    stalled = max(0.0, stall.share)
+    stalled, unexplained = max(0.0, stall.share), stall.parts_ms["unexplained"] / stall.end_to_end_ms
     # A rank waits for another's late batch, and inside the step for another's longer one.
     for_late_rank = max(0.0, stall.parts_ms["waiting"] - own_wait_ms) / stall.end_to_end_ms
     computing = (1 - stalled) * float(padded.mean() / padded.max(axis=0).mean())
     return {
         "useful_audio": computing * (1 - padding),
         "padding": computing * padding,
-        "waiting_for_data": stalled - for_late_rank,
+        "waiting_for_data": max(0.0, stalled - for_late_rank - unexplained),
         "waiting_for_ranks": 1 - stalled - computing + for_late_rank,
+        "unexplained": unexplained,
     }
 
 

@@ -30,12 +30,15 @@ class Loader:
         self._job, self._backend = job, backend
         self._rank, self._world_size, self._uneven, self._seed = rank, world_size, uneven, seed
         self._epoch = 0
+        self._steps = (-1, 0)  # an epoch, and its batches
         self._running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self._clips_fed = self._share_clips = 0
 
     def __len__(self) -> int:
         """Batches in the next epoch."""
-        return steps_of(self._epoch_plan())
+        if self._steps[0] != self._epoch:  # trainers ask at every step, and planning a large epoch takes seconds
+            self._steps = (self._epoch, steps_of(self._epoch_plan()))
+        return self._steps[1]
 
     def __iter__(self) -> Iterator[Batch]:
         return self._start_epoch()
@@ -84,7 +87,7 @@ class Loader:
         batching = self._job.batching
         order = epoch_order(self._job.catalog, self._epoch_seed() if batching.shuffle else None)
         if batching.seconds:
-            return shares_by_seconds(order, self._world_size, self._uneven)
+            return shares_by_seconds(order, self._world_size, batching.seconds, self._uneven)
         return rank_shares(order, self._world_size, batching.size, self._uneven)
 
     def _epoch_plan(self) -> list[Strand]:

@@ -115,7 +115,9 @@ class _Gate:
     def _compare(
         self, stage: str, steps: Sequence[Callable[[Values], Values]], inputs: Outputs, outputs: Outputs, relative: bool
     ) -> None:
-        errors = [(0.0, 0.0, "")]
+        if not inputs:
+            return
+        errors = []
         for name, values in inputs.items():
             # What rounding alone does to a bin is no error. Normalising a constant bin, say, magnifies it hugely.
             expected, nudged, rng = values, values, np.random.default_rng(0)

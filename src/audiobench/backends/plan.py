@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, islice, pairwise
 from statistics import fmean
 
 from audiobench.backends.split import even_parts
@@ -68,7 +68,7 @@ def steps_of(strands: list[Strand]) -> int:
 
 
 def with_steps(strands: list[Strand], steps: int) -> list[Strand]:
-    """Leave out the last batches; or halve the largest, and repeat a clip only when none can be halved."""
+    """Leave out the last batches; or halve the largest, and repeat clips only when none can be halved."""
     strands = [replace(strand, batches=list(strand.batches)) for strand in strands]
     while steps_of(strands) > steps:
         max(strands, key=lambda strand: len(strand.batches)).batches.pop()
@@ -79,8 +79,12 @@ def with_steps(strands: list[Strand], steps: int) -> list[Strand]:
                 pairs = ((batch[::2], batch[1::2]) if id(batch) in halved else (batch,) for batch in strand.batches)
                 strand.batches[:] = [part for pair in pairs for part in pair]
         else:
-            clips, batches = strands[0].clips, strands[0].batches
-            strands[0] = replace(strands[0], clips=[*clips, clips[-1]], batches=[*batches, [len(clips)]])
+            busy = [at for at, strand in enumerate(strands) if strand.batches]
+            for turn, at in enumerate(busy):
+                clips, batches = strands[at].clips, strands[at].batches
+                again = [clips[batch[0]] for batch in islice(cycle(batches), len(range(turn, missing, len(busy))))]
+                singles = [[len(clips) + number] for number in range(len(again))]
+                strands[at] = replace(strands[at], clips=[*clips, *again], batches=[*batches, *singles])
     return strands
 
 

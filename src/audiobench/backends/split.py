@@ -19,7 +19,7 @@ from audiobench.errors import InputError
 T = TypeVar("T")
 
 SCATTER_CLIPS = 256
-MAX_SCATTERED_RUNS = 512  # DALI keeps a file open for each
+MAX_SCATTERED_RUNS = 512  # DALI takes an index file for each
 
 
 def epoch_order(catalog: Catalog, seed: int | None) -> list[Clip]:
@@ -52,9 +52,9 @@ def rank_shares(order: list[Clip], world_size: int, batch_size: int, uneven: Une
     return shares
 
 
-def shares_by_seconds(order: list[Clip], world_size: int, uneven: Uneven) -> list[list[Clip]]:
-    """Each rank's clips, with about equal audio. Under `pad` and `drop` no rank is left with none."""
-    ends = list(accumulate(clip.seconds for clip in order))
+def shares_by_seconds(order: list[Clip], world_size: int, batch_seconds: float, uneven: Uneven) -> list[list[Clip]]:
+    """Each rank's clips, for about equally many batches. Under `pad` and `drop` no rank is left with none."""
+    ends = list(accumulate(1 / max(1, batch_seconds // max(clip.seconds, 1e-3)) for clip in order))
     cuts = [bisect_right(ends, ends[-1] * rank / world_size) for rank in range(1, world_size)]
     shares = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
     if all(shares) or uneven == "exact":

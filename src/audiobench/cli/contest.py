@@ -13,6 +13,7 @@ from audiobench.cli import contestant, output
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import repeating_command
+from audiobench.config.settings import Settings
 from audiobench.config.sweep import Variant
 from audiobench.errors import InputError
 from audiobench.machine import environment
@@ -25,20 +26,25 @@ from audiobench.result.saved import CompareResult, update_result
 NOT_REACHED = "The comparison stopped before it was timed."
 
 
+def _limit_seconds(settings: Settings) -> float:
+    """For one process, after which it is taken for frozen."""
+    return 4 * settings.timeout_seconds + 2 * settings.measure.seconds + 20
+
+
 class Contest:
     """Under torchrun every rank runs one, and starts its own part of each job. They all hold the same rows."""
 
     def __init__(self, arguments: Arguments, variants: list[Variant], config: dict[str, Any], status: Status) -> None:
         self._arguments, self._variants, self._config, self._status = arguments, variants, config, status
         self._settings = variants[0].settings
-        self._rows = [Row(variant.overrides, "skipped", NOT_REACHED) for variant in variants]
+        self._rows = [Row(one.overrides, "skipped", NOT_REACHED, model=repr(one.settings.model)) for one in variants]
         self._vetted: dict[int, contestant.Vetted] = {}
         self._team = Team()
         self._folder: Path | None = None
         self._jobs_done = 0
 
     def run(self) -> None:
-        timeout_s = 2 * max(variant.settings.timeout_seconds for variant in self._variants) + 60  # after the children's
+        timeout_s = max(_limit_seconds(variant.settings) for variant in self._variants) + 60  # after the children
         in_job = joined_job("cpu", timeout_s) if place_in_job()[1] > 1 else nullcontext((self._team, None))
         try:
             with in_job as (self._team, _):
@@ -60,7 +66,8 @@ class Contest:
             return 0
         result = self._result()
         output.announce(result, self._folder or output.save(result, self._settings.output_dir))
-        return 0 if any(row.status == "measured" for row in result.rows) else 1
+        statuses = {row.status for row in result.rows}
+        return 0 if "measured" in statuses else 1 if "failed" in statuses else 2
 
     def _vet_all(self) -> None:
         layouts = {variant.settings.data.layout for variant in self._variants}
@@ -101,7 +108,9 @@ class Contest:
             if launched > 1 and settings.ranks not in (None, launched):
                 raise InputError(f"The launcher started {launched} ranks. To sweep ranks, run without torchrun.")
             task = partial(function, arguments, settings)
-            own = run_fresh(task, settings.ranks or 1, settings.device, "audiobench.cli.preload")
+            own = run_fresh(
+                task, settings.ranks or 1, settings.device, "audiobench.cli.preload", _limit_seconds(settings)
+            )
         except InputError as error:
             own = Outcome(None, 2, str(error))
         outcomes = self._team.gather(own)

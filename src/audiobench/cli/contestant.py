@@ -43,7 +43,8 @@ def vet(arguments: Arguments, settings: Settings, sampling: Sampling) -> Vetted 
                     pass
     if trial.team.rank != 0:
         return None
-    return Vetted(parity, trial.describe((0, 0)), _work(job), trial.sample, is_warm, environment())
+    setup = trial.describe((0, 0))
+    return Vetted(parity, setup, _work(job, setup.step_is_fixed), trial.sample, is_warm, environment())
 
 
 def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int, int]]:
@@ -55,8 +56,9 @@ def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int
         return timings, trial.clips_read()
 
 
-def _work(job: Job) -> str:
+def _work(job: Job, step_is_fixed: bool) -> str:
     """Clips are told by their sizes, since their ids differ between layouts."""
     clips = sorted((clip.size_bytes, clip.offset_seconds, clip.duration_seconds or 0) for clip in job.catalog.clips)
     file_system = Path(job.catalog.clips[0].path).stat().st_dev
-    return hashlib.sha256(repr((clips, job.pipeline.stages, file_system)).encode()).hexdigest()[:16]
+    batches = (job.batching.seconds or job.batching.size,) if step_is_fixed else ()  # larger ones would win for free
+    return hashlib.sha256(repr((clips, job.pipeline.stages, file_system, batches)).encode()).hexdigest()[:16]

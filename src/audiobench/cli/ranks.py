@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -38,6 +39,7 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if local_ranks > max(1, usable_cores()) and os.environ.get("LOCAL_RANK") == "0":
         print(f"audiobench: warning: {local_ranks} ranks share {count(usable_cores(), 'core')}.", file=sys.stderr)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # the findings judge the number of workers
     with Status(quiet=rank != 0) as status:
         status.say("Loading PyTorch")
         result = work(arguments, settings, status)

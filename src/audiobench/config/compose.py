@@ -77,6 +77,8 @@ def to_yaml(config: dict[str, Any]) -> str:
 
 
 def parse_override(word: str) -> Override:
+    if not isinstance(word, str):
+        raise InputError(f"Each override is a string of its own, and got a {type(word).__name__}. Unpack it with *.")
     key, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
         raise InputError(f"Expected key=value, and got {word!r}. For data, write data.path={word}")
@@ -121,9 +123,11 @@ def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> InputError:
     group = key.partition(".")[0]
-    for option, file in options.get(group, {}).items():
-        if file.is_relative_to(CONFIG_ROOT) and key in _keys(yaml.safe_load(file.read_text()), f"{group}."):
-            return OtherOptionError(key, f"{key} belongs to {group}={option}. Add that.")
+    packaged = {option: file for option, file in options.get(group, {}).items() if file.is_relative_to(CONFIG_ROOT)}
+    if owners := [
+        name for name, file in packaged.items() if key in _keys(yaml.safe_load(file.read_text()), f"{group}.")
+    ]:
+        return OtherOptionError(key, f"{key} belongs to {group}={' or '.join(owners)}. Choose that, or leave it out.")
     same_name = [known for known in keys if known.rpartition(".")[2] in (key, key.rpartition("_")[2])]
     hint = f"Did you mean {same_name[0]}?" if len(same_name) == 1 else suggestion(key, keys)
     return InputError(f"{key} is not a config key. {hint}")

@@ -15,6 +15,7 @@ class EmulatedStep:
     def __init__(self, settings: ModelSettings, pipeline: Pipeline, device: torch.device) -> None:
         self._settings, self._pipeline = settings, pipeline
         self._gpu = MatrixWork(device) if device.type == "cuda" else None
+        self._queued: torch.cuda.Event | None = None
         self._token = torch.zeros(1, device=device) if torch.distributed.is_initialized() else None
 
     def duration_ms(self, batch: Batch) -> float:
@@ -35,6 +36,11 @@ class EmulatedStep:
             time.sleep((duration_ms - host_ms) / 1e3)
         if self._token is not None:
             torch.distributed.all_reduce(self._token)
+        if self._gpu:  # as in real training, the host is at most a step ahead, and so loading overlaps the GPU's work
+            previous, self._queued = self._queued, torch.cuda.Event(blocking=True)
+            self._queued.record()
+            if previous:
+                previous.synchronize()
 
 
 class MatrixWork:

@@ -36,7 +36,7 @@ class Outcome:
     reason: str = ""
 
 
-def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, preload: str) -> Outcome:
+def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, preload: str, limit_s: float) -> Outcome:
     """Under torchrun, every rank calls this, and their children form the job. Otherwise it starts `ranks` of them.
 
     `function` must pickle. The module `preload` imports what takes long, so that on the CPU it is imported once.
@@ -53,7 +53,10 @@ def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, prelo
                 process = context.Process(target=_child, args=(function, os.environ | place, folder))
                 process.start()
                 started.append(process)
-            _await(started, folders)
+            if not _await(started, folders, time.monotonic() + limit_s):
+                return Outcome(
+                    None, 1, f"It had not ended after {limit_s:.0f} s: frozen, or very slow (timeout_seconds)."
+                )
             outcomes = [_outcome(process, folder) for process, folder in zip(started, folders, strict=True)]
         finally:
             _end(started)
@@ -101,16 +104,16 @@ def _child(function: Callable[[], Any], environment: dict[str, str], folder: Pat
     (folder / "partial").rename(folder / "outcome")
 
 
-def _await(processes: list[BaseProcess], folders: list[Path]) -> None:
-    deadline = None
-    while running := [process.sentinel for process in processes if process.is_alive()]:
-        if not wait(running, None if deadline is None else max(0.0, deadline - time.monotonic())):
-            return
-        ended = (
-            (process, folder) for process, folder in zip(processes, folders, strict=True) if not process.is_alive()
-        )
-        if deadline is None and any(_outcome(process, folder).status for process, folder in ended):
-            deadline = time.monotonic() + GRACE_SECONDS
+def _await(processes: list[BaseProcess], folders: list[Path], limit: float) -> bool:
+    """False if the limit came first. A process may hang on its way out, after it has left its outcome."""
+    deadline = limit
+    while (running := [one.sentinel for one in processes if one.is_alive()]) and time.monotonic() < deadline:
+        wait(running, 1)
+        pairs = zip(processes, folders, strict=True)
+        ended = [_outcome(one, folder) for one, folder in pairs if not one.is_alive() or (folder / "outcome").exists()]
+        if len(ended) == len(processes) or first_failure(ended):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    return deadline < limit or not running
 
 
 def _outcome(process: BaseProcess, folder: Path) -> Outcome:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from audiobench.analysis.compare import best_row, name_of, pooled, rivals
+from audiobench.analysis.compare import HIDDEN_GAIN, best_row, hidden_gain, name_of, pooled, rivals
 from audiobench.analysis.labels import labels
+from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
 from audiobench.report import sections
 from audiobench.report.text import escape, table
@@ -25,15 +26,17 @@ def recommendation_lines(result: CompareResult) -> tuple[str, str]:
             f"Use {name_of(best)}: it trains {times(best.training.value)} as fast as {name_of(baseline)}.",
             f"Its preprocessing {loading}, and training then waits {percent(best.summary.stall_share)} of the time.",
         )
-    advice = f"Keep {name_of(baseline)}: with this model, no other setup trains measurably faster."
-    if any(row.training and row.training.interval[0] > 1 for row in others):
-        advice = f"Keep {name_of(baseline)}: with this model, no other setup trains even 3% faster."
+    scope = "with this model, " if all(row.model == baseline.model for row in others) else ""
+    margin = "even 3%" if any(row.training and row.training.interval[0] > 1 for row in others) else "measurably"
+    advice = f"Keep {name_of(baseline)}: {scope}no other setup trains {margin} faster."
+    if hidden_gain(result.rows) >= HIDDEN_GAIN and baseline.summary.stall_share > STALL_LIMIT:
+        advice = f"Too noisy to choose: {name_of(baseline)} waits for data, but no other setup is surely faster."
     gains = [(r.preprocessing.value, name_of(r)) for r in others if r.preprocessing and r.preprocessing.interval[0] > 1]
     if not gains:
         return advice, "None preprocesses measurably faster either."
     (gain, name), summary = max(gains), baseline.summary
     return advice, (
-        f"{name} preprocesses {times(gain)} as fast, which pays when a step takes under {ms(summary.loader_ms)} ms. "
+        f"{name} preprocesses {times(gain)} as fast, which pays for steps under {ms(summary.starves_under_ms)} ms. "
         f"This one takes {ms(summary.step_ms)} ms."
     )
 
@@ -99,7 +102,7 @@ def _details(result: CompareResult, folder: Path) -> list[str]:
         (name, *(ms(one.stage_ms[stage]) if stage in one.stage_ms else "" for stage in stages))
         for name, one in summaries.items()
     ]
-    enough_ms = max(summary.loader_ms for summary in summaries.values())
+    enough_ms = max(summary.starves_under_ms for summary in summaries.values())
     return [
         "## With another model",
         "![Training speed against step time](report-speeds.png)",
@@ -136,7 +139,10 @@ def _facts(row: Row) -> tuple[str, ...]:
 def _ratio(ratio: Ratio | None) -> str:
     if ratio is None:
         return ""
-    span = f"({ratio.interval[0]:.2f}-{min(ratio.interval[1], 999):.2f})"
+    low, high = ratio.interval
+    if high > 10 * low and not ratio.differs:
+        return "too noisy to tell"
+    span = f"({low:.2f}-{high:.2f})"
     return f"{ratio.value:.2f}x {span}" if ratio.differs else f"no difference {span}"
 
 

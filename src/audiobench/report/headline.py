@@ -1,5 +1,7 @@
 """The top of a report: the same words in the terminal and in markdown."""
 
+from statistics import fmean
+
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
 from audiobench.result.saved import Result
@@ -11,7 +13,10 @@ def verdict_lines(result: Result) -> tuple[str, str]:
     summary = result.summary
     low, high = summary.stall_interval
     amount = f"{percent(summary.stall_share)} of the time ({percent(low)[:-1]}-{percent(high)})"
-    starves = f"This loader starves any step under {ms(summary.loader_ms)} ms."
+    starves = f"This loader starves any step under {ms(summary.starves_under_ms)} ms."
+    copy_ms = fmean(ms for block in result.timings.ranks[0].blocks for ms in block.together.copy_ms)
+    if copy_ms > 0.1 * summary.loader_ms:
+        starves = f"{starves[:-1]}, and adds {ms(copy_ms)} ms of work on the device to any step."
     if not any(rank.read_ahead.capacity for rank in result.timings.ranks):
         starves = f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
     if summary.verdict == "data_bound":

@@ -58,12 +58,15 @@ def _run_parts(result: Result, folder: Path) -> list[str]:
 
 
 def _time(result: Result) -> list[str]:
-    summary = result.summary
+    summary, setup = result.summary, result.setup
     parts = ["## Where the time goes", "![Preprocessing by stage against the step](report-stages.png)"]
     if total_ms := summary.preprocess_ms:
         rows = [(name, ms(cost), percent(cost / total_ms)) for name, cost in summary.stage_ms.items()]
         parts.append(table(["Stage", "ms per batch, one worker", "Share"], rows))
-        parts.append("Stages are timed in a separate pass over a sample of clips, without the hand-over of the batch.")
+        parts.append(
+            "Stages are timed in a separate pass over a sample of clips, without the hand-over of the batch."
+            + (" DALI's are differences between longer graphs, and so are rough." if setup and setup.is_dali else "")
+        )
     stalls = [
         (label, ms(summary.stall_ms[cause]), percent(summary.stall_ms[cause] / summary.end_to_end_ms))
         for cause, label in _CAUSES.items()

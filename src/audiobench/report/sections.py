@@ -20,13 +20,20 @@ def describe_batches(setup: Setup) -> str:
 
 
 def time_shares_section(summaries: dict[str, Summary]) -> list[str]:
-    kinds = ("useful_audio", "padding", "waiting_for_data", "waiting_for_ranks")
+    kinds = ("useful_audio", "padding", "waiting_for_data", "waiting_for_ranks", "unexplained")
     rows = [
         (name, *(percent(summary.time_shares[kind]) for kind in kinds))
         for name, summary in summaries.items()
         if summary.time_shares
     ]
-    header = ["The device's time", "Useful audio", "Padding", "Waiting for data", "Waiting for other ranks"]
+    header = [
+        "The device's time",
+        "Useful audio",
+        "Padding",
+        "Waiting for data",
+        "Waiting for other ranks",
+        "Unexplained",
+    ]
     note = "This split is an estimate. It takes a step's cost to be in proportion to its padded audio."
     return [table(header, rows), note] if rows else []
 

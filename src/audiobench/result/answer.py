@@ -69,6 +69,11 @@ class Summary:
     slowest_rank: int
     time_shares: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def starves_under_ms(self) -> float:
+        """The loader's pace. It kept up with the end-to-end one, so a slower figure for it alone is noise."""
+        return min(self.loader_ms, self.end_to_end_ms)
+
 
 @dataclass(frozen=True)
 class Finding:

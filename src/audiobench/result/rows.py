@@ -32,5 +32,6 @@ class Row:
     preprocessing: Ratio | None = None  # the loader alone; None for a baseline
     training: Ratio | None = None  # end to end
     work: str = ""  # equal for the same clips and pipeline, on the same file system
+    model: str = ""  # equal for the same step
     setup: Setup | None = field(default=None, repr=False)
     repeats: list[Timings] = field(default_factory=list, repr=False)  # one for each round, in order

@@ -50,8 +50,8 @@ def measure(
     """
     if not callable(step):
         raise InputError(f"The step must be callable with a batch, and {type(step).__name__} is not.")
-    if not 0 < seconds < math.inf:
-        raise InputError(f"seconds must be a positive number, not {seconds}.")
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise InputError(f"seconds must be a positive number, not {seconds!r}.")
     feed = feed_of(loader)
     feed = replace(
         feed,

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -130,7 +131,9 @@ def _build(job: Job, strand: Strand, inputs: Iterator[Inputs], seed: int, until:
 
 def _time_batches(job: Job, strand: Strand, until: str) -> list[float]:
     """Each batch's faster time of two laps, the first of which also allocates."""
-    pipeline = _build(job, strand, external_inputs(strand, job.pipeline.rate_hz, endless=True), 0, until).pipeline
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The external source node")  # a beginning of the graph leaves inputs unused
+        pipeline = _build(job, strand, external_inputs(strand, job.pipeline.rate_hz, endless=True), 0, until).pipeline
     marks = [time.perf_counter()]
     for _ in strand.batches * 2:
         pipeline.run()  # returns only when the GPU has finished

@@ -15,13 +15,13 @@ from nvidia.dali import fn, types
 from audiobench.backends.backend import Job
 from audiobench.backends.dali.external import Inputs
 from audiobench.backends.plan import Strand
-from audiobench.backends.split import MAX_SCATTERED_RUNS
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.shards import by_tar
 from audiobench.errors import InputError
 
 Node = Any  # a DALI DataNode
 EXTERNAL = "external_source"
+MAX_INDEXES = 4096
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def reader_name(job: Job) -> str:
 def _native_obstacle(job: Job) -> str | None:
     if job.batching.seconds:
         return "vary the batch size, as loader.batch_seconds needs"
-    if job.batching.buckets > 1 and job.catalog.shards > 1 and len(job.catalog.clips) > MAX_SCATTERED_RUNS // 2:
-        return "bucket this many clips across shards, since they hold a file open for each change of shard"
+    if job.batching.buckets > 1 and job.catalog.shards > 1 and len(job.catalog.clips) > MAX_INDEXES:
+        return "bucket this many clips across shards, since each change of shard takes an index file"
     return None
 
 

@@ -38,14 +38,14 @@ class TorchBackend:
 
     def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
         dataset = Batches(strands, self._in_workers, self._job.backend.decoder, seed, endless)
-        if self._job.backend.pool == "thread" and self._job.workers:
-            made = [dataset.of_worker(number) for number in range(self._job.workers)]
-            pinned = [map(Batch.pin_memory, batches) if self._on_gpu else batches for batches in made]
-            return in_threads(pinned, self._job.prefetch, self._prepare_thread)
-        return self._from_data_loader(dataset)
+        has_threads = self._job.backend.pool == "thread" and self._job.workers
+        return self._from_threads(dataset) if has_threads else self._from_data_loader(dataset)
 
-    def to_device(self, batch: Batch) -> Batch:
-        return replace(batch, features=batch.features.to(self._job.device, non_blocking=True))
+    def to_device(self, batch: Batch, done: Charge = lambda name: None) -> Batch:
+        if self._on_gpu:
+            batch = replace(batch, features=batch.features.to(self._job.device, non_blocking=True))
+            done("copy")
+        return batch
 
     def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
         preprocess = Preprocessor(self._in_workers, self._job.backend.decoder, torch.Generator())
@@ -81,12 +81,27 @@ class TorchBackend:
         return totals_ms
 
     def _time_device_stages(self, batch: Batch, charge: Charge) -> None:
-        """There are none."""
+        def done(name: str) -> None:
+            if self._on_gpu:
+                torch.cuda.synchronize(self._job.device)
+            charge(name)
 
-    def _prepare_thread(self) -> None:
-        torch.set_num_threads(1)  # for this thread, as in a DataLoader's worker
-        if self._on_gpu:  # pinning would otherwise open a context on GPU 0
-            torch.cuda.set_device(self._job.device)
+        self.to_device(batch.pin_memory() if self._on_gpu else batch, done)
+
+    def _from_threads(self, dataset: Batches) -> Generator[Batch, None, None]:
+        def prepare() -> None:
+            torch.get_num_threads()  # settles this thread's count, which would later be reset to the default
+            torch.set_num_threads(1)  # as in a DataLoader's worker
+            if self._on_gpu:  # pinning would otherwise open a context on GPU 0
+                torch.cuda.set_device(self._job.device)
+
+        made = [dataset.of_worker(number) for number in range(self._job.workers)]
+        pinned = [map(Batch.pin_memory, batches) if self._on_gpu else batches for batches in made]
+        callers_threads = torch.get_num_threads()
+        try:
+            yield from in_threads(pinned, self._job.prefetch, prepare)
+        finally:
+            torch.set_num_threads(callers_threads)  # `prepare` also changed the default of threads yet to start
 
     def _from_data_loader(self, dataset: Batches) -> Generator[Batch, None, None]:
         job = self._job

@@ -28,9 +28,8 @@ class TorchDeviceBackend(TorchBackend):
         return super().batches(strands, seed, endless=endless)
 
     def to_device(self, batch: Batch, done: Charge = lambda name: None) -> Batch:
-        values, lengths = super().to_device(batch).features, batch.lengths
+        values, lengths = super().to_device(batch, done).features, batch.lengths
         lengths_there = lengths.to(values.device, non_blocking=True)
-        done("copy")
         with torch.autocast(values.device.type, enabled=False):
             for stage, transform in self._stages:
                 values = transform(values, lengths_there, self._rng)
@@ -42,13 +41,3 @@ class TorchDeviceBackend(TorchBackend):
         done("collate")
         seconds = list(map(self._job.pipeline.kept_seconds, batch.seconds))
         return replace(batch, features=features, lengths=lengths, seconds=seconds)
-
-    def _time_device_stages(self, batch: Batch, charge: Charge) -> None:
-        def done(name: str) -> None:
-            if self._on_gpu:
-                torch.cuda.synchronize(self._job.device)
-            charge(name)
-
-        batch = batch.pin_memory() if self._on_gpu else batch
-        charge("collate")
-        self.to_device(batch, done)
