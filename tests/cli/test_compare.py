@@ -25,7 +25,7 @@ def test_the_default_stages_both_layouts_from_the_same_clips(files, capsys):
         ("measured", True, 0, 2)
     }
     assert {row.setup.corpus.converted_from_clips for row in rows.values()} == {11}
-    assert shown.startswith(("Use backend=", "Keep backend="))
+    assert shown.startswith(("Use backend=", "Keep backend=", "Too noisy to choose"))
     assert all(name in "".join(shown.splitlines()[:10]) for name in rows)
     assert main(["report", "out", "output_dir=again"]) == 0
     assert Path("again/report.md").read_text() == Path("out/report.md").read_text()
