@@ -13,10 +13,13 @@ from audiobench.result.saved import CompareResult
 RUNS = 10
 # Each has three rows: the baseline, the same again, and the slower one.
 CASES = {
-    "the step, a sleep of 20 or 23 ms": [
-        "model.step_ms=20,20,23", "pipeline=waveform", "loader.batch_size=2", "measure.seconds=6",
+    "the loader's CPU work": [
+        "model.step_ms=1", "timeout_seconds=120,120,115", "loader.batch_size=4", "measure.seconds=9",
+        "compare.repeats=13",  # what two setups get by default
     ],
-    "the loader's real CPU work": ["model.step_ms=1", "timeout_seconds=120,120,115"],
+    "the step, a sleep": [
+        "model.step_ms=40,40,46", "pipeline=waveform", "loader.batch_size=2", "measure.seconds=3", "compare.repeats=6",
+    ],
 }  # fmt: skip
 
 

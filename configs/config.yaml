@@ -25,7 +25,7 @@ measure:
   seconds: 30         # the time budget; a clear answer ends it sooner
 
 compare:
-  repeats: 6          # fresh processes for each setup, which share its measure.seconds
+  repeats: auto       # rounds, in which each setup gets a sixth of measure.seconds; auto: 13 for two setups, down to 6
 
 device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun

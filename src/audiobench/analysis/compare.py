@@ -30,7 +30,8 @@ def conclude_comparison(rows: Sequence[Row], rounds: int, environment: dict[str,
             whole, baseline = conclude(pooled(row.repeats), environment, row.setup), _baseline(row, rows)
             done[at] = replace(row, summary=whole.summary, findings=whole.findings, baseline=baseline)
             if baseline != at:
-                preprocessing, training = map(paired_ratio, _rates(row), _rates(rows[baseline]))
+                preprocessing = paired_ratio(*(list(map(loading_rate, one.repeats)) for one in (row, rows[baseline])))
+                training = _training_ratio(row, rows[baseline])
                 done[at] = replace(done[at], preprocessing=preprocessing, training=training)
     best = best_row(done)
     return CompareResult(
@@ -81,8 +82,7 @@ def best_row(rows: Sequence[Row], baseline: int | None = None) -> Row | None:
     winners = [row for gain, row in sorted(gains, key=lambda pair: -pair[0]) if gain >= WORTHWHILE_GAIN]
     if not (base and winners):
         return base
-    top = _rates(winners[0])[1]
-    tied = [row for row in winners if not ((ratio := paired_ratio(_rates(row)[1], top)) and ratio.differs)]
+    tied = [row for row in winners if not ((ratio := _training_ratio(row, winners[0])) and ratio.differs)]
     return min(tied, key=lambda row: len(set(row.overrides) - set(base.overrides)))
 
 
@@ -104,10 +104,16 @@ def _baseline(row: Row, rows: Sequence[Row]) -> int:
     return (peers if len(peers) > 1 else alike)[0]
 
 
-def _rates(row: Row) -> tuple[list[float], list[float]]:
-    """For each repeat: the loader alone, and end to end."""
-    pace = paced_by(estimate_stall(pooled(row.repeats)), row.setup)
-    return list(map(loading_rate, row.repeats)), [training_rate(timings, pace) or 0.0 for timings in row.repeats]
+def _training_ratio(*pair: Row) -> Ratio | None:
+    paces = [paced_by(estimate_stall(pooled(row.repeats)), row.setup) for row in pair]
+    if set(paces) == {"neither"} and not any(row.setup and row.setup.batch_seconds for row in pair):
+        # Their batches are the same size, and no length sets the pace. Counting the audio would only add its noise.
+        rates = ([len(one.ranks) / estimate_stall(one).end_to_end_ms for one in row.repeats] for row in pair)
+    else:
+        rates = (
+            [training_rate(one, pace) or 0.0 for one in row.repeats] for row, pace in zip(pair, paces, strict=True)
+        )
+    return paired_ratio(*rates)
 
 
 def _findings(rows: list[Row], rounds: int) -> list[Finding]:
@@ -137,8 +143,7 @@ def _findings(rows: list[Row], rounds: int) -> list[Finding]:
     if (room := hidden_gain(rows)) >= HIDDEN_GAIN:
         gain = f"a gain of up to {times(room)}" if room < 10 else "any gain"
         message = f'Timings were noisy, so {gain} in training speed could hide behind "no difference".'
-        budget = 3 * rounds * measured[0].repeats[0].budget_seconds
-        findings.append(Finding("undecided", message, [f"compare.repeats={3 * rounds}", f"measure.seconds={budget:g}"]))
+        findings.append(Finding("undecided", message, [f"compare.repeats={3 * rounds}"]))
     # What the recommended setup still loses; but not its noise, nor advice on a key that the table has just tried.
     best, swept = best_row(rows), {word.partition("=")[0] for row in rows for word in row.overrides}
     return findings + [

@@ -23,6 +23,7 @@ from audiobench.ranks.team import Team, place_in_job
 from audiobench.result.rows import Row
 from audiobench.result.saved import CompareResult, update_result
 
+AUTO_PROCESSES, MIN_AUTO_ROUNDS = 26, 6  # a little over three minutes, on two cores
 NOT_REACHED = "The comparison stopped before it was timed."
 
 
@@ -37,6 +38,8 @@ class Contest:
     def __init__(self, arguments: Arguments, variants: list[Variant], config: dict[str, Any], status: Status) -> None:
         self._arguments, self._variants, self._config, self._status = arguments, variants, config, status
         self._settings = variants[0].settings
+        repeats = self._settings.compare.repeats
+        self._rounds = max(MIN_AUTO_ROUNDS, AUTO_PROCESSES // len(variants)) if repeats == "auto" else repeats
         self._rows = [Row(one.overrides, "skipped", NOT_REACHED, model=repr(one.settings.model)) for one in variants]
         self._vetted: dict[int, contestant.Vetted] = {}
         self._team = Team()
@@ -51,7 +54,7 @@ class Contest:
                 if self._team.rank == 0:
                     output.check_output_dir(self._settings.output_dir)
                 self._vet_all()
-                for number in range(self._settings.compare.repeats):
+                for number in range(self._rounds):
                     # There and back, so that a machine that warms up or slows down favours none.
                     for at in list(self._vetted)[:: -1 if number % 2 else 1]:
                         self._repeat(at, number)
@@ -87,7 +90,7 @@ class Contest:
         # A round's setups draw the same clips; unless the first would then fetch them into the page cache for the rest.
         seed = random.Random(f"{self._variants[at].settings.seed}/{number}/{'' if vetted.is_warm else at}")
         words = [f"seed={seed.getrandbits(31)}", *([f"data.path={vetted.sample}"] if vetted.sample else [])]
-        doing = f"Round {number + 1} of {self._settings.compare.repeats}:"
+        doing = f"Round {number + 1} of {self._rounds}:"
         if not (timed := self._run(at, doing, contestant.repeat, words)):
             del self._vetted[at]
             return
@@ -99,7 +102,7 @@ class Contest:
 
     def _run(self, at: int, doing: str, function: Callable[..., Any], more_words: list[str]) -> Any:
         """What `function` gives on rank 0; or None, with the reason entered in the row."""
-        jobs = len(self._rows) * (1 + self._settings.compare.repeats)
+        jobs = len(self._rows) * (1 + self._rounds)
         self._status.say(f"{doing} {name_of(self._rows[at])}", self._jobs_done / jobs)
         self._jobs_done += 1
         arguments = replace(self._arguments, words=[*self._variants[at].words, *more_words])
@@ -124,7 +127,7 @@ class Contest:
 
     def _result(self) -> CompareResult:
         facts = next((vetted.environment for vetted in self._vetted.values()), None) or environment()
-        result = conclude_comparison(self._rows, self._settings.compare.repeats, facts)
+        result = conclude_comparison(self._rows, self._rounds, facts)
         return replace(result, command=repeating_command(self._arguments, by_torchrun=True), config=self._config)
 
     def _save(self) -> None:

@@ -49,7 +49,7 @@ def vet(arguments: Arguments, settings: Settings, sampling: Sampling) -> Vetted 
 
 def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int, int]]:
     """One block, and the clips that it read."""
-    seconds = settings.measure.seconds / settings.compare.repeats
+    seconds = settings.measure.seconds / 6
     with open_trial(arguments, settings, Status(quiet=True), "never") as trial:
         feed, step = trial.loader._feed(), trial.trainer.step
         timings = run_experiment(feed, step, seconds, lambda: clock_for(trial.device), trial.team, one_block=True)

@@ -54,7 +54,7 @@ class MeasureSettings(Section):
 
 
 class CompareSettings(Section):
-    repeats: Annotated[Count, Field(ge=2)]
+    repeats: Annotated[Count, Field(ge=2)] | Literal["auto"]
 
 
 class Settings(Section):
