@@ -8,7 +8,7 @@ from pathlib import Path
 
 from audiobench.machine import environment
 
-NAMES = ("accuracy", "coverage", "comparison", "footprint", "padding", "splitting")
+NAMES = ("accuracy", "coverage", "comparison", "footprint", "padding", "scale", "splitting")
 
 
 def main(names: list[str]) -> int:

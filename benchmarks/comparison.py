@@ -11,16 +11,18 @@ from audiobench.result.rows import Row
 from audiobench.result.saved import CompareResult
 
 RUNS = 10
-# Each has three rows: the baseline, the same again, and the slower one.
-CASES = {
-    "the loader's CPU work": [
-        "model.step_ms=1", "timeout_seconds=120,120,115", "loader.batch_size=4", "measure.seconds=9",
-        "compare.repeats=13",  # what two setups get by default
-    ],
-    "the step, a sleep": [
-        "model.step_ms=40,40,46", "pipeline=waveform", "loader.batch_size=2", "measure.seconds=3", "compare.repeats=6",
-    ],
-}  # fmt: skip
+LOADER = ["model.step_ms=1", "loader.batch_size=8"]
+STEP = ["pipeline=waveform", "loader.batch_size=2", "measure.seconds=3", "compare.repeats=4"]
+# What sets the pace, the overrides, and what is planted in each row after the baseline.
+CASES = [
+    ("the loader's CPU work", [*LOADER, "timeout_seconds=120,115", "measure.seconds=20"], ["15%"]),
+    (
+        "the loader's CPU work",
+        [*LOADER, "timeout_seconds=120,120", "measure.seconds=3", "compare.repeats=4"],
+        ["nothing"],
+    ),
+    ("the step, a sleep", [*STEP, "model.step_ms=40,40,46"], ["nothing", "15%"]),
+]
 
 
 def compare(words: list[str]) -> list[Row]:
@@ -32,18 +34,23 @@ def compare(words: list[str]) -> list[Row]:
     return result.rows
 
 
+def is_right(row: Row, planted: str) -> bool:
+    assert row.training and row.preprocessing
+    print(f"{planted}: {row.training}", file=sys.stderr, flush=True)
+    return (
+        not (row.training.differs or row.preprocessing.differs)
+        if planted == "nothing"
+        else row.training.interval[1] < 1
+    )
+
+
 def main() -> dict[str, Any]:
-    print(f"| 15% planted in | Itself: no difference, of {RUNS} | Planted: found | Its ratio |\n" + "| --- " * 4 + "|")
-    rows: list[dict[str, Any]] = []
-    for name, words in CASES.items():
-        equal, ratios = 0, []
-        for seed in range(RUNS):
-            _, same, slower = compare([*words, f"seed={seed}"])
-            assert same.training and same.preprocessing and slower.training
-            equal += not (same.training.differs or same.preprocessing.differs)
-            ratios.append(slower.training)
-            print(f"itself {same.training}, planted {slower.training}", file=sys.stderr, flush=True)
-        found, values = sum(ratio.interval[1] < 1 for ratio in ratios), [ratio.value for ratio in ratios]
-        rows.append({"case": name, "equal": equal, "found": found, "ratios": values})
-        print(f"| {name} | {equal} | {found} | {min(values):.2f} to {max(values):.2f} |", flush=True)
-    return {"rows": rows, "met": all(min(row["equal"], row["found"]) >= 0.9 * RUNS for row in rows)}
+    print(f"| Paced by | Planted | Right answers, of {RUNS} | Training ratios |\n" + "| --- " * 4 + "|")
+    table: list[dict[str, Any]] = []
+    for name, words, plants in CASES:
+        runs = [compare([*words, f"seed={seed}"])[1:] for seed in range(RUNS)]
+        for planted, rows in zip(plants, zip(*runs, strict=True), strict=True):
+            right, ratios = sum(is_right(row, planted) for row in rows), [row.training.value for row in rows]
+            table.append({"case": name, "planted": planted, "right": right, "ratios": ratios})
+            print(f"| {name} | {planted} | {right} | {min(ratios):.2f} to {max(ratios):.2f} |", flush=True)
+    return {"rows": table, "met": all(row["right"] >= 0.9 * RUNS for row in table)}

@@ -6,9 +6,12 @@ defaults:
   - model: auto
 
 data:
-  path: null          # a folder, a NeMo manifest, or shards (folder, glob or brace pattern); null: the built-in corpus
+  path: null          # a folder, manifest, table, shards, pattern or URL, or a [list,of,them]; null: the built-in corpus
+  on_error: fail      # or skip: leave bad clips out, and list them
+  cache: auto         # the page cache while timing: warm, cold, or auto (cold if the corpus exceeds memory)
   cache_dir: null     # for the built-in corpus and converted samples; null: the user's cache folder
   sample_clips: 2048  # the most clips to convert when timing the other layout
+  sample_shards: auto # the most shards that a timed run looks into; auto: 32, or 8 remote ones
 
 loader:
   workers: auto       # per rank: DataLoader workers, or DALI threads; auto: the rank's cores less one, from 1 to 8
@@ -26,6 +29,12 @@ measure:
 
 compare:
   repeats: auto       # rounds, in which each setup gets a sixth of measure.seconds; auto: 13 for two setups, down to 6
+
+pack:
+  to: null            # the new folder for the shards
+  shards: null        # null: a multiple of 8, of at most about 256 MB each
+  format: keep        # or flac, or wav
+  rate_hz: null       # resample to this
 
 device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun

@@ -1,11 +1,15 @@
 """Errors that are expected, and so are shown without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """Bad data or configuration. The message says what, where, and what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class PlacementError(RuntimeError):
@@ -18,6 +22,19 @@ class JobError(Exception):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+def unspaced(text: str) -> str:
+    """With the spaces of its HTTP URLs encoded, so that `redact` can tell where they end."""
+    return re.sub(r"https?://(?:(?!, ).)*", lambda url: url[0].replace(" ", "%20"), text) if "://" in text else text
+
+
+def redact(text: str) -> str:
+    """Without the parts of a URL that can hold credentials: the user and password, and the query."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"(?<=://)([^\s/:]+:(?!\d+/)\S*|[^\s/]*)@", "", text)
+    return re.sub(r"""(://[^\s?]*)\?[^\s'"]*""", r"\1", text)
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:

@@ -33,7 +33,7 @@ def result_of(world, cores, cpu_ms, **setup):
     ],
 )
 def test_advice_follows_the_cause(world, cores, cpu_ms, code, overrides, words):
-    finding = result_of(world, cores, cpu_ms).findings[0]
+    finding = result_of(world, cores, cpu_ms, cache="cold").findings[0]
     assert (finding.code, finding.overrides) == (code, overrides)
     assert words in finding.message
 

@@ -10,6 +10,7 @@ import soundfile
 import torch
 
 import audiobench
+from audiobench.backends.costs import find_costs
 from tests.helpers import features_by_id, wav_bytes, write_audio, write_manifest, write_tar
 
 
@@ -77,7 +78,7 @@ def test_an_unreadable_clip_is_named(backend, tmp_path, layout, damage, pipeline
 
 def test_an_offset_past_the_end_is_named(backend, tmp_path):
     write_audio(tmp_path / "a.wav", 1)
-    with pytest.raises(audiobench.InputError, match=r"offset 5 s lies past the end of .*a\.wav"):
+    with pytest.raises(audiobench.InputError, match=r"a\.wav: the offset 5 s lies past its end"):
         features_by_id(backend, write_manifest(tmp_path / "m.json", [{"audio_filepath": "a.wav", "offset": 5}]))
 
 
@@ -113,7 +114,8 @@ def test_a_thread_pool_leaves_the_callers_threads_alone(files):
 
 
 def test_every_stage_has_a_cost(backend, corpus):
-    costs = loader_for(backend, corpus)._stage_ms()
+    loader = loader_for(backend, corpus)
+    costs = find_costs(loader._job, loader._backend, loader._measuring).stage_ms
     stages = ["read", "decode", "downmix", "resample", "preemphasis", "spectrogram", "mel", "log", "normalise"]
     assert list(costs) == [*stages, "collate"]
     assert min(costs.values()) >= 0 < sum(costs.values())

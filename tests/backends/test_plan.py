@@ -8,7 +8,7 @@ import audiobench
 from audiobench.backends.backend import Job
 from audiobench.backends.loader import Loader
 from audiobench.backends.plan import Batching, plan_share
-from audiobench.corpus.catalog import Catalog, Clip, Member
+from audiobench.corpus.catalog import Catalog, Clip, Clips, Member
 from benchmarks.padding import epoch
 from tests.helpers import features_by_id, write_audio, write_manifest
 
@@ -16,7 +16,7 @@ from tests.helpers import features_by_id, write_audio, write_manifest
 def catalog_of(seconds, layout):
     members = (Member("", at % 7, 0, 0) if layout == "tarred" else None for at in range(len(seconds)))
     clips = [Clip(str(at), str(at // 7), 1, member, seconds=seconds[at]) for at, member in enumerate(members)]
-    return Catalog(layout, clips)
+    return Catalog(layout, Clips.of(clips))
 
 
 def planned(strands):
@@ -69,7 +69,7 @@ def test_ranks_draw_from_the_same_bucket_at_each_step():
 
 def test_a_measurement_samples_all_of_an_unshuffled_sorted_manifest():
     job = Job(None, catalog_of(range(1, 4001), "local"), None, None, Batching(4, shuffle=False), 1, 2)
-    first = planned(Loader(job, type("Backend", (), {"strands": 1}), 0, 1, "pad", 0)._endless_plan())[:20]
+    first = planned(Loader(job, type("Backend", (), {"strands": 1}), 0, 1, "pad", 0)._measuring.endless_plan())[:20]
     assert all(batch[-1].seconds - batch[0].seconds == 3 for batch in first)
     assert min(batch[0].seconds for batch in first) < 1000 < 3000 < max(batch[0].seconds for batch in first)
 
@@ -109,6 +109,13 @@ def test_a_segment_is_filtered_by_its_own_length(tmp_path):
     rows = [{"audio_filepath": "a.wav", **span} for span in ({"duration": 0.5}, {"offset": 0.5}, {"offset": 1.5})]
     kept = features_by_id("torch", write_manifest(tmp_path / "m.json", rows), "loader.max_seconds=1")
     assert sorted(kept) == ["a.wav", "a.wav@1.5"]
+
+
+def test_dali_runs_a_long_epoch_as_several_graphs(corpus, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("audiobench.backends.dali.backend"), "MAX_GRAPH_CLIPS", 4)
+    with audiobench.build_loader("backend=dali", f"data.path={corpus}", "device=cpu", "loader.batch_size=2") as loader:
+        batches = [batch.ids for batch in loader]
+    assert (list(map(len, batches)), len({name for ids in batches for name in ids})) == ([2] * 5 + [1], 11)
 
 
 def test_dali_says_what_its_own_readers_cannot_do(files):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from audiobench import InputError
 from audiobench.backends.split import epoch_order, even_parts, rank_shares, scatter
-from audiobench.corpus.catalog import Catalog, Clip, Member
+from audiobench.corpus.catalog import Catalog, Clip, Clips, Member
 from audiobench.corpus.shards import runs
 from benchmarks.splitting import bytes_read, read_epoch, write_uneven_shards
 
@@ -19,7 +19,7 @@ def catalog_of(sizes, layout="tarred"):
         for shard, size in enumerate(sizes)
         for at in range(size)
     ]
-    return Catalog(layout, clips)
+    return Catalog(layout, Clips.of(clips))
 
 
 @given(
@@ -64,9 +64,9 @@ def test_whole_shards_are_used_only_where_they_cost_nothing():
 
 def test_a_measurement_starts_all_over_a_sorted_shard():
     clips = catalog_of([50_000]).clips
-    order = scatter(clips, seed=0)
+    order = scatter(clips, seed=0, unit=1)
     starts = [run[0].member.position for run in runs(order[:5000])]
-    assert sorted(order, key=lambda clip: clip.member.position) == clips
+    assert sorted(order, key=lambda clip: clip.member.position) == list(clips)
     assert min(starts) < 10_000 < 40_000 < max(starts)
 
 

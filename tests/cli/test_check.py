@@ -27,7 +27,9 @@ def test_a_sound_setup_passes(backend, corpus, capsys):
 
 
 def test_lost_and_repeated_clips_fail_it(files, monkeypatch):
-    monkeypatch.setattr(loader, "epoch_order", lambda catalog, seed: catalog.clips[2:] + catalog.clips[-1:])
+    monkeypatch.setattr(
+        loader, "epoch_order", lambda catalog, seed: catalog.clips.take([*range(2, len(catalog.clips)), -1])
+    )
     status, result = check(files)
     assert (status, result.passed) == (1, False)
     assert (result.coverage.missing_ids, result.coverage.repeated_ids) == (

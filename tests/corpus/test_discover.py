@@ -1,4 +1,3 @@
-import gzip
 import json
 import tarfile
 
@@ -9,24 +8,32 @@ from hypothesis import strategies as st
 from audiobench import InputError
 from audiobench.corpus import audio
 from audiobench.corpus.discover import discover
+from audiobench.corpus.layouts.wanted import Wanted
 from tests.helpers import wav_bytes, write_audio, write_manifest, write_tar
 
 
 def ids(path, *layout):
-    return [clip.id for clip in discover(str(path), *layout).clips]
+    return [clip.id for clip in discover(str(path), Wanted(*layout)).clips]
 
 
 @pytest.mark.parametrize(
-    ("name", "clips"), [("speech", 6), ("speech/manifest.json", 9), ("digits", 60), ("webdataset", 60)]
+    ("name", "clips"),
+    [
+        ("speech", 6),
+        ("speech/manifest.json", 9),
+        ("nemo-tarred", 9),
+        ("nemo-tarred/tarred_audio_manifest.json", 9),
+        ("nemo-tarred/audio__OP_0..2_CL_.tar", 9),
+        ("nemo-tarred/sharded_manifests/manifest_{0..1}.json", 6),
+        ("lhotse-shar", 6),
+        ("lhotse-shar/cuts.*.jsonl.gz", 6),
+        ("digits", 60),
+        ("webdataset", 60),
+        ("common-voice/clips", 1),
+    ],
 )
 def test_real_corpora(corpora, name, clips):
     assert len(set(ids(corpora / name))) == clips
-
-
-@pytest.mark.parametrize("name", ["nemo-tarred", "nemo-tarred/tarred_audio_manifest.json", "lhotse-shar"])
-def test_layouts_that_would_be_misread_are_refused(corpora, name):
-    with pytest.raises(InputError, match="not supported"):
-        ids(corpora / name)
 
 
 def test_a_folder_is_read_at_any_depth(tmp_path):
@@ -134,7 +141,7 @@ def test_a_shard_cut_anywhere_is_refused(tmp_path, keep):
         ids(shard)
 
 
-def test_a_gzipped_shard_is_refused_by_name(shards, tmp_path):
-    (tmp_path / "s.tar.gz").write_bytes(gzip.compress((shards / "part-0.tar").read_bytes()))
-    with pytest.raises(InputError, match="gzip"):
+def test_tars_joined_end_to_end_are_refused(shards, tmp_path):
+    (tmp_path / "s.tar").write_bytes(b"".join(shard.read_bytes() for shard in shards.iterdir()))
+    with pytest.raises(InputError, match="several tars joined"):
         ids(tmp_path)

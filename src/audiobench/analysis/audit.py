@@ -3,15 +3,34 @@
 import math
 
 from audiobench.analysis.units import count
-from audiobench.result.answer import Finding
-from audiobench.result.checks import MIN_RESAMPLE_DB, Coverage, Parity, Placement, Split
+from audiobench.result.answer import BadClip, Finding
+from audiobench.result.checks import MIN_RESAMPLE_DB, Contents, Coverage, Parity, Placement, Split
 
-FAILURES = frozenset({"misplaced", "clips_missing", "clips_repeated", "unequal_steps", "parity"})
+NAMED_CLIPS = 3
+FAILURES = frozenset({"misplaced", "clips_missing", "clips_repeated", "unequal_steps", "parity", "bad_clips"})
 
 
 def placement_findings(placement: list[Placement]) -> list[Finding]:
     codes = {"fault": "misplaced", "warning": "placement_warning"}
     return [Finding(codes[row.status], str(row)) for row in placement if row.status in codes]
+
+
+def bad_clip_findings(bad: list[BadClip], *, allowed: bool) -> list[Finding]:
+    if not bad:
+        return []
+    named = "; ".join(f"{clip.location} ({clip.cause})" for clip in bad[:NAMED_CLIPS])
+    rest = f"; and {len(bad) - NAMED_CLIPS:,} more, which the report lists" if len(bad) > NAMED_CLIPS else ""
+    if allowed:
+        return [Finding("skipped_clips", f"Skipped {count(len(bad), 'bad clip')}: {named}{rest}.")]
+    return [Finding("bad_clips", f"{count(len(bad), 'clip')} cannot be read: {named}{rest}.", ["data.on_error=skip"])]
+
+
+def contents_findings(contents: Contents) -> list[Finding]:
+    message = (
+        f"The manifest says that {count(contents.overstated, 'clip')} last beyond the end of their audio. They are "
+        "read to that end, but buckets, batch_seconds and max_seconds go by the manifest. Is it in seconds?"
+    )
+    return [Finding("overstated_durations", message)] if contents.overstated else []
 
 
 def parity_findings(parity: Parity) -> list[Finding]:

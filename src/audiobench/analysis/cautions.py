@@ -17,7 +17,7 @@ def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> li
         _unbounded_queue(timings),
         _undecided(summary, timings, setup),
         _pauses(timings),
-        _restarts(summary, timings),
+        None if setup else _restarts(summary, timings),  # a built-in loader restarts only to empty the page cache
         _new_shapes(summary, timings),
         _padding(summary, setup),
     )

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from audiobench.analysis.audit import placement_findings
+from audiobench.analysis.audit import bad_clip_findings, placement_findings
 from audiobench.analysis.findings import find_causes
 from audiobench.analysis.stall import estimate_stall
 from audiobench.analysis.steady import loader_alone_ms
 from audiobench.analysis.straggler import find_straggler
-from audiobench.analysis.throughput import paced_by, padding_share, time_shares, training_rate
+from audiobench.analysis.throughput import paced_by, padding_share, storage_figures, time_shares, training_rate
 from audiobench.result.answer import Setup, Summary
 from audiobench.result.checks import Placement
 from audiobench.result.saved import Result
@@ -34,9 +34,11 @@ def conclude(
         padding_share=padding,
         world_size=len(timings.ranks),
         slowest_rank=find_straggler(timings).rank,
+        storage=storage_figures(setup, stall, len(timings.ranks)) if setup else {},
         time_shares=time_shares(timings, stall, padding),
     )
     findings = find_causes(summary, timings, setup) + placement_findings(list(placement))
+    findings += bad_clip_findings(setup.corpus.bad, allowed=True) if setup else []
     return Result(
         summary=summary,
         findings=findings,

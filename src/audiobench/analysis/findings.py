@@ -42,7 +42,11 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
         )
 
     loading = [block.loader for block in rank.blocks]
-    cpu_ms = _cpu_ms_per_iteration(loading)
+    undisturbed = [one for one in loading if not one.restarts]  # starting workers takes CPU time that is no batch's
+    cpu_ms = _cpu_ms_per_iteration(undisturbed or loading)
+    if setup and not undisturbed:
+        cpu_ms = min(cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))
+    loading = undisturbed or loading
     step_cpu_ms = _cpu_ms_per_iteration([block.model for block in rank.blocks])
     # No number of workers beats the cores that there are, the model, or the training thread's own part of loading.
     thread_ms = sum(one.usage.thread_cpu_ms for one in loading) / sum(len(one.period_ms) for one in loading)
@@ -87,10 +91,7 @@ def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | 
 
 
 def _reads_little(setup: Setup) -> bool:
-    return (
-        setup.stage_ms.get("read", 0.0) < 0.2 * sum(setup.stage_ms.values())
-        and setup.clips_read > setup.distinct_clips_read
-    )
+    return setup.cache == "warm" and setup.stage_ms.get("read", 0.0) < 0.2 * sum(setup.stage_ms.values())
 
 
 def _device(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | None) -> Finding:

@@ -6,6 +6,13 @@ from audiobench.analysis.units import count, size
 from audiobench.result.answer import Setup
 from audiobench.result.timings import Timings
 
+_CACHE_STATES = {
+    "warm": "The page cache was warm, so storage speed is untested.",
+    "cold": "The page cache was cold: clips were evicted before each pass. A storage server's own cache was not.",
+    "cold, unconfirmed": "Eviction could not be confirmed, so reads may have come from memory, as they do on tmpfs.",
+    "remote": "Every read went to the server, whose own cache is unknown.",
+}
+
 
 def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -> list[str]:
     ranks = timings.ranks
@@ -46,16 +53,13 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
             f"This is a converted sample: {corpus.clips:,} of {count(corpus.converted_from_clips, 'clip')}, as "
             f"{layout} on the cache folder's storage."
         )
-    if setup.clips_read > setup.distinct_clips_read:
-        said.append(
-            f"Clips were repeated ({setup.clips_read:,} reads of {count(setup.distinct_clips_read, 'clip')}), so the "
-            "page cache was warm and storage speed is untested."
-        )
-    else:
-        said.append("The page cache was left as found: files that were read lately came from memory.")
-    if corpus.source_bytes > memory_bytes:
+    if corpus.unread_shards:
+        said.append(f"To start at once, it looked into only some shards, and left {corpus.unread_shards:,} unread.")
+    repeats = f"Clips were repeated ({setup.clips_read:,} reads of {count(setup.distinct_clips_read, 'clip')}). "
+    said.append((repeats if setup.clips_read > setup.distinct_clips_read else "") + _CACHE_STATES[setup.cache])
+    if corpus.source_bytes > memory_bytes and setup.cache == "warm":
         said.append(
             f"The corpus ({size(corpus.source_bytes)}) is larger than memory, so training reads it from storage. "
-            "Cached reads here cannot show that the storage keeps up."
+            "This warm sample flatters it: use data.cache=cold."
         )
     return said

@@ -79,5 +79,17 @@ def time_shares(timings: Timings, stall: Stall, padding: float | None) -> dict[s
     }
 
 
+def storage_figures(setup: Setup, stall: Stall, ranks: int) -> dict[str, float]:
+    """End to end, over all ranks. The wait is split in proportion to a batch's reading and its other stages."""
+    batches_per_second = 1e3 * ranks / stall.end_to_end_ms
+    reading = setup.stage_ms.get("read", 0.0) / max(1e-9, sum(setup.stage_ms.values()))
+    return {
+        "megabytes_per_second": setup.batch_bytes * batches_per_second / 1e6,
+        "opens_per_second": setup.batch_opens * batches_per_second,
+        "storage_stall_ms": stall.parts_ms["waiting"] * reading,
+        "preprocessing_stall_ms": stall.parts_ms["waiting"] * (1 - reading),
+    }
+
+
 def _loading(rank: RankTimings) -> list[Series]:
     return [series for block in rank.blocks for series in (block.loader, block.together)]

@@ -16,7 +16,19 @@ def times(ratio: float) -> str:
 
 
 def size(size_bytes: float) -> str:
+    if size_bytes < 1e5:
+        return f"{size_bytes / 1e3:.1f} kB"
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.1f} MB"
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:,.1f} hours"
+        if seconds >= 3600
+        else f"{seconds / 60:.1f} minutes"
+        if seconds >= 120
+        else f"{seconds:.2f} s"
+    )
 
 
 def count(number: float, noun: str) -> str:

@@ -25,6 +25,8 @@ class Job:
     batching: Batching
     workers: int
     prefetch: int
+    skip_bad: bool = False
+    cache: str = "auto"
 
 
 class Backend(Protocol):

@@ -1,23 +1,24 @@
 """The loader that `build_loader` returns."""
 
-import math
 import random
 import weakref
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
 from audiobench.backends.backend import Backend, Job
 from audiobench.backends.batch import Batch
+from audiobench.backends.measuring import Measuring
 from audiobench.backends.plan import Strand, plan_share, steps_of, with_steps
-from audiobench.backends.split import epoch_order, rank_shares, scatter, shares_by_seconds
+from audiobench.backends.skipping import plan_rest
+from audiobench.backends.split import epoch_order, rank_shares, shares_by_seconds
 from audiobench.config.settings import Uneven
-from audiobench.corpus.catalog import Clip
+from audiobench.corpus.catalog import BadClipError, Clip, Clips
+from audiobench.corpus.probe import bad_clip
 from audiobench.errors import InputError
-from audiobench.result.answer import SplitBy
+from audiobench.result.answer import BadClip, SplitBy
 from audiobench.timing.feed import Feed
-
-STAGE_SAMPLE_CLIPS = 64
 
 
 class Loader:
@@ -32,7 +33,13 @@ class Loader:
         self._epoch = 0
         self._steps = (-1, 0)  # an epoch, and its batches
         self._running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
-        self._clips_fed = self._share_clips = 0
+        self._met_bad: dict[Clip, BadClip] = {}
+        self._measurement: Measuring | None = None
+
+    @property
+    def skipped(self) -> list[BadClip]:
+        """The clips that data.on_error=skip has left out so far, each with its `id`, `location` and `cause`."""
+        return [*self._job.catalog.bad, *self._met_bad.values()]
 
     def __len__(self) -> int:
         """Batches in the next epoch."""
@@ -54,9 +61,14 @@ class Loader:
         self.close()
 
     def _start_epoch(self) -> Generator[Batch, None, None]:
-        batches = self._one_epoch(self._epoch_plan(), self._epoch_seed(self._rank))
+        def on_device(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+            with closing(batches):
+                yield from map(self._backend.to_device, batches)
+
+        epoch = on_device(self._deliver(self._epoch_plan(), self._epoch_seed(self._rank), False))
         self._epoch += 1
-        return self._track(batches)
+        self._running.add(epoch)
+        return epoch
 
     @property
     def _pipes(self) -> list[Any]:
@@ -67,23 +79,27 @@ class Loader:
         """How the next epoch is shared among ranks."""
         if self._job.catalog.layout == "local":
             return "files"
-        touched = sum(len({clip.path for clip in share}) for share in self._shares())
+        touched = sum(len({tar[0].path for tar in share.by_tar()}) for share in self._shares())
         return "whole shards" if touched == self._job.catalog.shards else "byte ranges"
 
+    @property
+    def _measuring(self) -> Measuring:
+        if self._measurement is None:
+            if not (share := self._shares()[self._rank]):
+                raise InputError(f"Rank {self._rank} has no clips to measure. Use loader.uneven=pad, or more data.")
+
+            def start(strands: list[Strand], endless: bool) -> Generator[Batch, None, None]:
+                self._running.add(batches := self._deliver(strands, self._epoch_seed(self._rank), endless))
+                return batches
+
+            self._measurement = Measuring(self._job, self._backend, share, self._epoch_seed(), start)
+        return self._measurement
+
     def _feed(self) -> Feed:
-        """For `measure`: no epoch ends, so a corpus of any size reaches a steady state."""
-        return Feed(self._track(self._endless()), self._backend.read_ahead, self._backend.to_device, weigh=self._weigh)
+        """For `measure`."""
+        return self._measuring.feed()
 
-    def _weigh(self, batch: Batch) -> tuple[float, float]:
-        return sum(batch.seconds), self._job.pipeline.padded_seconds(batch.seconds)
-
-    def _stage_ms(self) -> dict[str, float]:
-        planned = [(strand, batch) for strand in self._endless_plan() for batch in strand.batches]
-        count = math.ceil(STAGE_SAMPLE_CLIPS * len(planned) / sum(len(batch) for _, batch in planned))
-        drawn = random.Random(self._seed).sample(planned, min(len(planned), max(2, count)))
-        return self._backend.stage_ms([strand.clips_of(batch) for strand, batch in drawn])
-
-    def _shares(self) -> list[list[Clip]]:
+    def _shares(self) -> list[Clips]:
         batching = self._job.batching
         order = epoch_order(self._job.catalog, self._epoch_seed() if batching.shuffle else None)
         if batching.seconds:
@@ -91,46 +107,41 @@ class Loader:
         return rank_shares(order, self._world_size, batching.size, self._uneven)
 
     def _epoch_plan(self) -> list[Strand]:
+        def plan(share: Clips) -> list[Strand]:
+            return plan_share(share, self._job.batching, self._backend.strands, self._epoch_seed())
+
         shares = self._shares()
-        own = self._plan(shares[self._rank])
-        if self._job.batching.seconds is None or self._uneven == "exact" or self._world_size == 1:
-            return own
-        steps = [steps_of(self._plan(share)) for share in shares]  # equal seconds make only nearly equal steps
-        return with_steps(own, max(steps) if self._uneven == "pad" else min(steps))
+        if self._job.batching.seconds is None or not self._keeps_in_step:
+            return plan(shares[self._rank])
+        steps = [steps_of(plan(share)) for share in shares]  # the shares make only nearly equal steps
+        return with_steps(plan(shares[self._rank]), max(steps) if self._uneven == "pad" else min(steps))
 
-    def _endless_plan(self) -> list[Strand]:
-        share, batching = self._shares()[self._rank], self._job.batching
-        if not share:
-            raise InputError(f"Rank {self._rank} has no clips to measure. Use loader.uneven=pad, or more data.")
-        self._share_clips = len(share)
-        is_tarred = share[0].member is not None
-        share = scatter(share, self._seed) if is_tarred else share
-        # A small corpus is repeated until each worker has a whole window, as it would of a large one.
-        share *= math.ceil(self._backend.strands * batching.window(share) / len(share))
-        strands = self._plan(share[: len(share) - len(share) % batching.unit])
-        for strand in () if is_tarred else strands:  # unshuffled files may be sorted, and only the first are timed
-            random.Random(self._seed).shuffle(strand.batches)
-        return strands
-
-    def _plan(self, share: list[Clip]) -> list[Strand]:
-        return plan_share(share, self._job.batching, self._backend.strands, self._epoch_seed())
+    @property
+    def _keeps_in_step(self) -> bool:
+        return self._world_size > 1 and self._uneven != "exact"
 
     def _epoch_seed(self, rank: int | None = None) -> int:
         """With no rank, it is the same on all of them."""
         return random.Random(f"{self._seed}/{self._epoch}/{rank}").getrandbits(31)
 
-    def _one_epoch(self, strands: list[Strand], seed: int) -> Generator[Batch, None, None]:
-        if steps_of(strands):
-            with closing(self._backend.batches(strands, seed, endless=False)) as batches:
-                yield from map(self._backend.to_device, batches)
-
-    def _endless(self) -> Generator[Batch, None, None]:
-        self._clips_fed = 0
-        with closing(self._backend.batches(self._endless_plan(), self._epoch_seed(self._rank), endless=True)) as made:
-            for batch in made:
-                self._clips_fed += len(batch.ids)
-                yield batch
-
-    def _track(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
-        self._running.add(batches)
-        return batches
+    def _deliver(self, planned: list[Strand], seed: int, endless: bool) -> Generator[Batch, None, None]:
+        """Damage that a header does not show is met only now. To skip it, the backend starts again on the rest."""
+        strands, delivered, steps_left = planned, Counter[str](), steps_of(planned)
+        while True:
+            if self._met_bad:
+                steps = steps_left if self._keeps_in_step and not endless else None
+                strands = plan_rest(planned, self._job.batching, set(self._met_bad), delivered, steps, endless)
+            if not steps_of(strands):
+                return
+            try:
+                with closing(self._backend.batches(strands, seed, endless=endless)) as batches:
+                    for batch in batches:
+                        if self._job.skip_bad and not endless:
+                            delivered.update(batch.ids)
+                            steps_left -= 1
+                        yield batch
+                return
+            except BadClipError as error:
+                if not self._job.skip_bad or error.clip in self._met_bad:
+                    raise
+                self._met_bad[error.clip] = bad_clip(error)

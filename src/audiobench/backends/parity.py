@@ -16,7 +16,7 @@ from audiobench.backends.backend import Backend, Job
 from audiobench.backends.loader import Loader
 from audiobench.backends.registry import open_backend
 from audiobench.corpus import audio
-from audiobench.corpus.catalog import Clip
+from audiobench.corpus.catalog import BadClipError, Clips
 from audiobench.pipeline import reference, stages
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 from audiobench.pipeline.reference import Values
@@ -64,7 +64,10 @@ class _Gate:
         unresampled: Outputs = {}
         for rate_hz in {rate_hz for _, rate_hz in self._decoded.values()}:
             at_own_rate = replace(pipeline, stages=(*pipeline.stages[: head - 1], stages.Resample(rate_hz=rate_hz)))
-            unresampled |= self._run(at_own_rate, [c for c in self.clips if self._decoded[c.id][1] == rate_hz])
+            unresampled |= self._run(
+                at_own_rate,
+                self.clips.take([at for at, clip in enumerate(self.clips) if self._decoded[clip.id][1] == rate_hz]),
+            )
         for step, is_mixed in (("decode", False), ("downmix", True)):
             inputs = {name: one for name, one in mono.items() if (len(self._decoded[name][0]) > 1) == is_mixed}
             self._compare(step, [], inputs, unresampled, relative=True)
@@ -81,22 +84,30 @@ class _Gate:
         # An error too small to see in a spectrum's loud bins can still be large after the logarithm.
         self._compare("the stages together", steps, waveforms, before, relative)
 
-    def _draw_sample(self, clips: list[Clip]) -> list[Clip]:
+    def _draw_sample(self, clips: Clips) -> Clips:
         """One of each format, then random ones; in the catalog's order, which a shard's reader needs."""
-        one_of_each = list({clip.format: at for at, clip in enumerate(clips)}.values())
-        chosen, seconds = [], 0.0
-        for at in one_of_each + random.Random(0).sample(range(len(clips)), min(len(clips), SAMPLE_CLIPS)):
+        one_of_each, chosen, seconds = clips.kinds(), [], 0.0
+        # A gzipped tar is decompressed up to each clip, for every stage. So the first clips serve.
+        reach = (
+            SAMPLE_CLIPS if any(clip.member and clip.member.gzipped for clip in clips.take(one_of_each)) else len(clips)
+        )
+        for at in one_of_each + random.Random(0).sample(range(min(reach, len(clips))), min(len(clips), SAMPLE_CLIPS)):
             if clips[at].id not in self._decoded and (seconds < SAMPLE_SECONDS or at in one_of_each):
-                samples, rate_hz = audio.decode(clips[at], audio.read(clips[at]))
+                try:
+                    samples, rate_hz = audio.decode(clips[at], audio.read(clips[at]))
+                except BadClipError:
+                    if self._job.skip_bad:
+                        continue
+                    raise
                 self._decoded[clips[at].id] = samples.T.astype(float), rate_hz
                 seconds += len(samples) / rate_hz
                 chosen.append(at)
-        return [clips[at] for at in sorted(chosen)]
+        return clips.take(sorted(chosen))
 
-    def _run(self, pipeline: Pipeline, clips: Sequence[Clip]) -> Outputs:
+    def _run(self, pipeline: Pipeline, clips: Clips) -> Outputs:
         job = self._job
         workers = min(job.workers, int(job.backend.is_dali or job.backend.pool == "thread"))  # forking only costs time
-        job = replace(job, pipeline=pipeline, catalog=replace(job.catalog, clips=list(clips)), workers=workers)
+        job = replace(job, pipeline=pipeline, catalog=replace(job.catalog, clips=clips), workers=workers)
         with Loader(job, open_backend(job), 0, 1, "exact", seed=0) as loader:
             rows = [
                 (name, features.cpu().double().numpy(), int(length))

@@ -3,13 +3,15 @@
 import heapq
 import math
 import random
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, islice, pairwise
-from statistics import fmean
+
+import numpy as np
 
 from audiobench.backends.split import even_parts
-from audiobench.corpus.catalog import Clip
+from audiobench.corpus.catalog import Clip, Clips
 
 MIN_WINDOW_CLIPS = 256
 
@@ -26,9 +28,9 @@ class Batching:
         """A slice of this many clips, or a multiple, leaves no short batch."""
         return 1 if self.seconds else self.size
 
-    def window(self, clips: Sequence[Clip]) -> int:
+    def window(self, clips: Clips) -> int:
         """Shards are read in order, and this many encoded clips at a time are held to be shuffled and bucketed."""
-        typical = self.seconds / max(0.01, fmean(clip.seconds for clip in clips)) if self.seconds else self.size
+        typical = self.seconds / max(0.01, float(clips.seconds.mean())) if self.seconds else self.size
         return math.ceil(max(MIN_WINDOW_CLIPS, self.buckets * typical) / self.unit) * self.unit
 
 
@@ -36,24 +38,29 @@ class Batching:
 class Strand:
     """The work of one worker."""
 
-    clips: Sequence[Clip]  # shards are read in this order
-    batches: list[list[int]]  # as positions in `clips`; of a fixed size, only the last can be short
+    clips: Clips  # shards are read in this order
+    batches: list[Sequence[int]]  # as positions in `clips`; of a fixed size, only the last can be short
     window: int = 0  # how far reading a shard must run ahead of the batches
 
     @classmethod
     def of(cls, batches: Sequence[Sequence[Clip]]) -> "Strand":
         edges = pairwise(accumulate(map(len, batches), initial=0))
-        return cls([clip for batch in batches for clip in batch], [list(range(*edge)) for edge in edges])
+        return cls(Clips.of(clip for batch in batches for clip in batch), [range(*edge) for edge in edges])
 
     def clips_of(self, batch: Sequence[int]) -> list[Clip]:
         return [self.clips[position] for position in batch]
+
+    def part(self, batches: Sequence[Sequence[int]]) -> "Strand":
+        """Only these batches, and only their clips."""
+        kept = np.unique([position for batch in batches for position in batch])
+        return Strand(self.clips.take(kept), [np.searchsorted(kept, batch).tolist() for batch in batches], self.window)
 
     def dealt(self, workers: int) -> list["Strand"]:
         """For loose files, which any worker can read: taking turns, they keep the order of the batches."""
         return [replace(self, batches=self.batches[worker::workers]) for worker in range(workers)]
 
 
-def plan_share(share: Sequence[Clip], batching: Batching, workers: int, seed: int) -> list[Strand]:
+def plan_share(share: Clips, batching: Batching, workers: int, seed: int) -> list[Strand]:
     """Ranks use one seed, so that at each step they draw from the same bucket, and none waits for longer clips."""
     if not share or share[0].member is None:
         return Strand(share, _batches(share, len(share) or 1, batching, seed)).dealt(workers)
@@ -82,39 +89,44 @@ def with_steps(strands: list[Strand], steps: int) -> list[Strand]:
             busy = [at for at, strand in enumerate(strands) if strand.batches]
             for turn, at in enumerate(busy):
                 clips, batches = strands[at].clips, strands[at].batches
-                again = [clips[batch[0]] for batch in islice(cycle(batches), len(range(turn, missing, len(busy))))]
+                again = [batch[0] for batch in islice(cycle(batches), len(range(turn, missing, len(busy))))]
                 singles = [[len(clips) + number] for number in range(len(again))]
-                strands[at] = replace(strands[at], clips=[*clips, *again], batches=[*batches, *singles])
+                strands[at] = replace(
+                    strands[at], clips=clips.joined([clips, clips.take(again)]), batches=[*batches, *singles]
+                )
     return strands
 
 
-def _batches(clips: Sequence[Clip], window: int, batching: Batching, seed: int) -> list[list[int]]:
-    rng = random.Random(seed)
-    planned: list[list[int]] = []
+def _batches(clips: Clips, window: int, batching: Batching, seed: int) -> list[Sequence[int]]:
+    rng, seconds = random.Random(seed), array("d", clips.seconds.tobytes())
+    planned: list[Sequence[int]] = []
     carried: list[int] = []
     for start in range(0, len(clips), window):
         pool = [*carried, *range(start, min(start + window, len(clips)))]
         if batching.buckets > 1:
-            pool.sort(key=lambda position: clips[position].seconds)
-        buckets = [list(bucket) for bucket in even_parts(pool, batching.buckets, batching.unit)]
+            pool.sort(key=seconds.__getitem__)
+        # Each bucket holds whole batches, so that few batches have clips of two.
+        sizes = [len(batch) for batch in _cut(pool, seconds, batching)]
+        edges = pairwise(accumulate(map(sum, even_parts(sizes, batching.buckets, 1)), initial=0))
+        buckets = [pool[first:end] for first, end in edges]
         for bucket in buckets if batching.shuffle else ():
             rng.shuffle(bucket)
-        batches = list(_cut([position for bucket in buckets for position in bucket], clips, batching))
+        batches = list(_cut([position for bucket in buckets for position in bucket], seconds, batching))
         carried = batches.pop() if batching.seconds or len(batches[-1]) < batching.size else []
         if batching.shuffle:
             random.Random(f"{seed}/{start}").shuffle(batches)  # not `rng`, whose state differs among ranks
-        planned += batches
+        planned += [array("i", batch) for batch in batches]  # a forked worker would copy the pages of a list's numbers
     return [*planned, carried] if carried else planned
 
 
-def _cut(order: list[int], clips: Sequence[Clip], batching: Batching) -> Iterator[list[int]]:
+def _cut(order: list[int], seconds: Sequence[float], batching: Batching) -> Iterator[list[int]]:
     batch: list[int] = []
     longest = 0.0
     for position in order:
-        longest = max(longest, clips[position].seconds)
+        longest = max(longest, seconds[position])
         is_full = longest * (len(batch) + 1) > batching.seconds if batching.seconds else len(batch) == batching.size
         if batch and is_full:
             yield batch
-            batch, longest = [], clips[position].seconds
+            batch, longest = [], seconds[position]
         batch.append(position)
     yield batch

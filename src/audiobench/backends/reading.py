@@ -3,16 +3,15 @@
 import io
 import tarfile
 from collections.abc import Iterator, Sequence
-from itertools import chain, count, repeat
-from pathlib import Path
+from itertools import chain, count, groupby, repeat
 from typing import BinaryIO
 
 from webdataset.tariterators import tar_file_iterator
 
 from audiobench.backends.plan import Strand
 from audiobench.corpus import audio
-from audiobench.corpus.catalog import Clip, is_audio
-from audiobench.corpus.shards import runs
+from audiobench.corpus.catalog import Clip, Clips, is_audio
+from audiobench.corpus.shards import open_tar, runs
 from audiobench.errors import InputError
 
 
@@ -37,27 +36,29 @@ def read_batches(strand: Strand, *, endless: bool) -> Iterator[list[tuple[Clip, 
         yield [held.pop(position) for position in wanted]
 
 
-def _stream_clips(clips: Sequence[Clip]) -> Iterator[tuple[Clip, bytes]]:
+def _stream_clips(clips: Clips) -> Iterator[tuple[Clip, bytes]]:
     """Each clip with its encoded bytes, reading each stretch of a tar once and in order."""
-    for run in runs(clips):
-        try:
-            yield from _stream_run(run)
-        except (OSError, tarfile.TarError) as error:
-            raise InputError(f"Cannot read the shard {run[0].path}: {error}") from None
+    for in_one_tar in clips.by_tar():
+        first = in_one_tar[0]
+        with open_tar(first.path, bool(first.member and first.member.gzipped)) as file:
+            for run in runs(in_one_tar):
+                yield from _stream_run(run, file)
 
 
-def _stream_run(run: Sequence[Clip]) -> Iterator[tuple[Clip, bytes]]:
+def _stream_run(run: Sequence[Clip], file: BinaryIO) -> Iterator[tuple[Clip, bytes]]:
     first, last = run[0].member, run[-1].member
     assert first and last
-    with Path(run[0].path).open("rb", buffering=0) as file:
-        file.seek(first.header_offset)
-        stretch = io.BufferedReader(_Stretch(file, last.data_offset + run[-1].size_bytes - first.header_offset), 2**20)
-        members = tar_file_iterator(stretch, skip_meta=None, select_files=is_audio)
-        for clip in run:
+    file.seek(first.header_offset)
+    stretch = io.BufferedReader(_Stretch(file, last.data_offset + run[-1].size_bytes - first.header_offset), 2**20)
+    members = tar_file_iterator(stretch, skip_meta=None, select_files=is_audio)
+    for place, segments in groupby(run, lambda clip: clip.member):
+        try:
             member = next(members, None)
-            if member is None or clip.member is None or member["fname"] != clip.member.name:
-                raise InputError(f"{clip.path} changed while it was being read: {clip.id} is no longer where it was.")
-            yield clip, member["data"]
+        except (InputError, tarfile.TarError) as error:
+            raise type(error)(str(error.args[0]).partition(" @ ")[0]) from None  # without what webdataset appends
+        if member is None or place is None or member["fname"] != place.name:
+            raise InputError(f"{run[0].path} changed while it was being read: its members are not where they were.")
+        yield from ((clip, member["data"]) for clip in segments)
 
 
 class _Stretch(io.RawIOBase):

@@ -7,13 +7,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from audiobench.errors import InputError, suggestion
+from audiobench.errors import InputError, suggestion, unspaced
 
 # name: what it does. The module of that name has `main(arguments) -> exit status`.
 COMMANDS = {
     "run": "time one setup, and give a verdict (the default)",
     "compare": "rank several setups: every backend and layout, or comma lists such as loader.workers=2,4",
-    "check": "read one whole epoch, and check coverage, device placement and parity; no timing",
+    "check": "describe the corpus, read one whole epoch, and check coverage, placement and parity; no timing",
+    "pack": "write any corpus as shuffled, even webdataset shards: pack data.path=train.json pack.to=shards/",
     "report": "render a saved result again: report outputs/x/result.json",
 }
 
@@ -42,7 +43,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     parser.add_argument("-cd", "--config-dir", type=Path)
     parser.add_argument("--version", action="version", version=f"audiobench {_version()}")
     parsed = parser.parse_intermixed_args(argv)
-    command, words = "run", list(parsed.words)
+    command, words = "run", list(map(unspaced, parsed.words))
     if words and words[0].isalpha() and (words[0] in COMMANDS or not Path(words[0]).exists()):
         command = words.pop(0)
         if command not in COMMANDS:

@@ -26,7 +26,7 @@ def main(arguments: Arguments) -> int:
         )
     rank, world_size = place_in_job()
     if world_size == 1:
-        check_output_dir(variants[0].settings.output_dir)
+        check_output_dir(variants[0].settings.output_dir, variants[0].settings.data.path)
     with Status(quiet=rank != 0) as status:
         status.say("Loading PyTorch")
         from audiobench.cli.contest import Contest  # only now, so that a mistyped key is answered without torch

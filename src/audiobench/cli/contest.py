@@ -13,9 +13,10 @@ from audiobench.cli import contestant, output
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import repeating_command
+from audiobench.config.compose import redacted
 from audiobench.config.settings import Settings
 from audiobench.config.sweep import Variant
-from audiobench.errors import InputError
+from audiobench.errors import InputError, redact
 from audiobench.machine import environment
 from audiobench.ranks.fresh import Outcome, first_failure, run_fresh
 from audiobench.ranks.job import joined_job
@@ -40,7 +41,10 @@ class Contest:
         self._settings = variants[0].settings
         repeats = self._settings.compare.repeats
         self._rounds = max(MIN_AUTO_ROUNDS, AUTO_PROCESSES // len(variants)) if repeats == "auto" else repeats
-        self._rows = [Row(one.overrides, "skipped", NOT_REACHED, model=repr(one.settings.model)) for one in variants]
+        self._rows = [
+            Row(list(map(redact, one.overrides)), "skipped", NOT_REACHED, model=repr(one.settings.model))
+            for one in variants
+        ]
         self._vetted: dict[int, contestant.Vetted] = {}
         self._team = Team()
         self._folder: Path | None = None
@@ -87,17 +91,22 @@ class Contest:
 
     def _repeat(self, at: int, number: int) -> None:
         vetted, row = self._vetted[at], self._rows[at]
-        # A round's setups draw the same clips; unless the first would then fetch them into the page cache for the rest.
-        seed = random.Random(f"{self._variants[at].settings.seed}/{number}/{'' if vetted.is_warm else at}")
-        words = [f"seed={seed.getrandbits(31)}", *([f"data.path={vetted.sample}"] if vetted.sample else [])]
+        seed = random.Random(f"{self._variants[at].settings.seed}/{number}").getrandbits(31)  # one draw for the round
+        words = [f"seed={seed}", *([f"data.path={vetted.sample}"] if vetted.sample else [])]
+        words += [] if vetted.setup.cache == "remote" else [f"data.cache={vetted.setup.cache.partition(',')[0]}"]
         doing = f"Round {number + 1} of {self._rounds}:"
         if not (timed := self._run(at, doing, contestant.repeat, words)):
             del self._vetted[at]
             return
-        timings, (read, distinct) = timed
+        timings, (read, distinct), cache = timed
         assert row.setup
         distinct = min(row.setup.corpus.clips, row.setup.distinct_clips_read + distinct)
-        setup = replace(row.setup, clips_read=row.setup.clips_read + read, distinct_clips_read=distinct)
+        setup = replace(
+            row.setup,
+            clips_read=row.setup.clips_read + read,
+            distinct_clips_read=distinct,
+            cache=max(cache, row.setup.cache),
+        )
         self._rows[at] = replace(row, status="measured", reason=None, setup=setup, repeats=[*row.repeats, timings])
 
     def _run(self, at: int, doing: str, function: Callable[..., Any], more_words: list[str]) -> Any:
@@ -118,7 +127,7 @@ class Contest:
             own = Outcome(None, 2, str(error))
         outcomes = self._team.gather(own)
         if failure := first_failure(outcomes):
-            reason = failure.reason or "It was interrupted."
+            reason = redact(failure.reason) or "It was interrupted."
             self._rows[at] = replace(
                 self._rows[at], status="skipped" if failure.status == 2 else "failed", reason=reason
             )
@@ -128,7 +137,9 @@ class Contest:
     def _result(self) -> CompareResult:
         facts = next((vetted.environment for vetted in self._vetted.values()), None) or environment()
         result = conclude_comparison(self._rows, self._rounds, facts)
-        return replace(result, command=repeating_command(self._arguments, by_torchrun=True), config=self._config)
+        return replace(
+            result, command=repeating_command(self._arguments, by_torchrun=True), config=redacted(self._config)
+        )
 
     def _save(self) -> None:
         """The report is drawn at the first save and at the end, since its plot takes a second."""

@@ -4,21 +4,24 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
 
 from audiobench.backends.backend import Job
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.trial import Sampling, open_trial
-from audiobench.config.settings import Settings
+from audiobench.config.compose import compose
+from audiobench.config.settings import Settings, settings_from
+from audiobench.corpus import storage
 from audiobench.machine import environment
 from audiobench.ranks.placement import raise_on_fault
-from audiobench.result.answer import Setup
+from audiobench.result.answer import CacheState, Setup
 from audiobench.result.checks import Parity
 from audiobench.result.timings import Timings
 from audiobench.timing.experiment import run_experiment
 from audiobench.timing.measure import clock_for
-
-MAX_WARMED_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,6 @@ class Vetted:
     setup: Setup
     work: str
     sample: Path | None
-    is_warm: bool  # the whole corpus is in the page cache
     environment: dict[str, Any]
 
 
@@ -36,29 +38,30 @@ def vet(arguments: Arguments, settings: Settings, sampling: Sampling) -> Vetted 
     with open_trial(arguments, settings, Status(quiet=True), sampling) as trial:
         raise_on_fault(trial.first_step())
         parity, job = trial.parity(), trial.loader._job
-        is_warm = job.catalog.size_bytes <= MAX_WARMED_BYTES
-        for path in {clip.path for clip in job.catalog.clips} if is_warm else ():
-            with Path(path).open("rb") as file:  # or the first setup would read from storage for the others
-                while file.read(2**22):
-                    pass
     if trial.team.rank != 0:
         return None
     setup = trial.describe((0, 0))
-    return Vetted(parity, setup, _work(job, setup.step_is_fixed), trial.sample, is_warm, environment())
+    return Vetted(parity, setup, _work(job, setup), trial.sample, environment())
 
 
-def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int, int]]:
-    """One block, and the clips that it read."""
+def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int, int], CacheState]:
+    """One block, the clips that it read, and from what state of the cache."""
     seconds = settings.measure.seconds / 6
-    with open_trial(arguments, settings, Status(quiet=True), "never") as trial:
+    own = settings_from(compose([*arguments.words, "output_dir=null"], arguments.config_dir))  # with the round's words
+    with open_trial(arguments, own, Status(quiet=True), "if needed") as trial:
         feed, step = trial.loader._feed(), trial.trainer.step
         timings = run_experiment(feed, step, seconds, lambda: clock_for(trial.device), trial.team, one_block=True)
-        return timings, trial.clips_read()
+        return timings, trial.clips_read(), trial.loader._measuring.cache
 
 
-def _work(job: Job, step_is_fixed: bool) -> str:
+def _work(job: Job, setup: Setup) -> str:
     """Clips are told by their sizes, since their ids differ between layouts."""
-    clips = sorted((clip.size_bytes, clip.offset_seconds, clip.duration_seconds or 0) for clip in job.catalog.clips)
-    file_system = Path(job.catalog.clips[0].path).stat().st_dev
-    batches = (job.batching.seconds or job.batching.size,) if step_is_fixed else ()  # larger ones would win for free
-    return hashlib.sha256(repr((clips, job.pipeline.stages, file_system, batches)).encode()).hexdigest()[:16]
+    clips, path = job.catalog.clips, job.catalog.clips[0].path
+    sizes = np.sort(clips.sizes).tobytes() + np.sort(clips.seconds if clips[0].is_segment else []).tobytes()
+    file_system = urlsplit(path).hostname if storage.is_remote(path) else Path(path).stat().st_dev
+    batches = (
+        (job.batching.seconds or job.batching.size,) if setup.step_is_fixed else ()
+    )  # larger ones would win for free
+    return hashlib.sha256(
+        sizes + repr((job.pipeline.stages, file_system, setup.cache[:4], batches)).encode()
+    ).hexdigest()[:16]

@@ -1,17 +1,20 @@
 """The entry point: dispatch, signals and exit status."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from audiobench.cli.arguments import help_text, parse_arguments
-from audiobench.errors import InputError, JobError, PlacementError
+from audiobench.errors import InputError, JobError, PlacementError, redact
 from audiobench.interrupts import catching_interrupts, signal_behind
 from audiobench.report.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file name must not crash a job in an ASCII locale
     with catching_interrupts():
         try:
             return _dispatch(sys.argv[1:] if argv is None else argv)
@@ -27,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _fail(message: str, status: int) -> int:
     if message:
-        print(f"audiobench: {printable(message)}", file=sys.stderr, flush=True)
+        print(f"audiobench: {printable(redact(message))}", file=sys.stderr, flush=True)
     return status
 
 

@@ -11,9 +11,9 @@ from audiobench.analysis.units import count
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.output import check_output_dir, publish
 from audiobench.cli.progress import Status
-from audiobench.config.compose import compose
+from audiobench.config.compose import compose, redacted
 from audiobench.config.settings import Settings, settings_from
-from audiobench.errors import InputError
+from audiobench.errors import InputError, redact
 from audiobench.machine import usable_cores
 from audiobench.ranks.team import place_in_job
 from audiobench.result.saved import CheckResult, Result
@@ -27,7 +27,7 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
     settings = settings_from(config)
     rank, world_size = place_in_job()
     if world_size == 1:  # in a job, `work` checks it once the other ranks can be told
-        check_output_dir(settings.output_dir)
+        check_output_dir(settings.output_dir, settings.data.path)
     if settings.ranks not in (None, world_size):
         if "RANK" in os.environ:
             raise InputError(f"ranks={settings.ranks}, but the launcher started {world_size}. Leave ranks out.")
@@ -46,7 +46,9 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
     if result is None:
         return 0
     publish(
-        replace(result, command=repeating_command(arguments, by_torchrun=settings.ranks is None), config=config),
+        replace(
+            result, command=repeating_command(arguments, by_torchrun=settings.ranks is None), config=redacted(config)
+        ),
         settings.output_dir,
     )
     return 1 if isinstance(result, CheckResult) and not result.passed else 0
@@ -61,6 +63,6 @@ def repeating_command(arguments: Arguments, *, by_torchrun: bool) -> str:
         if local != world_size:
             launcher += ["--nnodes", str(world_size // local), "--rdzv-backend", "c10d", "--rdzv-endpoint", "HOST:PORT"]
     command = [] if arguments.command == "run" else [arguments.command]
-    words = [word for word in arguments.words if not word.startswith("output_dir=")]
+    words = [redact(word) for word in arguments.words if not word.startswith("output_dir=")]
     flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
     return shlex.join([*launcher, "-m", "audiobench", *command, *words, *flags])

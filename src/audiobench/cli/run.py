@@ -1,5 +1,6 @@
 """`audiobench run`: one setup, one verdict."""
 
+from dataclasses import replace
 from typing import Any
 
 from audiobench.cli.arguments import Arguments
@@ -40,9 +41,9 @@ def _run(arguments: Arguments, settings: Settings, status: Status) -> Result | N
             progress=lambda share: status.say("Measuring", share),
         )
         placements = trial.team.gather(placement)
-        clips_read = trial.clips_read()
+        clips_read, corpus = trial.clips_read(), trial.with_skipped()
     if trial.team.rank != 0:
         return None
     status.say("Timing the stages", 1.0)
-    setup = trial.describe(clips_read)
+    setup = replace(trial.describe(clips_read), corpus=corpus)
     return conclude(measured.timings, measured.environment, setup, [row for rows in placements for row in rows])

@@ -3,33 +3,37 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from audiobench.backends.batch import Batch
+from audiobench.backends.costs import find_costs
 from audiobench.backends.loader import Loader
+from audiobench.backends.measuring import exceeds_memory
 from audiobench.backends.parity import check_parity
 from audiobench.cli.arguments import Arguments
-from audiobench.cli.output import check_output_dir
+from audiobench.cli.output import check_output_dir, refuse_inside_corpus
 from audiobench.cli.progress import Status
 from audiobench.config.settings import Settings
+from audiobench.corpus.cache import cache_root
 from audiobench.corpus.catalog import Catalog
-from audiobench.corpus.discover import discover
 from audiobench.corpus.sample import convert_sample
 from audiobench.errors import InputError
-from audiobench.loading import OtherLayoutError, build_loader
+from audiobench.loading import build_loader
 from audiobench.machine import cores_per_rank
 from audiobench.models.registry import Trainer, build_trainer
+from audiobench.opening import open_corpus
 from audiobench.ranks.job import joined_job
 from audiobench.ranks.placement import inspect_placement
 from audiobench.ranks.team import Team
 from audiobench.result.answer import CorpusFacts, Setup, SplitBy
 from audiobench.result.checks import Parity, Placement
 
-Sampling = Literal["never", "if needed", "always"]  # whether a converted sample stands in for data.path
+LOCAL_SHARDS, REMOTE_SHARDS = 32, 8  # that a timed run looks into; a remote one has to be fetched whole for that
+Sampling = Literal["never", "if needed", "always"]  # whether a sample may stand in for data.path
 
 
 @dataclass(frozen=True)
@@ -47,14 +51,20 @@ class Trial:
         """Every rank checks its own device. The first that diverges, if any does, speaks for all."""
         return min(self.team.gather(check_parity(self.loader._job, self.loader._backend)), key=lambda one: one.passed)
 
+    def with_skipped(self) -> CorpusFacts:
+        """The corpus, with the bad clips that any rank has met since it was opened."""
+        met = [clip for some in self.team.gather(list(self.loader._met_bad.values())) for clip in some]
+        return replace(self.corpus, bad=list(dict.fromkeys(self.corpus.bad + met)))
+
     def clips_read(self) -> tuple[int, int]:
         """By all ranks in the last measurement: counting repeats, and not."""
-        reads = self.team.gather((self.loader._clips_fed, self.loader._share_clips))
+        reads = self.team.gather((self.loader._measuring.clips_fed, len(self.loader._measuring.clips)))
         return sum(fed for fed, _ in reads), min(self.corpus.clips, sum(map(min, reads)))
 
     def describe(self, clips_read: tuple[int, int]) -> Setup:
         """It times the stages, so call it when the other ranks have gone quiet."""
         job, backend, model = self.loader._job, self.loader._backend, self.settings.model
+        costs = find_costs(job, backend, self.loader._measuring)
         return Setup(
             backend=job.backend.name,
             reader=backend.reader,
@@ -68,7 +78,11 @@ class Trial:
             distinct_clips_read=clips_read[1],
             model=self.trainer.name,
             emulated=self.trainer.emulated,
-            stage_ms=self.loader._stage_ms(),
+            stage_ms=costs.stage_ms,
+            cache=self.loader._measuring.cache,
+            batch_bytes=costs.batch_bytes,
+            batch_opens=costs.batch_opens,
+            slowest_clips=costs.slowest,
             pool=job.backend.pool,
             batch_seconds=job.batching.seconds,
             buckets=job.batching.buckets,
@@ -102,45 +116,57 @@ def open_trial(arguments: Arguments, settings: Settings, status: Status, samplin
             check_output_dir(settings.output_dir)
         # Half of the cores stand in for the device, whatever loader.workers is: the step must not depend on the loader.
         torch.set_num_threads(max(1, math.floor(cores_per_rank() / 2)))
-        loader, source, sample = _open_loader(arguments, settings, status, sampling)
-        with loader:
-            timed = loader._job.catalog
-            _require_same_corpus(source or timed, team)
+        source, timed, sample = _open_corpus(settings, team, status, sampling)
+        # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
+        is_cold = settings.data.cache == "auto" and exceeds_memory(source.whole_bytes) if sample else False
+        words = [*arguments.words, *(["data.cache=cold"] if is_cold else [])]
+        with build_loader(*words, config_dir=arguments.config_dir, _catalog=timed) as loader:
+            _require_same_corpus(source, team)
             status.say("Building the model")
             corpus = CorpusFacts(
-                path=settings.data.path,
+                path=settings.data.shown_path,
                 layout=timed.layout,
                 clips=len(timed.clips),
                 shards=timed.shards,
                 size_bytes=timed.size_bytes,
-                source_bytes=(source or timed).size_bytes,
-                formats=sorted({clip.format for clip in timed.clips}),
-                converted_from_clips=len(source.clips) if source else None,
-                out_of_range=timed.out_of_range,
+                source_bytes=source.whole_bytes,
+                formats=sorted({clip.format for clip in timed.examples}),
+                converted_from_clips=len(source.clips) if sample else None,
+                out_of_range=source.out_of_range,
+                source=source.source,
+                unread_shards=source.unread_shards,
+                bad=source.bad,
             )
             trainer = build_trainer(settings, device)
             yield Trial(team, device, loader, trainer, corpus, loader._split_by(), settings, sample)
 
 
-def _open_loader(
-    arguments: Arguments, settings: Settings, status: Status, sampling: Sampling
-) -> tuple[Loader, Catalog | None, Path | None]:
-    """The loader; and if it reads a converted sample, the user's corpus and the sample's folder."""
+def _open_corpus(
+    settings: Settings, team: Team, status: Status, sampling: Sampling
+) -> tuple[Catalog, Catalog, Path | None]:
+    """The user's corpus; the one to read; and the folder of that, if it is a converted sample."""
     data = settings.data
     status.say("Reading the corpus" if data.path else "Preparing the built-in corpus")
-    if sampling == "always" and data.path is not None:
-        source = discover(data.path, "local")  # the same clips for both layouts, where the path holds both
-        layout = source.layout if data.layout == "auto" else data.layout
-    else:
-        try:
-            return build_loader(*arguments.words, config_dir=arguments.config_dir), None, None
-        except OtherLayoutError as other:
-            if sampling == "never":
-                raise
-            source, layout = other.catalog, other.wanted
+    is_staged = sampling == "always" and data.path is not None
+    usual_shards = max(REMOTE_SHARDS if "://" in str(data.path) else LOCAL_SHARDS, 2 * team.size)
+    most_shards = None if sampling == "never" else usual_shards if data.sample_shards == "auto" else data.sample_shards
+    # Where a path holds both layouts, both samples come from the same one.
+    source = open_corpus(
+        _with_data(settings, layout="local") if is_staged else settings,
+        most_shards,
+        lambda share: status.say("Reading headers", share),
+    )
+    layout = source.layout if data.layout == "auto" else data.layout
+    if sampling == "never" or (layout == source.layout and not is_staged):
+        return source, source, None
     status.say(f"Converting a sample to data={layout}")
-    sample = convert_sample(source, layout, data.sample_clips, settings.seed, data.cache_dir)
-    return build_loader(*arguments.words, f"data.path={sample}", config_dir=arguments.config_dir), source, sample
+    refuse_inside_corpus(data.path, cache_root(data.cache_dir), "data.cache_dir")
+    sample = convert_sample(source, layout, data.sample_clips, settings.seed, data.cache_dir, data.on_error == "skip")
+    return source, open_corpus(_with_data(settings, path=str(sample))), sample
+
+
+def _with_data(settings: Settings, **changes: object) -> Settings:
+    return settings.model_copy(update={"data": settings.data.model_copy(update=changes)})
 
 
 def _require_same_corpus(catalog: Catalog, team: Team) -> None:

@@ -3,6 +3,8 @@
 `@hydra.main` is avoided: it gives each rank its own output folder, and owns the process.
 """
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,13 +19,13 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from audiobench.errors import InputError, suggestion
+from audiobench.errors import InputError, redact, suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout keeps them at its top.
 CONFIG_ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 GROUPS = ("backend", "data", "pipeline", "model")
-PATH_KEYS = ("data.path", "data.cache_dir", "output_dir")
+PATH_KEYS = ("data.path", "data.cache_dir", "output_dir", "pack.to")
 
 
 class OtherOptionError(InputError):
@@ -72,6 +74,19 @@ def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
     return options
 
 
+def redacted(config: Any) -> Any:
+    """With no credentials in its URLs, and so fit to be saved."""
+    if isinstance(config, dict):
+        return {key: redacted(value) for key, value in config.items()}
+    return (
+        list(map(redacted, config))
+        if isinstance(config, list)
+        else redact(config)
+        if isinstance(config, str)
+        else config
+    )
+
+
 def to_yaml(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(config)
 
@@ -84,6 +99,9 @@ def parse_override(word: str) -> Override:
         raise InputError(f"Expected key=value, and got {word!r}. For data, write data.path={word}")
     if key in PATH_KEYS and value != "null" and not value.startswith(("'", '"')):
         word = f"{key}={_quoted(value)}"  # Hydra's grammar would trip on braces, spaces and accents
+        if key == "data.path" and value[:1] + value[-1:] == "[]" and not os.path.lexists(value):
+            paths = (path.strip().strip("'\"") for path in re.split(r",(?![^{]*})", value[1:-1]))
+            word = f"{key}=[{','.join(map(_quoted, paths))}]"
     try:
         return OverridesParser.create().parse_override(word)
     except HydraException:

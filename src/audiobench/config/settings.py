@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveFloat
 
+from audiobench.errors import redact
 from audiobench.pipeline.pipeline import Pipeline, pipeline_from
 from audiobench.schema import Section, parse
 
@@ -25,9 +26,18 @@ class BackendSettings(Section):
 
 class DataSettings(Section):
     layout: Literal["auto", "local", "tarred"]
-    path: str | None
+    path: str | Annotated[list[str], Field(min_length=1)] | None
+    on_error: Literal["fail", "skip"]
+    cache: Literal["auto", "warm", "cold"]
     cache_dir: str | None
     sample_clips: Count
+    sample_shards: Count | Literal["auto"]
+
+    @property
+    def shown_path(self) -> str | None:
+        if self.path is None:
+            return None
+        return redact(self.path if isinstance(self.path, str) else ", ".join(self.path))
 
 
 class LoaderSettings(Section):
@@ -57,6 +67,13 @@ class CompareSettings(Section):
     repeats: Annotated[Count, Field(ge=2)] | Literal["auto"]
 
 
+class PackSettings(Section):
+    to: str | None
+    shards: Count | None
+    format: Literal["keep", "flac", "wav"]
+    rate_hz: Annotated[Count, Field(ge=1000, le=384_000)] | None
+
+
 class Settings(Section):
     backend: BackendSettings
     data: DataSettings
@@ -65,6 +82,7 @@ class Settings(Section):
     model: ModelSettings
     measure: MeasureSettings
     compare: CompareSettings
+    pack: PackSettings
     device: Literal["auto", "cpu", "cuda"]
     ranks: Count | None
     timeout_seconds: float = Field(ge=3, le=10**6)

@@ -1,6 +1,7 @@
 """Comma lists to the setups that they stand for."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,8 +57,11 @@ def expand(axes: Mapping[str, list[str]], config_dir: Path | None) -> list[Varia
 
 def _values(word: str) -> list[str]:
     key, _, value = word.partition("=")
-    if key == "data.path" and not value.startswith(("'", '"')) and not Path(value).exists():
-        return [f"{key}={path}" for path in re.split(r",(?![^{\[]*[}\]])", value)]  # but not inside a brace pattern
+    if key == "data.path" and not value.startswith(("'", '"')) and not (os.path.lexists(value) or "?" in value):
+        return [
+            f"{key}={path}"
+            for path in ([value] if value[:1] + value[-1:] == "[]" else re.split(r",(?![^{\[]*[}\]])", value))
+        ]  # but not inside a brace pattern
     override = parse_override(word)
     if not override.is_sweep_override():
         return [word]

@@ -1,36 +1,52 @@
 """Clips, and where their bytes are."""
 
 import hashlib
-from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import Literal
+import marshal
+import random
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from audiobench.corpus import storage
+from audiobench.errors import InputError
+from audiobench.result.answer import BadClip
+from audiobench.result.checks import Contents
 
 Layout = Literal["local", "tarred"]
 
-AUDIO_FORMATS = frozenset({"wav", "flac", "ogg", "opus", "mp3"})
+AUDIO_FORMATS = ("flac", "mp3", "oga", "ogg", "opus", "wav")
 # Known to be audio, so that a corpus of them is refused and not taken for empty or smaller than it is.
-UNSUPPORTED_FORMATS = frozenset({"m4a", "aac", "wma", "sph", "aif", "aiff", "amr", "webm", "mp4"})
+UNSUPPORTED_FORMATS = ("m4a", "aac", "wma", "sph", "aif", "aiff", "amr", "webm", "mp4")
+SIZED_FILES = 200  # of those whose size the listing did not give, to estimate the rest
+UNKNOWN = -1
 
 
-@dataclass(frozen=True, slots=True)
-class Member:
-    """A clip's place in its tar."""
+class Member(NamedTuple):
+    """A recording's place in its tar. In a gzipped one, offsets count decompressed bytes."""
 
     name: str
-    position: int  # among the tar's clips
+    position: int  # among the tar's recordings
     header_offset: int
     data_offset: int
+    gzipped: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Clip:
+class Clip(NamedTuple):
     id: str
-    path: str  # absolute: the audio file, or the tar that holds it
-    size_bytes: int  # of the whole encoded recording
+    path: str  # absolute, or a URL: the audio file, or the tar that holds it
+    size_bytes: int = UNKNOWN  # of the whole encoded recording
     member: Member | None = None
     offset_seconds: float = 0.0
     duration_seconds: float | None = None  # None: to the end
-    seconds: float = 0.0  # its length, once `probe.with_durations` has found it
+    seconds: float = 0.0  # its length, if stated or probed
+    channel: int | None = None  # None: all of them
+    text: str | None = None
 
     @property
     def format(self) -> str:
@@ -38,7 +54,7 @@ class Clip:
 
     @property
     def is_segment(self) -> bool:
-        return self.offset_seconds > 0 or self.duration_seconds is not None
+        return self.offset_seconds > 0 or self.duration_seconds is not None or self.channel is not None
 
     @property
     def location(self) -> str:
@@ -46,21 +62,129 @@ class Clip:
         return f"{self.member.name} in {self.path}" if self.member else self.path
 
 
+class Clips(Sequence[Clip]):
+    """Clips in a few flat arrays. As a list, a million would take a gigabyte, which each forked worker would copy."""
+
+    def __init__(self, records: bytearray, rows: NDArray[Any]) -> None:
+        self._records, self._rows = records, rows
+
+    @classmethod
+    def of(cls, clips: Iterable[Clip]) -> "Clips":
+        records, numbers, seconds = bytearray(), array("q"), array("d")
+        files: dict[tuple[str, int], int] = {}
+        tars: dict[str, int] = {}
+        kinds: dict[tuple[object, ...], int] = {}
+        for clip in clips:
+            start, member, is_segment = len(records), clip.member, clip.is_segment
+            records += marshal.dumps((*clip[:3], member and tuple(member), *clip[4:]))
+            is_utf8 = clip.path.isascii() or clip.path.isprintable()
+            kind = (
+                member is None,
+                is_utf8,
+                clip.format,
+                is_segment,
+                clip.channel is None,
+                bool(member and member.gzipped),
+                "://" in clip.path,
+            )
+            recording = files.setdefault((clip.path, member.position), len(files)) if member and is_segment else None
+            tar = tars.setdefault(clip.path, len(tars)) if member else 0
+            key = hash(clip.path) if member is None else ~start if recording is None else recording
+            numbers.extend((start, len(records), clip.size_bytes, tar, key, kinds.setdefault(kind, len(kinds))))
+            seconds.append(clip.seconds)
+        names = ("start", "end", "size_bytes", "tar", "recording", "kind")
+        rows = np.empty(len(seconds), [*((name, "i8") for name in names), ("seconds", "f8")])
+        for name, values in zip(names, np.array(numbers).reshape(-1, len(names)).T, strict=True):
+            rows[name] = values
+        rows["seconds"] = seconds
+        return cls(records, rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, at: int) -> Clip: ...
+    @overload
+    def __getitem__(self, at: slice) -> "Clips": ...
+    def __getitem__(self, at: int | slice) -> "Clip | Clips":
+        if isinstance(at, slice):
+            return Clips(self._records, self._rows[at])
+        start, end, *_, seconds = self._rows[at].item()
+        name, path, size, member, offset, duration, _, channel, text = marshal.loads(self._records[start:end])
+        return Clip(name, path, size, member and Member(*member), offset, duration, seconds, channel, text)
+
+    def take(self, positions: ArrayLike) -> "Clips":
+        return Clips(self._records, self._rows[np.asarray(positions, int)])
+
+    def joined(self, parts: Iterable["Clips"]) -> "Clips":
+        """`parts`, which are all parts of these clips, one after another."""
+        return Clips(self._records, np.concatenate([self._rows[:0], *(part._rows for part in parts)]))
+
+    def with_seconds(self, seconds: ArrayLike) -> "Clips":
+        rows = self._rows.copy()
+        rows["seconds"] = seconds
+        return Clips(self._records, rows)
+
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        return self._rows["seconds"]
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """Of each clip's whole recording; UNKNOWN where the listing did not give it."""
+        return self._rows["size_bytes"]
+
+    def by_tar(self) -> Iterator["Clips"]:
+        """Split wherever the next clip is in another tar."""
+        edges = [0, *(np.flatnonzero(np.diff(self._rows["tar"])) + 1).tolist(), len(self)]
+        return (self[start:end] for start, end in pairwise(edges) if end > start)
+
+    def kinds(self) -> list[int]:
+        """The position of one clip for each format, and for each way of storing or cutting it."""
+        return sorted(np.unique(self._rows["kind"], return_index=True)[1].tolist())
+
+    def recordings(self) -> "Clips":
+        """One clip of each recording."""
+        return self.take(np.sort(np.unique(self._rows["recording"], return_index=True)[1]))
+
+    def stored_bytes(self) -> int:
+        """Estimated, if there are many files of unknown size."""
+        recordings = self.recordings()
+        unknown = np.flatnonzero(recordings.sizes == UNKNOWN).tolist()
+        sample = random.Random(0).sample(unknown, min(len(unknown), SIZED_FILES))
+        sized = sum(size or 0 for size in storage.sizes_of([recordings[at].path for at in sample]))
+        return int(recordings.sizes.clip(min=0).sum() + sized * len(unknown) / max(1, len(sample)))
+
+
 @dataclass(frozen=True)
 class Catalog:
     """Every clip of a corpus. A tar's clips stand together, in their stored order."""
 
     layout: Layout
-    clips: list[Clip]
+    clips: Clips
+    source: str = ""  # what the layout was recognised as
     out_of_range: int = 0  # clips left out for their duration
+    bad: list[BadClip] = field(default_factory=list)  # left out under data.on_error=skip
+    contents: Contents | None = None  # if its headers have been read
+    unread_shards: int = 0  # if it lists only some of the shards
 
-    @property
+    @cached_property
     def shards(self) -> int:
-        return len({clip.path for clip in self.clips if clip.member})
+        return sum(1 for _ in self.clips.by_tar()) if self.layout == "tarred" else 0
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return self.clips.stored_bytes()
 
     @property
-    def size_bytes(self) -> int:
-        return sum({(clip.path, clip.member): clip.size_bytes for clip in self.clips}.values())
+    def whole_bytes(self) -> int:
+        """With an estimate for the shards that it does not list."""
+        return round(self.size_bytes * (1 + self.unread_shards / max(1, self.shards)))
+
+    @cached_property
+    def examples(self) -> list[Clip]:
+        """A clip for each format, and for each way of storing or cutting it."""
+        return [self.clips[at] for at in self.clips.kinds()]
 
     def fingerprint(self) -> str:
         """Equal for the same clips in the same order, wherever they are mounted."""
@@ -71,9 +195,27 @@ class Catalog:
 
 
 def format_of(name: str) -> str:
-    return PurePosixPath(name).suffix[1:].lower()
+    name = name.partition("?")[0] if "://" in name else name
+    stem, _, extension = name.rpartition("/")[2].rpartition(".")
+    return extension.lower() if stem else ""
 
 
 def is_audio(name: str) -> bool:
     """Judged by name. macOS leaves a `._` file of metadata beside each real one."""
-    return format_of(name) in AUDIO_FORMATS | UNSUPPORTED_FORMATS and not PurePosixPath(name).name.startswith("._")
+    return format_of(name) in AUDIO_FORMATS + UNSUPPORTED_FORMATS and not name.rpartition("/")[2].startswith("._")
+
+
+def segment_id(name: str, offset_seconds: float) -> str:
+    return f"{name}@{offset_seconds:.10g}" if offset_seconds else name
+
+
+class BadClipError(InputError):
+    """One clip is missing or damaged. A failure of the storage is no such error, and is never skipped."""
+
+    def __init__(self, clip: Clip, cause: str) -> None:
+        remedy = "Repair it, remove it from the corpus, or set data.on_error=skip."
+        super().__init__(f"Cannot read the clip {clip.location}: {cause}.\n{remedy}")
+        self.clip, self.cause = clip, cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadClipError, (self.clip, self.cause)

@@ -1,67 +1,199 @@
 """`data.path` to a catalog: recognise the layout, and hand it to its reader."""
 
-import glob
 import os
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, takewhile
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
-from audiobench.corpus.catalog import AUDIO_FORMATS, UNSUPPORTED_FORMATS, Catalog, is_audio
-from audiobench.corpus.folder import files_under, read_files
-from audiobench.corpus.manifest import read_manifest
-from audiobench.corpus.shards import is_tar, read_shards
-from audiobench.errors import InputError
+from audiobench.corpus import storage
+from audiobench.corpus.catalog import AUDIO_FORMATS, UNSUPPORTED_FORMATS, Catalog, Clip, Clips, format_of, is_audio
+from audiobench.corpus.layouts import folder, kaldi, lhotse, nemo, tables
+from audiobench.corpus.layouts.tarred import is_shar, read_tarred_manifests, read_tars
+from audiobench.corpus.layouts.wanted import Found, Wanted
+from audiobench.corpus.shards import is_tar
+from audiobench.corpus.text import line_error, lines_of, rows_of
+from audiobench.errors import InputError, unspaced
 
-MANIFEST_SUFFIXES = (".json", ".jsonl", ".ndjson", ".manifest")
-_EXPECTED = f"Point data.path at audio files ({', '.join(sorted(AUDIO_FORMATS))}), a NeMo manifest, or .tar shards."
+MAX_PATTERN_PATHS = 10**6
+# A key of a list's first row: what such a list is called, and its reader.
+_LISTS: dict[str, tuple[str, Callable[[str, bool], Iterator[Clip]]]] = {
+    "audio_filepath": ("NeMo manifest", nemo.read_manifest),
+    "recording": ("Lhotse cuts", lhotse.read_cuts),
+    "tracks": ("Lhotse cuts", lhotse.read_cuts),
+    "sources": ("Lhotse recordings", lhotse.read_cuts),
+    "file_name": ("audiofolder", tables.read_audiofolder),
+    "path": ("Common Voice", tables.read_common_voice),
+}
+_LIST_FORMATS = ("json", "jsonl", "ndjson", "manifest", "tsv", "csv", "scp")
+_REFUSED = {
+    "parquet": "Parquet",
+    "arrow": "Arrow",
+    "zip": "a zip archive",
+    "tfrecord": "TFRecord",
+    "ark": "a Kaldi archive",
+    "pkl": "a pickle",
+    "xlsx": "a spreadsheet",
+} | {suffix: f"compressed as {suffix}" for suffix in ("xz", "bz2", "zst")}
+_EXPECTED = f"Point data.path at audio files ({', '.join(AUDIO_FORMATS)}), a manifest or table of them, or .tar shards."
 
 
-def discover(path: str, layout: str = "auto") -> Catalog:
-    """`layout` only chooses between files and shards where `path` holds both."""
+def discover(path: str | Sequence[str], wanted: Wanted = Wanted()) -> Catalog:  # noqa: B008 - it is immutable
+    patterns = list(map(unspaced, [path] if isinstance(path, str) else path))
+    shown = ", ".join(patterns)
     try:
-        catalog = _read(path, layout)
+        parts = [_recognise(matches, wanted, shown) for matches in _expand(patterns)]
+        clips = Clips.of(chain.from_iterable(part.clips for part in parts))
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    if not catalog.clips:
-        raise InputError(f"{path} holds no audio clips.\n{_EXPECTED}")
-    for clip in catalog.clips:
+        raise InputError(f"Cannot read {error.filename or shown}: {error.strerror}.") from None
+    if not clips:
+        raise InputError(f"{shown} holds no audio clips.\n{_EXPECTED}")
+    source, unread = (
+        " and ".join(dict.fromkeys(part.source for part in parts)),
+        sum(part.unread_shards for part in parts),
+    )
+    catalog = Catalog("tarred" if clips[0].member else "local", clips, source, unread_shards=unread)
+    if len({clip.member is None for clip in catalog.examples}) > 1:
+        raise InputError(f"{shown} mixes loose files with shards. Time them apart, or pack the files.")
+    for clip in catalog.examples:
         if clip.format in UNSUPPORTED_FORMATS:
             raise InputError(f"{clip.location} is {clip.format.upper()}, which is not supported. Convert it to FLAC.")
     return catalog
 
 
-def _read(path: str, layout: str) -> Catalog:
-    matches = _expand(path)
-    if len(matches) == 1 and matches[0].is_file() and matches[0].suffix.lower() in MANIFEST_SUFFIXES:
-        return read_manifest(matches[0])
-    files = [file for match in matches for file in (files_under(match) if match.is_dir() else [match])]
-    tars, audio = [file for file in files if is_tar(file.name)], [file for file in files if is_audio(file.name)]
-    if tars and audio and layout == "auto":
-        raise InputError(f"{path} holds both audio files and tars. Choose with data=local or data=tarred.")
-    if tars and not (audio and layout == "local"):
-        return read_shards(tars)
-    folders = [(match if match.is_dir() else match.parent).absolute() for match in matches]
-    return read_files([file.absolute() for file in audio], Path(os.path.commonpath(folders)))
+def _recognise(matches: list[str], wanted: Wanted, shown: str) -> Found:
+    folders = [match for match in matches if not (is_tar(match) or is_audio(match)) and storage.is_folder(match)]
+    named = [match for match in matches if match not in folders]
+    files = [*named, *(file for one in folders for file in storage.files_under(one))]
+    tars, has_audio = list(filter(is_tar, files)), any(map(is_audio, files))
+    # A list that is named decides. In a folder, only those do that say what the folder is.
+    lists = [] if tars or has_audio else [file for file in named if len(named) == 1 or _may_be_list(file)]
+    if not lists and not (tars and wanted.layout == "tarred"):
+        lists = _describing_lists(files if folders else [])
+        homes = tuple(storage.folder_of(file) + "/" for file in lists)
+        if not all(file.startswith(homes) for file in filter(is_audio, files)):  # some audio would be lost
+            lists = []
+    if lists:
+        return _read_lists(lists, wanted)
+    if other := next((file for file in files if ".tar." in storage.name_of(file) and _refusal(file)), None):
+        raise InputError(_refusal(other) or "")
+    if tars and has_audio and wanted.layout == "auto":
+        raise InputError(f"{shown} holds both audio files and tars. Choose with data=local or data=tarred.")
+    if tars and not (has_audio and wanted.layout == "local"):
+        return read_tars(tars, wanted, whole=not named)
+    if not has_audio and (other := next((one for one in files if _may_be_list(one) or _refusal(one)), None)):
+        raise InputError(_refusal(other) or f"{shown} holds no audio. If {other} lists it, point data.path at that.")
+    parents = [one.rstrip("/").split("/") for one in {*folders, *map(storage.folder_of, named)}]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))
+    return Found("folder", folder.read_files(files, "/".join(parts[0] for parts in shared)))
 
 
-def _expand(path: str) -> list[Path]:
-    if "://" in path:
-        raise InputError("data.path is a URL, and only local paths are supported. Mount or copy the data.")
-    if not path.strip():
-        raise InputError(f"data.path is empty. {_EXPECTED}")
-    path = os.path.expanduser(path)  # noqa: PTH111 - a pattern is not yet a path
-    if Path(path).exists():
-        return [Path(path)]
+def _describing_lists(files: list[str]) -> list[str]:
+    names = {file: storage.name_of(file).lower() for file in files if not is_audio(file)}
+    if metadata := [file for file, name in names.items() if name in ("metadata.csv", "metadata.jsonl")]:
+        # LJ Speech has a metadata.csv too, which names no files.
+        return [file for file in metadata if "file_name" in next(_lines(file), "").lower()]
+    clips_beside = {storage.folder_of(storage.folder_of(file)) for file in files if "/clips/" in file}
+    lists = [file for file, name in names.items() if name == "wav.scp"] or [
+        file for file, name in names.items() if name.endswith(".tsv") and storage.folder_of(file) in clips_beside
+    ]
+    homes = tuple(storage.folder_of(file) + "/" for file in lists)
+    if len(lists) > 1 and all(file.startswith(homes) for file in filter(is_audio, files)):
+        raise InputError(
+            f"There are {len(lists)} lists here, which may overlap. Point data.path at one, such as {lists[-1]}"
+        )
+    return lists
+
+
+def _lines(file: str) -> Iterator[str]:
+    return (line for _, line in lines_of(file) if not line.lower().startswith("sep="))
+
+
+def _read_lists(lists: list[str], wanted: Wanted) -> Found:
+    readers: list[tuple[str, Callable[[str, bool], Iterator[Clip]], str]] = []
+    for file in lists:
+        name, home = storage.name_of(file), storage.folder_of(file)
+        if refusal := _refusal(file):
+            raise InputError(refusal)
+        if name.lower().endswith(".scp"):
+            readers.append(("Kaldi", kaldi.read_kaldi, file))
+        elif first := next(rows_of(file), None):
+            if (
+                "shard_id" in first[1]
+                or name == nemo.TARRED_MANIFEST
+                or storage.name_of(home) == nemo.SHARDED_MANIFESTS
+            ):
+                if found := read_tarred_manifests(lists, wanted):
+                    return found
+            elif is_shar(first[1]):
+                numbers = (re.sub(r"\D", "", storage.name_of(one)) for one in lists)
+                tars = [
+                    storage.join(storage.folder_of(a), f"recording.{b}.tar")
+                    for a, b in zip(lists, numbers, strict=True)
+                ]
+                return read_tars(tars, wanted, whole=False)
+            if (key := next((key for key in _LISTS if key in first[1]), None)) is None:
+                known = "audio_filepath (NeMo), recording (Lhotse), file_name (audiofolder) or path (Common Voice)"
+                raise line_error(
+                    file,
+                    first[0],
+                    f"the first row has no key or column named {known}. Found: {', '.join(first[1])[:200] or 'none'}.",
+                )
+            readers.append((*_LISTS[key], file))
+    source = " and ".join(dict.fromkeys(source for source, _, _ in readers))
+    return Found(source, chain.from_iterable(read(file, wanted.skip_bad) for _, read, file in readers))
+
+
+def _may_be_list(file: str) -> bool:
+    return format_of(storage.name_of(file).removesuffix(".gz")) in _LIST_FORMATS
+
+
+def _refusal(file: str) -> str | None:
+    what = _REFUSED.get(format_of(file))
+    return what and f"{file} is {what}, which is not supported.\n{_EXPECTED}"
+
+
+def _expand(patterns: list[str]) -> list[list[str]]:
+    """What each entry of the list matches, once. Entries that are all tars, or all audio files, are taken together."""
+    entries: list[list[str]] = []
+    for pattern in (part for whole in patterns for part in _entries(whole)):
+        matches: list[str] = []
+        if not pattern.strip():
+            raise InputError(f"data.path is empty. {_EXPECTED}")
+        pattern = os.path.expanduser(pattern)  # noqa: PTH111 - a pattern is not yet a path
+        if pattern.startswith("pipe:"):
+            raise InputError("data.path is a command, and commands are never run. Give the URL itself.")
+        for one in [pattern] if os.path.lexists(pattern) else _alternatives(pattern):
+            if not (found := storage.matches(one)):
+                raise InputError(f"data.path: {one} does not exist (the working folder is {os.getcwd()}).")  # noqa: PTH109
+            matches += found
+        entries.append([match if storage.is_remote(match) else os.path.normpath(match) for match in matches])
+    everything, seen = {match for entry in entries for match in entry}, set()
+
+    def is_new(match: str) -> bool:
+        parts = match.split("/")
+        is_covered = match in seen or any("/".join(parts[:end]) in everything for end in range(2, len(parts)))
+        seen.add(match)
+        return not is_covered  # `**`, for one, matches a folder and also its files
+
+    entries = [kept for entry in entries if (kept := list(filter(is_new, entry)))]
+    together = [match for entry in entries for match in entry]
+    return [together] if all(map(is_tar, together)) or all(map(is_audio, together)) else entries
+
+
+def _entries(pattern: str) -> list[str]:
+    """NeMo writes a list with commas between the paths."""
+    return [pattern] if os.path.lexists(pattern) or "?" in pattern else re.split(r",(?![^{]*})", pattern)
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """Of its braces, in NeMo's spelling too."""
+    braced = pattern.replace("_OP_", "{").replace("_CL_", "}")
     try:
-        patterns = list(braceexpand(path.replace("_OP_", "{").replace("_CL_", "}")))  # NeMo's spelling of braces
+        paths = list(islice(braceexpand(braced, escape=False), MAX_PATTERN_PATHS + 1))
     except UnbalancedBracesError:
-        patterns = [path]
-    matches = []
-    for pattern in patterns:
-        found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-        if not found:
-            raise InputError(f"data.path: {pattern} does not exist (the working folder is {Path.cwd()}).")
-        matches += found
-    unique = dict.fromkeys(map(Path, matches))
-    # `**` matches a folder and also what it holds.
-    return [match for match in unique if not any(parent in unique for parent in match.parents)]
+        return [pattern]
+    if len(paths) > MAX_PATTERN_PATHS:
+        raise InputError(f"data.path stands for more than {MAX_PATTERN_PATHS:,} paths.")
+    return paths

@@ -1,60 +1,117 @@
-"""Clips' durations, from their headers, and the clips whose durations are in range."""
+"""What clips' headers say, read side by side, without decoding the clips."""
 
-import io
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
-from typing import BinaryIO
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
-from audiobench.corpus import audio
-from audiobench.corpus.catalog import Catalog, Clip
-from audiobench.errors import InputError
+import numpy as np
 
-THREADS = 8  # they mostly wait for storage
+from audiobench.corpus import audio, storage
+from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips
+from audiobench.errors import InputError, redact
+from audiobench.result.answer import BadClip
+from audiobench.result.checks import Contents, Encoding
+
 CLIPS_PER_TASK = 64
+
+Progress = Callable[[float], object]
+
+
+@dataclass(frozen=True)
+class Header:
+    seconds: float
+    rate_hz: int
+    channels: int
+    codec: str
+
+
+def headers(clips: Clips, progress: Progress = lambda share: None) -> Iterator[Header | BadClipError]:
+    """One for each clip. Its last sample is read too, which finds a file that was cut short."""
+    members = (clip for clip in clips.take(clips.kinds()) if clip.member)
+    is_streamed = any(storage.is_remote(clip.path) or (clip.member and clip.member.gzipped) for clip in members)
+    tasks = (
+        clips.by_tar()
+        if is_streamed
+        else (clips[at : at + CLIPS_PER_TASK] for at in range(0, len(clips), CLIPS_PER_TASK))
+    )
+    pending: deque[Future[list[Header | BadClipError]]] = deque()
+    pool, done = ThreadPoolExecutor(storage.THREADS), 0
+    try:
+        while True:
+            while len(pending) < 2 * storage.THREADS and (task := next(tasks, None)):
+                pending.append(pool.submit(_headers, task, is_streamed))
+            if not pending:
+                return
+            yield from (found := pending.popleft().result())
+            done += len(found)
+            progress(done / len(clips))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def without_bad_clips(catalog: Catalog, progress: Progress = lambda share: None) -> Catalog:
+    """It also notes what the headers said of the rest."""
+    stated, actual, bad = catalog.clips.seconds, np.zeros(len(catalog.clips)), []
+    kinds = Counter[tuple[str, int, int]]()
+    for at, header in enumerate(headers(catalog.clips, progress)):
+        if isinstance(header, Header):
+            actual[at] = header.seconds
+            kinds[header.codec, header.rate_hz, header.channels] += 1
+        else:
+            bad.append(bad_clip(header))
+    if not len(sound := np.flatnonzero(actual)):
+        raise InputError(f"No clip can be read. The first is {bad[0].location}: {bad[0].cause}.")
+    clips = catalog.clips.with_seconds(np.where(stated > 0, stated, actual)).take(sound)
+    contents = Contents(
+        seconds=float(actual.sum()),
+        percentiles=dict(
+            zip(("0", "5", "50", "95", "100"), np.percentile(actual[sound], [0, 5, 50, 95, 100]).tolist(), strict=True)
+        ),
+        encodings=[Encoding(*kind, clips=number) for kind, number in kinds.most_common()],
+        transcripts=sum(bool(clip.text) for clip in clips),
+        overstated=int((stated[sound] > 1.05 * actual[sound] + 0.1).sum()),
+    )
+    return replace(catalog, clips=clips, bad=bad, contents=contents)
+
+
+def bad_clip(error: BadClipError) -> BadClip:
+    return BadClip(error.clip.id, redact(storage.readable(error.clip.location)), error.cause)
 
 
 def with_durations(catalog: Catalog, min_seconds: float | None, max_seconds: float | None) -> Catalog:
     """A manifest's stated duration is trusted, as trainers trust it. Other clips' headers are read."""
-    tasks = [catalog.clips[at : at + CLIPS_PER_TASK] for at in range(0, len(catalog.clips), CLIPS_PER_TASK)]
-    with ThreadPoolExecutor(THREADS) as pool:
-        parts = pool.map(lambda clips: [replace(clip, seconds=_seconds(clip)) for clip in clips], tasks)
-        clips = [clip for part in parts for clip in part]
-    kept = [clip for clip in clips if (min_seconds or 0) <= clip.seconds <= (max_seconds or clip.seconds)]
-    if not kept:
-        seconds = [clip.seconds for clip in clips]
+    seconds = catalog.clips.seconds.copy()
+    unknown = np.flatnonzero(seconds == 0)
+    for at, header in zip(unknown, headers(catalog.clips.take(unknown)), strict=True):
+        if isinstance(header, BadClipError):
+            raise header
+        seconds[at] = header.seconds
+    kept = np.flatnonzero((seconds >= (min_seconds or 0)) & (seconds <= (max_seconds or np.inf)))
+    if not len(kept):
         raise InputError(
-            f"loader.min_seconds and loader.max_seconds leave no clip: they last {min(seconds):.2f} to "
-            f"{max(seconds):.2f} s."
+            f"loader.min_seconds and loader.max_seconds leave no clip: they last {seconds.min():.2f} to "
+            f"{seconds.max():.2f} s."
         )
-    return replace(catalog, clips=kept, out_of_range=len(clips) - len(kept))
+    return replace(catalog, clips=catalog.clips.with_seconds(seconds).take(kept), out_of_range=len(seconds) - len(kept))
 
 
-def _seconds(clip: Clip) -> float:
-    if clip.duration_seconds:
-        return clip.duration_seconds
-    with audio.blame(clip), Path(clip.path).open("rb") as file:
-        recording = _Member(file, clip.member.data_offset, clip.size_bytes) if clip.member else None
-        with audio.open_audio(clip, recording) as header:
-            return float(audio.span(clip, header)[1] / header.samplerate)
+def _headers(clips: Clips, is_streamed: bool) -> list[Header | BadClipError]:
+    return [_header(*pair) for pair in (audio.read_many(clips) if is_streamed else ((clip, None) for clip in clips))]
 
 
-class _Member(io.RawIOBase):
-    """A member of a tar, as a file of its own."""
-
-    def __init__(self, tar: BinaryIO, offset: int, size: int) -> None:
-        self._tar, self._offset, self._size, self._at = tar, offset, size, 0
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, distance: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(0, distance + (0, self._at, self._size)[whence])
-        return self._at
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        self._tar.seek(self._offset + self._at)
-        data = self._tar.read(max(0, min(len(buffer), self._size - self._at)))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+def _header(clip: Clip, encoded: bytes | None) -> Header | BadClipError:
+    try:
+        with audio.open_audio(clip, encoded) as file:
+            start, frames = audio.span(clip, file)
+            if not frames:
+                raise BadClipError(clip, "it holds no samples")
+            if file.format == "FLAC":
+                file.seek(start + frames - 1)
+            elif file.format == "MP3" and not (file.seek(start + frames - 1) and len(file.read(1))):
+                frames = len(audio.decode(clip, encoded)[0])  # its header overstates
+            codec = f"WAV {file.subtype}" if file.format.startswith("WAV") else file.format
+            codec = file.subtype.capitalize() if codec == "OGG" else codec
+            return Header(frames / file.samplerate, file.samplerate, file.channels, codec)
+    except BadClipError as error:
+        return error

@@ -1,49 +1,45 @@
-"""A bounded random sample of a corpus, in the other layout."""
+"""A bounded random sample of a corpus, in either layout."""
 
 import hashlib
-import io
 import random
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-import soundfile
-
-from audiobench.corpus import audio
+from audiobench.corpus import audio, storage
 from audiobench.corpus.cache import cached_folder
-from audiobench.corpus.catalog import Catalog, Clip, Layout
+from audiobench.corpus.catalog import UNKNOWN, BadClipError, Catalog, Clip, Layout
+from audiobench.corpus.encode import as_file
 from audiobench.corpus.write import write_clips
 
 MAX_SAMPLE_BYTES = 2**30
 _MAX_BYTES_PER_SECOND = 48_000 * 2 * 4  # bounds a segment's size without opening its recording
 
 
-def convert_sample(catalog: Catalog, layout: Layout, most_clips: int, seed: int, cache_dir: str | None) -> Path:
+def convert_sample(
+    catalog: Catalog, layout: Layout, most_clips: int, seed: int, cache_dir: str | None, skip_bad: bool = False
+) -> Path:
     """The folder of the converted sample. It is made again whenever one of its clips has changed."""
-    drawn = random.Random(seed).sample(catalog.clips, min(most_clips, len(catalog.clips)))
-    fitting = sum(total <= MAX_SAMPLE_BYTES for total in accumulate(map(_most_bytes, drawn)))
-    clips = drawn[: max(1, fitting)]
-    identity = repr([(clip, Path(clip.path).stat().st_mtime_ns) for clip in clips])
-    name = f"sample-{layout}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-    named = ((f"{number:06d}.{clip.format}", _encoded(clip)) for number, clip in enumerate(clips))
-    return cached_folder(cache_dir, name, lambda folder: write_clips(named, len(clips), layout, folder))
+    drawn = random.Random(seed).sample(range(len(catalog.clips)), min(most_clips, len(catalog.clips)))
+    typical = catalog.size_bytes / len(catalog.clips)
+    totals = accumulate(_most_bytes(catalog.clips[at], typical) for at in drawn)
+    clips = catalog.clips.take(sorted(drawn[: max(1, sum(total <= MAX_SAMPLE_BYTES for total in totals))]))
+    identity = repr((list(clips), storage.versions_of(list(dict.fromkeys(clip.path for clip in clips))), skip_bad))
+    name = f"sample-{layout}-{hashlib.sha256(identity.encode(errors='replace')).hexdigest()[:16]}"
+
+    def named() -> Iterator[tuple[str, bytes]]:
+        for number, (clip, encoded) in enumerate(audio.read_many(clips)):
+            try:
+                extension, data, _ = as_file(clip, encoded, "same")
+            except BadClipError:
+                if skip_bad:
+                    continue
+                raise
+            yield f"{number:06d}.{extension}", data
+
+    return cached_folder(cache_dir, name, lambda folder: write_clips(named(), len(clips), layout, folder))
 
 
-def _most_bytes(clip: Clip) -> float:
-    return min(clip.size_bytes, (clip.duration_seconds or 1e9) * _MAX_BYTES_PER_SECOND)
-
-
-def _encoded(clip: Clip) -> bytes:
-    """The clip as a file of its own, in the codec that it has, so that it costs as much to decode."""
-    encoded = audio.read(clip)
-    with audio.open_audio(clip, encoded) as source:
-        is_whole = audio.span(clip, source) == (0, source.frames)
-        container, subtype = source.format, source.subtype
-    # Decoded even when it is only copied, so that a bad clip is reported under the name that the user knows.
-    samples, rate_hz = audio.decode(clip, encoded, "int32" if subtype.startswith("PCM") else "float32")
-    if is_whole:
-        return encoded or audio.read_recording(clip)
-    cut = io.BytesIO()
-    with soundfile.SoundFile(cut, "w", rate_hz, samples.shape[1], subtype, format=container) as file:
-        for start in range(0, len(samples), rate_hz):  # libsndfile's Vorbis encoder crashes on one long write
-            file.write(samples[start : start + rate_hz])
-    return cut.getvalue()
+def _most_bytes(clip: Clip, typical: float) -> float:
+    size_bytes = typical if clip.size_bytes == UNKNOWN else clip.size_bytes
+    return min(size_bytes, (clip.duration_seconds or 1e9) * _MAX_BYTES_PER_SECOND)

@@ -23,6 +23,12 @@ def write_clips(named: Iterable[tuple[str, bytes]], count: int, layout: Layout, 
     for number in range(math.ceil(count / per_shard)):
         with tarfile.open(folder / f"shard-{number:06d}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for name, encoded in islice(remaining, per_shard):
-                info = tarfile.TarInfo(name)
-                info.size = len(encoded)
-                archive.addfile(info, io.BytesIO(encoded))
+                add_member(archive, name, encoded)
+
+
+def add_member(archive: tarfile.TarFile, name: str, data: bytes) -> int:
+    """With no owner and no time, so that equal clips give equal tars. Returns the offset of its data."""
+    info = tarfile.TarInfo(name)
+    info.size = len(data)
+    archive.addfile(info, io.BytesIO(data))
+    return archive.offset - math.ceil(len(data) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE

@@ -15,9 +15,17 @@ Delivery = tuple[Sequence[str], Sequence[float]]
 
 
 def audit_epoch(
-    epoch: Iterable[Delivery], corpus_ids: Sequence[str], workers: int, team: Team, progress: Callable[[float], object]
+    epoch: Iterable[Delivery],
+    corpus_clips: int,
+    expected_ids: Callable[[], Counter[str]],
+    workers: int,
+    team: Team,
+    progress: Callable[[float], object],
 ) -> Coverage:
-    """`workers` are those that each make whole batches; 0 if the loader has none of that kind."""
+    """`workers` are those that each make whole batches; 0 if the loader has none of that kind.
+
+    `expected_ids` is called on every rank after the epoch, which may have found bad clips.
+    """
     batches, seen, count, seconds = iter(epoch), Counter[str](), 0, 0.0
     while True:
         some = list(islice(batches, BATCHES_BETWEEN_MEETINGS))
@@ -26,12 +34,12 @@ def audit_epoch(
             count, seconds = count + 1, seconds + sum(durations)
         # Ranks keep in step, as in training. One that finished long before would take the others for frozen.
         states = team.gather((bool(some), seen.total()))
-        progress(min(1.0, sum(clips for _, clips in states) / len(corpus_ids)))
+        progress(min(1.0, sum(clips for _, clips in states) / corpus_clips))
         if not any(going for going, _ in states):
             break
     own = RankCoverage(team.rank, seen.total(), count, seconds, idle_workers=max(0, workers - count))
     ranks, counters = zip(*team.gather((own, seen)), strict=True)
-    delivered, expected = sum(counters, Counter[str]()), Counter(corpus_ids)
+    delivered, expected = sum(counters, Counter[str]()), expected_ids()
     repeated, missing = delivered - expected, expected - delivered
     return Coverage(
         unique=(delivered & expected).total(),
@@ -39,6 +47,6 @@ def audit_epoch(
         missing=missing.total(),
         repeated_ids=list(islice(repeated, NAMED_CLIPS)),
         missing_ids=list(islice(missing, NAMED_CLIPS)),
-        shared_ids=len(corpus_ids) - len(expected),
+        shared_ids=expected.total() - len(expected),
         ranks=list(ranks),
     )

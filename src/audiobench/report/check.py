@@ -1,7 +1,8 @@
 """The report of `check`."""
 
-from audiobench.analysis.units import count
+from audiobench.analysis.units import count, duration
 from audiobench.report.sections import (
+    bad_clips_section,
     describe_corpus,
     describe_parity,
     environment_section,
@@ -9,6 +10,7 @@ from audiobench.report.sections import (
     placement_section,
 )
 from audiobench.report.text import table
+from audiobench.result.checks import Contents
 from audiobench.result.saved import CheckResult
 
 
@@ -25,6 +27,7 @@ def check_rows(result: CheckResult) -> list[tuple[str, str]]:
     left_out = f"; {result.corpus.out_of_range:,} more are too short or long" if result.corpus.out_of_range else ""
     return [
         ("data", f"{result.corpus.path or 'built-in, synthetic'}: {describe_corpus(result.corpus)}{left_out}"),
+        *(_contents_rows(result.contents) if result.contents else []),
         ("coverage", f"{coverage.unique:,} unique, {coverage.repeated:,} repeated, {coverage.missing:,} missing"),
         (
             "split",
@@ -32,6 +35,19 @@ def check_rows(result: CheckResult) -> list[tuple[str, str]]:
         ),
         ("placement", f"{tally}; {devices}"),
         *([("parity", describe_parity(result.parity))] if result.parity else []),
+    ]
+
+
+def _contents_rows(contents: Contents) -> list[tuple[str, str]]:
+    low, _, median, _, high = contents.percentiles.values()
+    lengths = f"clips last {low:.1f} to {high:.1f} s, median {median:.1f}"
+    encodings = (
+        f"{one.clips:,} {one.codec}, {one.rate_hz / 1e3:g} kHz, {count(one.channels, 'channel')}"
+        for one in contents.encodings
+    )
+    return [
+        ("audio", f"{duration(contents.seconds)}; {lengths}; {contents.transcripts:,} have transcripts"),
+        ("encodings", "; ".join(encodings)),
     ]
 
 
@@ -44,6 +60,7 @@ def check_parts(result: CheckResult) -> list[str]:
         f"# {check_verdict(result)}",
         table(["Check", "Found"], check_rows(result)),
         *findings_section(result.findings),
+        *bad_clips_section(result.corpus.bad),
         "## One epoch, by rank",
         table(["Rank", "Clips", "Batches", "Audio seconds", "Idle workers"], ranks),
         *placement_section(result.placement),

@@ -113,7 +113,7 @@ def _details(result: CompareResult, folder: Path) -> list[str]:
         table(["ms per batch, one worker", *stages], costs),
         "## What was measured",
         table(
-            ["Setup", "Loader", "Model alone", "Audio-s/s", "Stall", "Repeats", "Parity"],
+            ["Setup", "Loader", "Model alone", "Audio-s/s", "Storage", "Stall", "Repeats", "Parity"],
             [(name, *_facts(row)) for name, row in rows.items()],
         ),
         "Each repeat ran in a fresh process, and the setups took turns. A ratio whose interval holds 1 is no "
@@ -130,6 +130,7 @@ def _facts(row: Row) -> tuple[str, ...]:
         f"{setup.reader}, {workers}, features on {setup.features_on}, {sections.describe_batches(setup)}",
         f"{ms(summary.step_ms)} ms",
         ms(summary.audio_seconds_per_second or 0),
+        sections.describe_storage(summary),
         f"{percent(low)[:-1]}-{percent(high)}, {summary.verdict}",
         str(len(row.repeats)),
         sections.describe_parity(row.parity),

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
+from audiobench.report.sections import describe_storage
 from audiobench.result.saved import Result
 
 NAMED_STAGES = 4
@@ -47,6 +48,8 @@ def experiment_rows(result: Result) -> list[tuple[str, str, str]]:
         model = setup.model
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
+    if setup and setup.cache != "warm":
+        throughput += f", {describe_storage(summary)}"
     return [
         ("loader alone", f"{ms(summary.loader_ms)} ms/batch", work),
         ("model alone", f"{ms(summary.step_ms)} ms/step", model),

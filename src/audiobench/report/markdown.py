@@ -12,8 +12,10 @@ from audiobench.report.compare import compare_parts
 from audiobench.report.headline import experiment_rows, verdict_lines
 from audiobench.report.plots import plot_ranks, plot_stages, plot_waiting
 from audiobench.report.sections import (
+    bad_clips_section,
     describe_batches,
     describe_corpus,
+    describe_storage,
     environment_section,
     findings_section,
     placement_section,
@@ -49,8 +51,10 @@ def _run_parts(result: Result, folder: Path) -> list[str]:
         table(["Experiment", "Time", "Detail"], experiment_rows(result)),
         "\n".join(f"- {escape(label)}" for label in labels(result.timings, result.setup, result.environment)),
         *_time(result),
+        *_storage(result),
         *_ranks(result, folder),
         *findings_section(result.findings),
+        *bad_clips_section(result.setup.corpus.bad if result.setup else []),
         *placement_section(result.placement),
         *_measurement(result),
         *environment_section(result.environment, result.command),
@@ -76,6 +80,19 @@ def _time(result: Result) -> list[str]:
         "![Waiting over time](report-waiting.png)",
         table(["Stall", "ms per step", "Share of the time"], stalls),
         *time_shares_section({"This run": summary}),
+    ]
+
+
+def _storage(result: Result) -> list[str]:
+    setup, figures = result.setup, result.summary.storage
+    if not (setup and figures):
+        return []
+    slowest = [(clip.id, ms(clip.ms), f"{clip.seconds:.1f}") for clip in setup.slowest_clips]
+    return [
+        "## Storage",
+        f"Training read {describe_storage(result.summary)} ({setup.cache}). Of each step's wait for its batch, about "
+        f"{ms(figures['storage_stall_ms'])} ms is storage and {ms(figures['preprocessing_stall_ms'])} ms the rest.",
+        table(["Slowest clips, of a sample and the largest", "ms to read and decode", "Seconds"], slowest),
     ]
 
 

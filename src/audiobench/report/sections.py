@@ -3,15 +3,30 @@
 import shlex
 from typing import Any
 
-from audiobench.analysis.units import count, percent, size
+from audiobench.analysis.units import count, ms, percent, size
 from audiobench.report.text import code_block, escape, table
-from audiobench.result.answer import CorpusFacts, Finding, Setup, Summary
+from audiobench.result.answer import BadClip, CorpusFacts, Finding, Setup, Summary
 from audiobench.result.checks import Parity, Placement
+
+LISTED_CLIPS = 200
 
 
 def describe_corpus(corpus: CorpusFacts) -> str:
     layout = count(corpus.shards, "shard") if corpus.shards else "loose files"
-    return f"{count(corpus.clips, 'clip')}, {'/'.join(corpus.formats)}, {size(corpus.size_bytes)}, {layout}"
+    source = "" if corpus.source in ("", "folder") else f" ({corpus.source})"
+    return f"{count(corpus.clips, 'clip')}, {'/'.join(corpus.formats)}, {size(corpus.size_bytes)}, {layout}{source}"
+
+
+def bad_clips_section(bad: list[BadClip]) -> list[str]:
+    rows = [(clip.id, clip.location, clip.cause) for clip in bad[:LISTED_CLIPS]]
+    rest = [f"result.json lists all {len(bad):,}."] if len(bad) > LISTED_CLIPS else []
+    return ["## Bad clips", table(["Clip", "Where", "Cause"], rows), *rest] if bad else []
+
+
+def describe_storage(summary: Summary) -> str:
+    if not (figures := summary.storage):
+        return ""
+    return f"{ms(figures['megabytes_per_second'])} MB/s, {ms(figures['opens_per_second'])} opens/s"
 
 
 def describe_batches(setup: Setup) -> str:

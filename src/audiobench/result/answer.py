@@ -5,6 +5,21 @@ from typing import Literal
 
 Verdict = Literal["data_bound", "compute_bound", "inconclusive"]
 SplitBy = Literal["files", "whole shards", "byte ranges"]
+CacheState = Literal["warm", "cold", "cold, unconfirmed", "remote"]
+
+
+@dataclass(frozen=True)
+class BadClip:
+    id: str
+    location: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class SlowClip:
+    id: str
+    ms: float  # to read and decode
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,9 @@ class CorpusFacts:
     formats: list[str]
     converted_from_clips: int | None = None  # the size of the corpus that this is a converted sample of
     out_of_range: int = 0  # clips that loader.min_seconds and max_seconds left out
+    source: str = ""  # what its layout was recognised as
+    unread_shards: int = 0  # that a timed run did not look into
+    bad: list[BadClip] = field(default_factory=list)  # left out
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,10 @@ class Setup:
     buckets: int = 1
     fixed_seconds: float | None = None  # the length to which the pipeline pads every clip
     step_is_fixed: bool = False  # it takes as long whatever the batch
+    cache: CacheState = "warm"
+    batch_bytes: float = 0.0  # read from storage
+    batch_opens: float = 0.0
+    slowest_clips: list[SlowClip] = field(default_factory=list)
 
     @property
     def is_dali(self) -> bool:
@@ -68,6 +90,7 @@ class Summary:
     world_size: int
     slowest_rank: int
     time_shares: dict[str, float] = field(default_factory=dict)
+    storage: dict[str, float] = field(default_factory=dict)
 
     @property
     def starves_under_ms(self) -> float:

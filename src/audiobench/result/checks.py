@@ -58,6 +58,25 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    codec: str
+    rate_hz: int
+    channels: int
+    clips: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the headers of a corpus's sound clips say."""
+
+    seconds: float
+    percentiles: dict[str, float]  # of the clips' seconds
+    encodings: list[Encoding]
+    transcripts: int  # clips that have one
+    overstated: int  # clips whose manifest says that they are longer than they are
+
+
+@dataclass(frozen=True)
 class StageError:
     """One stage against the reference, on equal input, for the worst clip."""
 

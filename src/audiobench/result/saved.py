@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from audiobench.errors import InputError
 from audiobench.result.answer import CorpusFacts, Finding, Setup, Summary
-from audiobench.result.checks import Coverage, Parity, Placement, Split
+from audiobench.result.checks import Contents, Coverage, Parity, Placement, Split
 from audiobench.result.rows import Row
 from audiobench.result.timings import Timings
 from audiobench.schema import parse
@@ -74,6 +74,7 @@ class CheckResult(_Saved):
     split: Split
     coverage: Coverage
     parity: Parity | None = None
+    contents: Contents | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

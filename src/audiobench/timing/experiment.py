@@ -1,7 +1,7 @@
 """A whole measurement: calibrate, run blocks, and decide when to stop."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 from statistics import fmean, median
@@ -53,6 +53,7 @@ class _Experiment:
     def __init__(self, rig: Rig, feed: Feed, budget_ms: float, find_clock: Callable[[], Clock], team: Team) -> None:
         self._rig, self._team, self._budget_ms = rig, team, budget_ms
         self._blocks: list[Block] = []
+        self._may_restart = not isinstance(feed.batches, Iterator)
         stream = rig.stream
 
         first = stream.pull()
@@ -114,7 +115,7 @@ class _Experiment:
         return self._gather(LAST_LOOK)
 
     def run_one_block(self) -> Timings:
-        pace = slowest(self._team.gather(self._pace))
+        pace = slowest(self._team.gather(replace(self._pace, restarts=int(self._may_restart))))
         self._blocks.append(self._rig.block(plan_single_block(pace, self._budget_ms)))
         return self._gather(LAST_LOOK)
 

@@ -63,7 +63,8 @@ def slowest(paces: list[Pace]) -> Pace:
     return Pace(**{field.name: max(getattr(pace, field.name) for pace in paces) for field in fields(Pace)})
 
 
-def plan_block(pace: Pace, budget_ms: float, seed: int) -> Plan:
+def plan_block(pace: Pace, budget_ms: float, seed: int | None) -> Plan:
+    """`seed` varies the plans of blocks that follow one another; None is for a block on its own."""
     burst = max(1, pace.burst)
     refill_ms = (pace.capacity + pace.burst) * pace.loader_ms
     # A deep queue makes each block costly to prepare, so it earns a longer timed part.
@@ -90,7 +91,7 @@ def plan_block(pace: Pace, budget_ms: float, seed: int) -> Plan:
         # Idling lined the workers up. In training the quicker ones are ahead, by more the deeper their queues are.
         drain += max(0, pace.capacity - 2 * pace.burst) // 2
     # Blocks of one length could fall in step with something periodic in the loader, and always miss it.
-    shift = random.Random(seed).randint(0, min(loader, math.ceil(wanted / 3)))
+    shift = 0 if seed is None else random.Random(seed).randint(0, min(loader, math.ceil(wanted / 3)))
     return Plan(
         replayed=replayed,
         refill_ms=refill_ms,
@@ -106,13 +107,18 @@ def plan_block(pace: Pace, budget_ms: float, seed: int) -> Plan:
 
 
 def plan_single_block(pace: Pace, budget_ms: float) -> Plan:
-    """The longest block that fits, with the loader alone timed for as long as both together."""
-    for tenths in range(10, 0, -1):
-        timed_ms = budget_ms * tenths / 25
-        plan = plan_block(pace, timed_ms * BLOCKS_PER_BUDGET, seed=0)
-        pulls = min(MAX_TIMED_STEPS, timed_ms / max(pace.loader_ms, 1e-3))
-        plan = replace(plan, loader_pulls=_round_up(max(2, pulls), max(1, pace.burst)))
-        plan = replace(plan, warm_steps=plan.warm_steps + 2 * pace.sync_every)  # a new process's heap is still growing
+    """The longest block that fits. The loader alone is timed for half as long as both together."""
+    for twentieths in range(12, 0, -1):
+        timed_ms = budget_ms * twentieths / 20
+        plan = plan_block(pace, timed_ms * BLOCKS_PER_BUDGET, seed=None)
+        pulls = min(MAX_TIMED_STEPS, timed_ms / 2 / max(pace.loader_ms, 1e-3))
+        plan = replace(
+            plan,
+            loader_pulls=_round_up(max(2, pulls, 3 * pace.burst * pace.restarts), max(1, pace.burst)),
+            warm_steps=plan.warm_steps + 2 * pace.sync_every,  # a new process's heap is still growing
+        )
+        if pace.loader_ms > 2 * pace.step_ms:  # the copies then hardly matter, and each costs a whole batch's loading
+            plan = replace(plan, replayed=1)
         if plan.duration_ms(pace) <= budget_ms:
             break
     return plan

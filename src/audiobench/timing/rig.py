@@ -30,6 +30,7 @@ class Rig:
         self._feed = feed
         self._step = step
         self._team = team
+        self._epochs = 0
 
     def block(self, plan: Plan) -> Block:
         batches = [replay.keep(self.to_device(self.stream.pull())) for _ in range(plan.replayed)]
@@ -45,6 +46,9 @@ class Rig:
 
     def series(self, untimed: int, timed: int, *, load: bool, batches: Sequence[Any] = ()) -> Series:
         """Iterate without a break: pull a batch if `load`, then step if there are `batches`."""
+        if len(self.stream.epoch_starts) != self._epochs:  # a new epoch has new workers
+            self._epochs = len(self.stream.epoch_starts)
+            self.clock.find_children()
         self._team.gather(None)
         clock, first_pull = self.clock, self.stream.pulls
         weigh, weights = self._feed.weigh if load else None, []

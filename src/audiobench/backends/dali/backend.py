@@ -28,6 +28,7 @@ from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
 from audiobench.result.timings import ReadAhead
 
+MAX_GRAPH_CLIPS = 2**16  # a reader takes its whole list before it starts, so a long epoch is several graphs in turn
 READER_QUEUE_BATCHES = 2  # each reader keeps a queue of its own, ahead of the pipeline's
 
 
@@ -37,7 +38,7 @@ class DaliBackend:
     def __init__(self, job: Job) -> None:
         if job.workers < 1:
             raise InputError(f"backend={job.backend.name} needs loader.workers of 1 or more: they are its CPU threads.")
-        for clip in job.catalog.clips:
+        for clip in job.catalog.examples:
             if clip.format == "mp3":
                 raise _mp3_error(clip)
         self._job = job
@@ -50,9 +51,14 @@ class DaliBackend:
         self.read_ahead = ReadAhead(self._readers, job.prefetch + self._readers * READER_QUEUE_BATCHES)
 
     def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        (strand,), job = strands, self._job
+        (strand,) = strands
+        step = math.ceil(len(strand.batches) * MAX_GRAPH_CLIPS / len(strand.clips))
+        for start in range(0, len(strand.batches), step):
+            yield from self._run_graph(strand.part(strand.batches[start : start + step]), seed + start, endless)
+
+    def _run_graph(self, strand: Strand, seed: int, endless: bool) -> Generator[Batch, None, None]:
         steps = math.inf if endless else len(strand.batches)
-        job = replace(job, prefetch=int(min(job.prefetch, steps)))
+        job = replace(self._job, prefetch=int(min(self._job.prefetch, steps)))
         parts = [external_inputs(part, job.pipeline.rate_hz, endless=endless) for part in strand.dealt(self._readers)]
         with closing(in_threads(parts, READER_QUEUE_BATCHES)) as inputs:  # they start only if the graph asks
             graph = _build(job, strand, inputs, seed)
@@ -111,7 +117,7 @@ class DaliBackend:
     def _to_batch(self, outputs: Any, clips: list[Clip]) -> Batch:
         (padded, frames, samples, _), pipeline = outputs, self._job.pipeline
         sample_counts = samples.as_array()[: len(clips)]
-        if not sample_counts.all():
+        if not sample_counts.all() or sample_counts.max() > audio.MAX_CLIP_SECONDS * pipeline.rate_hz:
             _name_bad_clip(clips)
         features = from_dlpack(padded.as_tensor())[: len(clips)]
         return Batch(
@@ -119,6 +125,7 @@ class DaliBackend:
             features=features if features.ndim == 3 else features[:, None],
             lengths=torch.tensor(frames.as_array()[: len(clips)], dtype=torch.int64),
             seconds=list(map(pipeline.kept_seconds, (sample_counts / pipeline.rate_hz).tolist())),
+            texts=[clip.text for clip in clips],
         )
 
 
@@ -149,6 +156,9 @@ def _name_bad_clip(suspects: Iterable[Clip]) -> None:
         with audio.open_audio(clip, encoded) as file:
             if file.format == "MP3":
                 raise _mp3_error(clip) from None
+            if isinstance(file, audio.Restated):
+                remedy = "Use backend=torch, or rewrite the corpus with audiobench pack."
+                raise InputError(f"DALI cannot decode a FLAC that gives no length, such as {clip.location}. {remedy}")
 
 
 def _mp3_error(clip: Clip) -> InputError:

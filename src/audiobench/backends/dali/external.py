@@ -32,7 +32,12 @@ def _as_file(clip: Clip, encoded: bytes | None, rate_hz: int) -> tuple[bytes, in
         return encoded, WHOLE
     with audio.open_audio(clip, encoded) as header:
         start, frames = audio.span(clip, header)
-        if start == 0 and 2 * frames >= header.frames:
+        if (
+            start == 0
+            and 2 * frames >= header.frames
+            and clip.channel is None
+            and not isinstance(header, audio.Restated)
+        ):
             return encoded or audio.read_recording(clip), math.ceil(frames * rate_hz / header.samplerate)
     wav = io.BytesIO()
     soundfile.write(wav, *audio.decode(clip, encoded), "FLOAT", format="WAV")

@@ -5,7 +5,7 @@ manifest lines, and silently merge tar members whose names hold an extra dot.
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from nvidia.dali import fn, types
 from audiobench.backends.backend import Job
 from audiobench.backends.dali.external import Inputs
 from audiobench.backends.plan import Strand
-from audiobench.corpus.catalog import Clip
-from audiobench.corpus.shards import by_tar
+from audiobench.corpus import storage
+from audiobench.corpus.catalog import Clips
 from audiobench.errors import InputError
 
 Node = Any  # a DALI DataNode
@@ -26,7 +26,7 @@ MAX_INDEXES = 4096
 
 @dataclass(frozen=True)
 class Source:
-    clips: Sequence[Clip]
+    clips: Clips
     tag: Node  # says which clip a sample is
     position_of: Callable[[Any], int]  # a tag's value to an index into `clips`
     encoded: Node | None  # None where the reader decodes as well
@@ -42,10 +42,19 @@ def reader_name(job: Job) -> str:
     if job.catalog.layout == "tarred":
         return "readers.webdataset"
     # decoders.audio cannot seek, so a segment would cost its whole recording.
-    return "readers.nemo_asr" if any(clip.is_segment for clip in job.catalog.clips) else "readers.file"
+    return "readers.nemo_asr" if any(clip.is_segment for clip in job.catalog.examples) else "readers.file"
 
 
 def _native_obstacle(job: Job) -> str | None:
+    for clip in job.catalog.examples:
+        if storage.is_remote(clip.path):
+            return "read URLs"
+        if clip.member and (clip.member.gzipped or clip.is_segment):
+            return "read gzipped tars" if clip.member.gzipped else "cut segments out of a tar's members"
+        if not clip.path.isprintable():
+            return "open a path that is not printable UTF-8"
+        if clip.channel is not None:
+            return "pick a channel"
     if job.batching.seconds:
         return "vary the batch size, as loader.batch_seconds needs"
     if job.batching.buckets > 1 and job.catalog.shards > 1 and len(job.catalog.clips) > MAX_INDEXES:
@@ -61,7 +70,7 @@ def read(job: Job, strand: Strand, inputs: Iterator[Inputs], scratch: Path, deco
         return Source(strand.clips, tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0][:keep])
     # Where no buckets dictate the batches, shards are read in order and mixed by DALI's own buffer.
     buffer = min(strand.window, len(strand.clips)) if job.batching.buckets == 1 else 0
-    clips = strand.clips if buffer else [clip for batch in strand.batches for clip in strand.clips_of(batch)]
+    clips = strand.clips if buffer else strand.clips.take([position for batch in strand.batches for position in batch])
     common = {"pad_last_batch": True}  # with copies, and not with clips of the next lap
     if name == "readers.nemo_asr":
         audio, tag = fn.readers.nemo_asr(
@@ -98,7 +107,7 @@ def _last_field(tag: Any) -> int:
     return int(tag.tobytes().rpartition(b":")[2])
 
 
-def _write_manifest(clips: Sequence[Clip], scratch: Path) -> str:
+def _write_manifest(clips: Clips, scratch: Path) -> str:
     manifest = scratch / "manifest.json"
     with manifest.open("w", encoding="utf-8", errors="surrogateescape") as file:
         for clip in clips:
@@ -109,12 +118,12 @@ def _write_manifest(clips: Sequence[Clip], scratch: Path) -> str:
     return str(manifest)
 
 
-def _write_indexes(clips: Sequence[Clip], scratch: Path) -> tuple[list[str], list[str]]:
+def _write_indexes(clips: Clips, scratch: Path) -> tuple[list[str], list[str]]:
     """One index for each stretch of a tar. A member's name in it is its position in `clips`."""
     paths: list[str] = []
     indexes: list[str] = []
     position = 0
-    for run in by_tar(clips):
+    for run in clips.by_tar():
         lines = [f"v1.2 {len(run)}"]
         for clip in run:
             assert clip.member

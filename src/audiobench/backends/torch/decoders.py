@@ -5,7 +5,7 @@ from importlib import import_module
 
 import torch
 
-from audiobench.corpus import audio
+from audiobench.corpus import audio, storage
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
 
@@ -33,6 +33,8 @@ def _soundfile(clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
 def _torchcodec(clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
     from torchcodec.decoders import AudioDecoder
 
+    if encoded is None and storage.is_remote(clip.path):
+        encoded = audio.read_recording(clip)
     try:
         decoder = AudioDecoder(clip.path if encoded is None else encoded)
         # The span is whole samples, as for soundfile. A lossy stream may not start at time zero.
@@ -43,4 +45,4 @@ def _torchcodec(clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
     except (RuntimeError, ValueError) as error:
         audio.decode(clip, encoded)  # if the clip is at fault, this says how
         raise InputError(f"torchcodec cannot decode {clip.location}: {error}\nUse backend.decoder=soundfile.") from None
-    return samples.data, samples.sample_rate
+    return samples.data if clip.channel is None else samples.data[[clip.channel]], samples.sample_rate

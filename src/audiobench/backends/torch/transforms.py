@@ -1,5 +1,6 @@
 """Stages as torchaudio transforms, applied to one clip at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
@@ -11,9 +12,11 @@ from audiobench.backends.batch import Batch
 from audiobench.backends.torch import batched
 from audiobench.backends.torch.decoders import find_decoder
 from audiobench.corpus.catalog import Clip
+from audiobench.corpus.encode import resample
 from audiobench.pipeline import random_stages, stages
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 
+MAX_KERNEL_TAPS = 10**7  # from 16,001 Hz, torchaudio's kernel would take gigabytes; soxr serves such rates
 Transform = Callable[[torch.Tensor], torch.Tensor]  # of one clip, as [F, T]
 
 
@@ -22,6 +25,7 @@ class Example:
     id: str
     features: torch.Tensor  # [F, T]
     seconds: float
+    text: str | None = None
 
 
 class Preprocessor:
@@ -40,18 +44,21 @@ class Preprocessor:
         """Each stage's name and output, as it finishes."""
         signal, rate_hz = self._decode(clip, encoded)
         seconds = self._pipeline.kept_seconds(signal.shape[1] / rate_hz)
-        yield "decode", Example(clip.id, signal, seconds)
+        yield "decode", Example(clip.id, signal, seconds, clip.text)
         signal = signal.mean(0, keepdim=True) if len(signal) > 1 else signal
-        yield "downmix", Example(clip.id, signal, seconds)
+        yield "downmix", Example(clip.id, signal, seconds, clip.text)
         signal = self._resampler(rate_hz)(signal)
-        yield "resample", Example(clip.id, signal, seconds)
+        yield "resample", Example(clip.id, signal, seconds, clip.text)
         for name, transform in self._transforms.items():
             signal = transform(signal)
-            yield name, Example(clip.id, signal, seconds)
+            yield name, Example(clip.id, signal, seconds, clip.text)
 
     def _resampler(self, rate_hz: int) -> Transform:
+        to_hz = self._pipeline.rate_hz
+        if rate_hz * to_hz / math.gcd(rate_hz, to_hz) ** 2 > MAX_KERNEL_TAPS:
+            return lambda signal: torch.from_numpy(resample(signal.T.numpy(), rate_hz, to_hz)).T
         if rate_hz not in self._resamplers:
-            self._resamplers[rate_hz] = torchaudio.transforms.Resample(rate_hz, self._pipeline.rate_hz)
+            self._resamplers[rate_hz] = torchaudio.transforms.Resample(rate_hz, to_hz)
         return self._resamplers[rate_hz]
 
 
@@ -60,7 +67,8 @@ def collate(examples: Sequence[Example]) -> Batch:
     features = torch.zeros(len(examples), len(examples[0].features), max(lengths))
     for row, example, length in zip(features, examples, lengths, strict=True):
         row[:, :length] = example.features
-    return Batch([one.id for one in examples], features, torch.tensor(lengths), [one.seconds for one in examples])
+    ids, seconds = [one.id for one in examples], [one.seconds for one in examples]
+    return Batch(ids, features, torch.tensor(lengths), seconds, [one.text for one in examples])
 
 
 @singledispatch

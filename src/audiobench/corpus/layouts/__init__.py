@@ -1,0 +1,1 @@
+"""A reader for each way of laying a corpus out. Each yields clips."""

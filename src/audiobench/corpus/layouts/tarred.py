@@ -1,0 +1,81 @@
+"""Which kind of tarred set some tars belong to: webdataset, NeMo or Shar."""
+
+import random
+import re
+from collections.abc import Iterable
+from itertools import chain, groupby
+
+from audiobench.corpus import storage
+from audiobench.corpus.catalog import Clip
+from audiobench.corpus.layouts import lhotse, nemo
+from audiobench.corpus.layouts.wanted import Found, Wanted
+from audiobench.corpus.shards import clips_in, is_tar
+from audiobench.corpus.text import rows_of
+from audiobench.errors import InputError
+
+
+def is_shar(row: dict[str, object]) -> bool:
+    return "'type': 'shar'" in repr(row.get("recording"))
+
+
+def read_tarred_manifests(manifests: list[str], wanted: Wanted) -> Found | None:
+    """None if no tars lie beside them."""
+    whole_sets = {storage.folder_of(one) for one in manifests if storage.name_of(one) == nemo.TARRED_MANIFEST}
+    copies = {storage.join(home, nemo.SHARDED_MANIFESTS) for home in whole_sets}  # they list the same rows again
+    manifests, parts = [one for one in manifests if storage.folder_of(one) not in copies], []
+    for home, group in groupby(manifests, storage.folder_of):
+        is_sharded, own = storage.name_of(home) == nemo.SHARDED_MANIFESTS, list(group)
+        home = storage.folder_of(home) if is_sharded else home
+        rows = (row for manifest in own for _, row in rows_of(manifest))
+        names = dict.fromkeys(f"audio_{row['shard_id']}.tar" for row in rows if "shard_id" in row)
+        tars = [storage.join(home, name) for name in names]
+        if not tars or storage.size_of(tars[0]) is None:
+            tars = [file for file in storage.files_under(home) if is_tar(file) and storage.folder_of(file) == home]
+        if not tars:
+            return None
+        chosen = _some(tars, wanted)
+        parts.append((nemo.read_tarred(own, chosen, whole=chosen == tars), len(tars) - len(chosen)))
+    return Found("NeMo tarred set", chain.from_iterable(clips for clips, _ in parts), sum(left for _, left in parts))
+
+
+def read_tars(tars: list[str], wanted: Wanted, *, whole: bool) -> Found:
+    """NeMo's and Lhotse's keep their segments outside the tars. Read as webdataset, they would give other clips."""
+    chosen = _some(tars, wanted)
+    sources: dict[str, None] = {}
+    parts: list[Iterable[Clip]] = []
+    for home, group in groupby(chosen, storage.folder_of):
+        here, is_whole = list(group), whole and chosen == tars
+        if manifests := _nemo_manifests(home, here, is_whole):
+            source, clips = "NeMo tarred set", nemo.read_tarred(manifests, here, whole=is_whole)
+        elif shar := [tar for tar in here if lhotse.SHAR_TAR.fullmatch(storage.name_of(tar))]:
+            source, clips = "Lhotse Shar", lhotse.read_shar(shar)
+            if is_whole:
+                lhotse.require_every_tar(home, shar)
+        else:
+            if whole:
+                _require_whole_pack(home, sum(storage.folder_of(tar) == home for tar in tars))
+            source, clips = "webdataset", chain.from_iterable(map(clips_in, here))
+        sources[source] = None
+        parts.append(clips)
+    return Found(" and ".join(sources), chain.from_iterable(parts), len(tars) - len(chosen))
+
+
+def _require_whole_pack(home: str, shards: int) -> None:
+    if storage.size_of(facts := storage.join(home, "pack.json")) is not None:
+        written = re.search(rb'"shards": (\d+)', storage.read_file(facts))
+        if written and shards < int(written[1]):
+            raise InputError(f"{facts} says {int(written[1])} shards, and {shards} are there. Copy the whole set.")
+
+
+def _nemo_manifests(home: str, tars: list[str], is_whole: bool) -> list[str]:
+    if storage.is_remote(home) and not storage.name_of(tars[0]).startswith("audio_"):  # a server may refuse a guess
+        return []
+    sharded = [storage.join(home, f"{nemo.SHARDED_MANIFESTS}/manifest_{nemo.shard_number(tar)}.json") for tar in tars]
+    choices = [[storage.join(home, nemo.TARRED_MANIFEST)], sharded]
+    return next((one for one in choices[:: 1 if is_whole else -1] if storage.size_of(one[0]) is not None), [])
+
+
+def _some(tars: list[str], wanted: Wanted) -> list[str]:
+    if wanted.most_shards is None or len(tars) <= wanted.most_shards:
+        return tars
+    return [tars[at] for at in sorted(random.Random(wanted.seed).sample(range(len(tars)), wanted.most_shards))]

@@ -1,0 +1,75 @@
+"""Clips into and out of the page cache, with no need for root."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from audiobench.corpus import audio, storage
+from audiobench.corpus.catalog import BadClipError, Clip, Clips
+from audiobench.corpus.shards import runs
+
+PROBED_FILES = 8
+WHOLE_FILE_BYTES = 2**23  # of a larger file, only the segments are warmed
+_SLACK_BYTES = 2**22  # the kernel keeps a huge page that lies partly outside the range
+
+
+def warm(clips: Clips) -> None:
+    def read(path: str, start: int, size: int) -> None:
+        with suppress(OSError), Path(path).open("rb", buffering=0) as file:
+            file.seek(start)
+            while size > 0 and (block := file.read(min(size, 2**20))):
+                size -= len(block)
+
+    def decode(clip: Clip) -> None:
+        with suppress(BadClipError):  # the loader will name it, or skip it
+            audio.decode(clip, None)
+
+    segments = (clip for clip in clips if clip.is_segment and not clip.member)
+    of_long_files = [clip for clip in segments if (storage.size_of(clip.path) or 0) > WHOLE_FILE_BYTES]
+    long_files = {clip.path for clip in of_long_files}
+    with ThreadPoolExecutor(storage.THREADS) as pool:
+        list(pool.map(decode, of_long_files))
+        list(pool.map(lambda stretch: read(*stretch), {one for one in _stretches(clips) if one[0] not in long_files}))
+
+
+def evict(clips: Clips) -> bool:
+    """Whether it worked: whether reading some of them then went to storage."""
+    stretches = list(dict.fromkeys(_stretches(clips)))
+    for stretch in stretches:
+        _drop(*stretch)
+    went_to_storage = []
+    for path, start, size in stretches[:: -(-len(stretches) // PROBED_FILES)]:
+        with suppress(OSError), Path(path).open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
+            before = _storage_bytes()
+            if os.pread(file.fileno(), 1, start + min(size, os.fstat(file.fileno()).st_size - start) // 2):
+                went_to_storage.append(_storage_bytes() > before)
+        _drop(path, start, size)
+    return 2 * sum(went_to_storage) > len(went_to_storage)
+
+
+def _stretches(clips: Clips) -> Iterator[tuple[str, int, int]]:
+    """Path, start and size. Of a tar only these clips' part is taken, since another rank may be reading the rest."""
+    if clips[0].member is None:
+        paths = dict.fromkeys(clip.path for clip in clips)
+        yield from ((path, 0, 2**62) for path in paths)
+        return
+    for run in runs(clips):
+        first, last = run[0].member, run[-1].member
+        assert first and last
+        size = last.data_offset + run[-1].size_bytes - first.header_offset
+        yield (run[0].path, 0, 2**62) if first.gzipped else (run[0].path, first.header_offset, size)
+
+
+def _drop(path: str, start: int, size: int) -> None:
+    with suppress(OSError), Path(path).open("rb", buffering=0) as file:
+        with suppress(OSError):
+            os.fdatasync(file.fileno())  # pages that are not yet written cannot be dropped
+        os.posix_fadvise(file.fileno(), max(0, start - _SLACK_BYTES), size + 2 * _SLACK_BYTES, os.POSIX_FADV_DONTNEED)
+
+
+def _storage_bytes() -> int:
+    counters = dict(line.split(": ") for line in Path("/proc/thread-self/io").read_text().splitlines())
+    return int(counters["read_bytes"])

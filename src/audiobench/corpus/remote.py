@@ -1,0 +1,163 @@
+"""http(s) and s3 URLs, through fsspec, with bounded retries and timeouts."""
+
+import errno
+import io
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from audiobench.errors import InputError
+
+T = TypeVar("T")
+
+ATTEMPTS, FIRST_PAUSE_SECONDS = 4, 0.25  # the pause doubles
+CONNECT_SECONDS, SILENCE_SECONDS = 10, 30
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 2**16, 2**23
+
+
+def fetch(url: str) -> bytes:
+    """The whole file, in one request."""
+    if url.startswith("s3"):
+        return _retrying(url, lambda system: bytes(system.cat_file(url)))
+    from fsspec.asyn import sync
+
+    return _retrying(url, lambda system: bytes(sync(system.loop, _get, system, url)))
+
+
+async def _get(system: Any, url: str) -> bytes:
+    """An answer that states no length ends when its connection does, whole or not. So its length is asked for."""
+    async with (await system.set_session()).get(system.encode_url(url)) as answer:
+        answer.raise_for_status()
+        data = bytes(await answer.read())
+    is_framed = answer.content_length is not None or "chunked" in answer.headers.get("Transfer-Encoding", "")
+    if not is_framed and len(data) < ((await system._info(url))["size"] or 0):
+        raise ConnectionError("the answer broke off")
+    return data
+
+
+def size_of(url: str) -> int:
+    facts = _info(url)
+    if facts["type"] != "file":
+        raise IsADirectoryError(errno.EISDIR, "It is a folder", url)
+    return len(fetch(url)) if facts["size"] is None else int(facts["size"])
+
+
+def version_of(url: str) -> str:
+    facts = _info(url)
+    return repr([facts.get(key) for key in ("size", "ETag", "Last-Modified", "LastModified")])
+
+
+def is_folder(url: str) -> bool:
+    if url.startswith("s3"):
+        return _retrying(url, lambda system: bool(system.isdir(url)))
+    return url.endswith("/") or "." not in url.partition("?")[0].rpartition("/")[2]  # HTTP has no folders to ask about
+
+
+def matches(pattern: str) -> list[str]:
+    if "*" not in pattern.partition("?")[0]:
+        return [pattern]
+    return _retrying(pattern, lambda system: sorted(_as_url(pattern, found) for found in system.glob(pattern)))
+
+
+def files_under(url: str) -> list[str]:
+    """Over HTTP, those that the server's index pages link to."""
+    folder = url.rstrip("/") + "/"
+    found = _retrying(url, lambda system: [_as_url(url, name) for name in system.find(folder, maxdepth=16)])
+    below = (name for name in found if name.startswith(folder) and not name.endswith("/"))
+    return sorted(name for name in below if not re.search(r"(^|/)[.?]", unquote(name[len(folder) :])))
+
+
+class RemoteFile(io.RawIOBase):
+    """Reads by ranges, which grow while reading moves forward. It never ends before the size that the server gave."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._size = url, size_of(url)
+        self._at, self._block_start, self._block = 0, 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, distance: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, distance + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        done, wanted = 0, max(0, min(len(buffer), self._size - self._at))
+        while done < wanted:
+            if not 0 <= self._at - self._block_start < len(self._block):
+                self._fetch_block(wanted - done)
+            part = memoryview(self._block)[self._at - self._block_start :][: wanted - done]
+            buffer[done : done + len(part)] = part
+            done, self._at = done + len(part), self._at + len(part)
+        return done
+
+    def _fetch_block(self, at_least: int) -> None:
+        is_onward = 0 <= self._at - self._block_start <= len(self._block) + MAX_BLOCK_BYTES // 8
+        size = min(MAX_BLOCK_BYTES, 4 * len(self._block)) if is_onward else 0
+        start, end = self._at, min(self._size, self._at + max(size, at_least, MIN_BLOCK_BYTES))
+
+        def whole_range(system: Any) -> bytes:
+            block = bytes(system.cat_file(self._url, start=start, end=end))
+            if len(block) not in (end - start, self._size):
+                raise ConnectionError(f"{len(block):,} bytes came in place of {end - start:,}")
+            return block
+
+        self._block = _retrying(self._url, whole_range)
+        self._block_start = 0 if len(self._block) == self._size else start  # a server may ignore the range
+
+
+def _info(url: str) -> dict[str, Any]:
+    return _retrying(url, lambda system: dict(system.info(url)))
+
+
+def _as_url(like: str, found: str) -> str:
+    return f"s3://{found}" if like.startswith("s3") else found
+
+
+def _retrying(url: str, request: Callable[[Any], T]) -> T:
+    """A missing file raises FileNotFoundError. Any other failure is the storage's, and raises InputError."""
+    system = _file_system(url)
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            return request(system)
+        except Exception as error:  # aiohttp and botocore share no narrower base
+            cause = error.__cause__ if isinstance(error, FileNotFoundError) and url.startswith("http") else error
+            status = getattr(cause, "status", None)
+            if status in (404, 410) or (isinstance(error, FileNotFoundError) and cause in (None, error)):
+                raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
+            is_refused = status in (400, 401, 403) or isinstance(error, PermissionError) or "Credentials" in repr(error)
+            if is_refused or attempt == ATTEMPTS:
+                why = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}".rstrip(": ")
+                tries = "" if is_refused else f" in {ATTEMPTS} attempts"
+                raise InputError(f"Cannot fetch {url}{tries} ({why}).") from None
+            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+    raise AssertionError
+
+
+def _file_system(url: str) -> Any:
+    """fsspec keeps one for each process and thread."""
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("http", "https", "s3"):
+        raise InputError(f"{scheme}:// is not supported. Use a path, or an http, https or s3 URL.")
+    if scheme == "s3" and "@" in rest.partition("/")[0]:
+        raise InputError("An s3 URL cannot hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    try:
+        import aiohttp
+        import fsspec
+
+        if scheme == "s3":
+            limits = {"connect_timeout": CONNECT_SECONDS, "read_timeout": SILENCE_SECONDS}
+            system = fsspec.filesystem("s3", config_kwargs=limits | {"retries": {"total_max_attempts": 1}})
+            system.retries = 1  # its own would multiply ours
+            system.dircache.use_listings_cache = False
+            return system
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
+        return fsspec.filesystem("http", client_kwargs={"timeout": timeout, "trust_env": True})
+    except ImportError as error:
+        package = "s3fs" if scheme == "s3" else "fsspec aiohttp"
+        raise InputError(f"{scheme}:// URLs cannot be read ({error}). Run: pip install {package}") from None

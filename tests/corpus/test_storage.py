@@ -1,0 +1,232 @@
+"""The page cache, and real HTTP and S3 servers on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import audiobench
+from audiobench import InputError
+from audiobench.backends import measuring
+from audiobench.cli.main import main
+from audiobench.corpus import cache, page_cache, remote
+from audiobench.corpus.discover import discover
+from audiobench.corpus.layouts import tarred
+from audiobench.errors import redact, unspaced
+from tests.helpers import QUICK, features_by_id, wait_for, wav_bytes, write_audio, write_manifest, write_tar
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """With latency, ranges and lengths if the server has them, and `drops` answers that break off half-way."""
+
+    def do_GET(self):
+        time.sleep(0.002)
+        file, span = (
+            Path(self.translate_path(self.path)),
+            re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""),
+        )
+        if not file.is_file():
+            return super().do_GET()
+        data, is_part = file.read_bytes(), span and self.server.has_ranges
+        self.send_response(206 if is_part else 200)
+        if is_part:
+            self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{len(data)}")
+            data = data[int(span[1]) : int(span[2]) + 1]
+        if self.server.has_ranges:
+            self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.server.drops -= 1
+        with suppress(ConnectionError):
+            self.wfile.write(data[: len(data) // 2] if self.server.drops >= 0 else data)
+
+    def log_message(self, *given):
+        pass
+
+
+@pytest.fixture
+def server(files, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (root := tmp_path / "www").mkdir()
+    (root / "files").symlink_to(files)
+    (root / "shards").symlink_to(shards)
+    write_manifest(root / "m.json", [{"audio_filepath": f"files/{f.name}", "offset": 0.1} for f in files.iterdir()])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=root)) as http:
+        http.has_ranges, http.drops, http.root, http.url = True, 0, root, f"http://127.0.0.1:{http.server_port}"
+        threading.Thread(target=http.serve_forever, args=[0.05]).start()
+        yield http
+        http.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("has_ranges", "path"), [(True, "m.json"), (False, "files/"), (True, "shards/part-{0..2}.tar"), (False, "shards")]
+)
+def test_http_gives_the_local_clips(backend, server, has_ranges, path):
+    server.has_ranges = has_ranges
+    over_http, local = (
+        features_by_id(backend, f"{root}/{path}", "loader.batch_size=4") for root in (server.url, server.root)
+    )
+    assert over_http.keys() == local.keys()
+    assert all((over_http[name] == local[name]).all() for name in local)
+
+
+@pytest.mark.parametrize("path", ["m.json", "shards/part-{0..2}.tar?token=hunter2"])
+def test_a_run_over_http_keeps_credentials_out(backend, server, path, capsys):
+    url = f"{server.url.replace('//', '//me:hunter2@')}/{path}"
+    assert main([*QUICK, f"backend={backend}", f"data.path={url}", "output_dir=out"]) == 0
+    assert main([f"data.path={url.replace('/' + path, '/x' + path)}"]) == 2
+    result = audiobench.load_result("out")
+    assert (result.setup.cache, result.summary.storage["megabytes_per_second"] > 0) == ("remote", True)
+    assert "hunter2" not in Path("out/result.json").read_text() + Path("out/report.md").read_text() + str(
+        capsys.readouterr()
+    )
+
+
+@given(st.text("ab:@/%! ", min_size=1), st.sampled_from(["", ":8080"]))
+def test_any_password_is_redacted(password, port):
+    assert (
+        redact(unspaced(f"https://me:x{password}@host{port}/a b.tar?sig=x") + " now")
+        == f"https://host{port}/a%20b.tar now"
+    )
+
+
+@pytest.mark.parametrize("path", ["m.json", "files/", "shards/"])
+def test_a_dropped_connection_is_retried_and_never_skipped(backend, server, path):
+    words = [
+        f"backend={backend}",
+        f"data.path={server.url}/{path}",
+        "device=cpu",
+        "data.on_error=skip",
+        "loader.workers=1",
+    ]
+    with audiobench.build_loader(*words) as loader:
+        server.drops = remote.ATTEMPTS - 1
+        assert sum(len(batch.ids) for batch in loader) == 11
+        server.drops = 10**6
+        with pytest.raises(InputError, match="in 4 attempts"):
+            list(loader)
+
+
+def test_an_answer_with_no_length_cannot_break_off_unseen(server):
+    server.has_ranges, server.drops = False, 1
+    assert remote.fetch(f"{server.url}/files/clip00.wav") == (server.root / "files/clip00.wav").read_bytes()
+
+
+def test_a_shard_cut_after_it_was_listed_gives_an_error(backend, server):
+    shard = write_tar(server.root / "s.tar", {f"{number}.wav": wav_bytes() for number in range(9)})
+    with audiobench.build_loader(f"backend={backend}", f"data.path={server.url}/s.tar", "device=cpu") as loader:
+        shard.write_bytes(shard.read_bytes()[:12_288])
+        with pytest.raises(InputError, match=r"s\.tar"):
+            list(loader)
+
+
+def test_files_and_shards_are_measured_from_s3(files, shards, monkeypatch):
+    boto3 = pytest.importorskip("boto3")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    variables = {
+        "ACCESS_KEY_ID": "x",
+        "SECRET_ACCESS_KEY": "x",
+        "EC2_METADATA_DISABLED": "true",
+        "DEFAULT_REGION": "us-east-1",
+    }
+    for name, value in (variables | {"ENDPOINT_URL": f"http://127.0.0.1:{port}"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with subprocess.Popen(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], stderr=subprocess.DEVNULL
+    ) as moto:
+        try:
+            wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+            (client := boto3.client("s3")).create_bucket(Bucket="speech")
+            for prefix, folder in (("files", files), ("shards", shards)):
+                for file in folder.iterdir():
+                    client.put_object(Bucket="speech", Key=f"{prefix}/{file.name}", Body=file.read_bytes())
+                assert main([*QUICK, f"data.path=s3://speech/{prefix}", f"output_dir={prefix}"]) == 0
+                assert audiobench.load_result(prefix).setup.corpus.clips == 11
+            assert len(features_by_id("torch", "s3://speech/shards/*.tar")) == 11
+            with pytest.raises(InputError, match="gone"):
+                discover("s3://speech/gone.tar")
+        finally:
+            moto.kill()
+
+
+def test_eviction_is_checked_and_the_check_can_fail(corpus, monkeypatch):
+    clips = discover(str(corpus)).clips
+    if not page_cache.evict(clips):
+        pytest.skip("this file system does not evict")
+    page_cache.warm(clips)
+    monkeypatch.setattr(page_cache, "_drop", lambda *stretch: None)
+    assert not page_cache.evict(clips)
+
+
+def test_a_cold_pass_reads_no_clip_twice_and_evicts_first(backend, corpus, monkeypatch):
+    evicted = []
+    monkeypatch.setattr(page_cache, "evict", lambda clips: evicted.append({clip.id for clip in clips}) or True)
+    monkeypatch.setattr(measuring, "MAX_PASS_CLIPS", 4)
+    with audiobench.build_loader(
+        f"backend={backend}", f"data.path={corpus}", "device=cpu", "data.cache=cold", "loader.batch_size=2"
+    ) as loader:
+        batches = loader._feed().batches
+        passes = [[name for batch in islice(batches, 9) for name in batch.ids] for _ in range(2)]
+    assert list(map(set, passes)) == evicted
+    assert len(set(passes[0] + passes[1])) == len(passes[0] + passes[1]) == 8
+
+
+@pytest.mark.parametrize(("word", "state"), [("auto", "cold"), ("warm", "warm")])
+def test_a_corpus_larger_than_memory_is_timed_cold_or_warned_of(files, monkeypatch, word, state):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 1000}))
+    assert (
+        main(
+            [
+                *QUICK,
+                f"data.path={files}",
+                "loader.batch_size=1",
+                "loader.workers=0",
+                f"data.cache={word}",
+                "output_dir=out",
+            ]
+        )
+        == 0
+    )
+    report = Path("out/report.md").read_text()
+    assert audiobench.load_result("out").setup.cache.startswith(state)
+    assert ("flatters" in report, "opens/s" in report) == (state == "warm", True)
+
+
+def test_a_run_names_its_slowest_clip(tmp_path):
+    for number in range(99):
+        write_audio(tmp_path / f"data/{number}.wav", 0.02)
+    write_audio(tmp_path / "data/huge.flac", 30, rate=48_000, channels=2)
+    assert main([*QUICK, "data.path=data", "pipeline=waveform", "output_dir=out"]) == 0
+    assert "huge.flac" in [clip.id for clip in audiobench.load_result("out").setup.slowest_clips]
+
+
+def test_a_timed_run_looks_into_only_some_shards(shards, monkeypatch):
+    clips_in, opened = tarred.clips_in, []
+    monkeypatch.setattr(tarred, "clips_in", lambda tar: opened.append(tar) or clips_in(tar))
+    assert main([*QUICK, f"data.path={shards}", "data.sample_shards=1", "output_dir=out"]) == 0
+    assert (len(opened), json.loads(Path("out/result.json").read_text())["setup"]["corpus"]["unread_shards"]) == (1, 2)
+
+
+def test_the_cache_drops_old_samples_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_SAMPLES_BYTES", 5)
+    monkeypatch.setattr(cache, "IN_USE_SECONDS", -1)
+    names = ["sample-local-mine", *(f"sample-local-{number:016x}" for number in range(3))]
+    for name in names:
+        cache.cached_folder(str(tmp_path), name, lambda folder: (folder / "a").write_bytes(b"1234"))
+        time.sleep(0.02)
+    assert {path.name for path in tmp_path.glob("sample-*")} == {names[0], *names[2:]}
