@@ -8,7 +8,8 @@ from pathlib import Path
 
 from audiobench.machine import environment
 
-NAMES = ("accuracy", "coverage", "comparison", "footprint", "padding", "scale", "splitting")
+NAMES = ("accuracy", "coverage", "reference", "speed", "choices", "steadiness", "comparison", "tuning",
+         "suggesting", "prediction", "footprint", "watching", "padding", "scale", "splitting")  # fmt: skip
 
 
 def main(names: list[str]) -> int:
@@ -23,10 +24,10 @@ def main(names: list[str]) -> int:
     for name in names or NAMES:
         print(f"\n## {name}\n")
         figures[name] = import_module(f"benchmarks.{name}").main()
-        print("Target met." if figures[name]["met"] else "TARGET MISSED.", flush=True)
+        print({True: "Target met.", False: "TARGET MISSED.", None: "No target."}[figures[name]["met"]], flush=True)
         path.write_text(json.dumps({"environment": machine, **figures}, indent=1))
     print(f"\nSaved {path}")
-    return 0 if all(one["met"] for one in figures.values()) else 1
+    return 0 if all(one["met"] is not False for one in figures.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The error of `audiobench.measure`, with its defaults, on planted scenarios in real time."""
 
+import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context, set_start_method
 from statistics import median
@@ -52,6 +54,28 @@ SCENARIOS = [
 ]
 
 
+# Also given to DALI's LoaderEvaluator, which needs a DataLoader that has a length.
+EVALUATED = ("no workers", "near the mark", "barely keeps up", "barely starved", "burning, contends with the step",
+             "1 s pause in 100 batches", "asynchronous device, starved", "slow on a new shape, keeps up")  # fmt: skip
+EPOCH_SECONDS = 6
+
+
+def evaluator_stall(scenario: Scenario) -> float:
+    """As its documentation does: an epoch of the real loader, and then one of replayed batches."""
+    from nvidia.dali.plugin.pytorch.loader_evaluator import LoaderEvaluator
+
+    pace_ms = max(scenario.step_ms, scenario.work_ms / max(1, scenario.workers))
+    loader, step = make_loader(replace(scenario, epoch=round(1e3 * EPOCH_SECONDS / pace_ms))), Step(scenario)
+    seconds = []
+    for mode in ("log", "replay"):
+        batches, start = LoaderEvaluator(loader, mode=mode), time.perf_counter()
+        for batch in batches:
+            step(batch)
+        step.finish()
+        seconds.append(time.perf_counter() - start)
+    return 1 - seconds[1] / seconds[0]
+
+
 def run_scenario(scenario: Scenario) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     set_start_method("fork", force=True)  # as in a user's script; a spawned process would spawn
@@ -69,23 +93,40 @@ def run_scenario(scenario: Scenario) -> dict[str, Any]:
         "error": abs(summary.stall_share - truth),
         "verdict": summary.verdict,
         "expected": expected,
+        "evaluator": evaluator_stall(scenario) if scenario.name in EVALUATED else None,
         "seconds": result.timings.elapsed_seconds,
     }
 
 
+def _results(scenarios: list[Scenario]) -> Iterator[tuple[Scenario, dict[str, Any]]]:
+    """Each in a fresh process. Those that only sleep run three at a time, and those that need the cores alone."""
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.accuracy", "audiobench.timing.measure"])
+
+    def in_fresh_process(scenario: Scenario) -> dict[str, Any]:
+        with ProcessPoolExecutor(1, mp_context=context) as fresh:
+            return fresh.submit(run_scenario, scenario).result()
+
+    busy = [one for one in scenarios if "burn" in (one.work, one.step) or one.megabytes > 1]
+    for group, at_once in (([one for one in scenarios if one not in busy], 3), (busy, 1)):
+        with ThreadPoolExecutor(at_once) as pool:
+            yield from zip(group, pool.map(in_fresh_process, group), strict=True)
+
+
 def main(only: str = "") -> dict[str, Any]:
     print(
-        "| Scenario | Workers x prefetch | True stall | Measured | Error | Verdict | Seconds |\n" + "| --- " * 7 + "|"
+        "| Scenario | Workers x prefetch | True stall | Measured | Error | Verdict | LoaderEvaluator |\n"
+        + "| --- " * 7
+        + "|"
     )
     rows = []
-    for scenario in (scenario for scenario in SCENARIOS if only in scenario.name):
-        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as fresh:
-            row = fresh.submit(run_scenario, scenario).result()
+    for scenario, row in _results([scenario for scenario in SCENARIOS if only in scenario.name]):
         rows.append({"scenario": scenario.name, **row})
         queue = f"{scenario.workers} x {scenario.prefetch}" if scenario.workers else "0"
         verdict = row["verdict"] + ("" if row["expected"] in (None, row["verdict"]) else " (WRONG)")
         figures = " | ".join(f"{row[key]:.3f}" for key in ("truth", "stall_share", "error"))
-        print(f"| {scenario.name} | {queue} | {figures} | {verdict} | {row['seconds']:.0f} |", flush=True)
+        peer = "" if row["evaluator"] is None else f"{row['evaluator']:.3f}"
+        print(f"| {scenario.name} | {queue} | {figures} | {verdict} | {peer} |", flush=True)
     errors = [row["error"] for row in rows]
     clear = [row["verdict"] == row["expected"] for row in rows if row["expected"]]
     print(

@@ -12,7 +12,7 @@ import psutil
 
 import audiobench
 
-LIMIT_SECONDS, LIMIT_BYTES, COMPARE_LIMIT_SECONDS = 60, 3e9, 240
+LIMIT_SECONDS, LIMIT_BYTES, COMPARE_LIMIT_SECONDS, TUNE_LIMIT_SECONDS = 60, 3e9, 240, 180
 # overrides, and the verdict that they must give. The first also makes the built-in corpus.
 RUNS: list[tuple[list[str], str | None]] = [
     ([], None),
@@ -53,9 +53,12 @@ def main() -> dict[str, Any]:
                 flush=True,
             )
         compare_seconds, _ = run_command(["compare", f"data.cache_dir={scratch}"], Path(scratch, "compare"))
-    print(f"\nThe default compare: {compare_seconds:.0f} s")
+        tune_seconds, _ = run_command(["tune", f"data.cache_dir={scratch}"], Path(scratch, "tune"))
+    print(f"\nThe default compare takes {compare_seconds:.0f} s, and the default tune {tune_seconds:.0f} s.")
     within = rows[0]["seconds"] < LIMIT_SECONDS and rows[0]["bytes"] < LIMIT_BYTES
+    within &= tune_seconds < TUNE_LIMIT_SECONDS
     return {
+        "tune_seconds": tune_seconds,
         "rows": rows,
         "compare_seconds": compare_seconds,
         "met": within and compare_seconds < COMPARE_LIMIT_SECONDS and all(row["right"] for row in rows),

@@ -22,10 +22,10 @@ def _slower(dataset: Batches, number: int) -> Iterator[Batch]:
         yield batch
 
 
-def repeat(arguments: Any, settings: Any) -> Any:
+def repeat(settings: Any, share: float, earlier: Any = None) -> Any:
     if settings.timeout_seconds == MARK:
         Batches.of_worker = _slower  # type: ignore[method-assign,assignment]
-    return _repeat(arguments, settings)
+    return _repeat(settings, share, earlier)
 
 
 if __name__ == "__main__":

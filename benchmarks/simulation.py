@@ -14,6 +14,7 @@ from audiobench.result.timings import ReadAhead, Usage
 from audiobench.timing.clock import Clock
 from audiobench.timing.experiment import run_experiment
 from audiobench.timing.feed import Feed
+from audiobench.timing.workers import Schedule
 
 ENVIRONMENT = {"time": "", "system": "simulated", "cpu": "simulated", "cores": 2, "memory_bytes": 2**34, "gpu": None,
                "python": "", "packages": {}}  # fmt: skip
@@ -24,7 +25,8 @@ class SimulatedClock(Clock):
 
     def __init__(self, sees_device: bool = False) -> None:
         self.time_ms = self.device_free_ms = self.loader_cpu_ms = 0.0
-        self._sees_device = sees_device
+        self.work: deque[tuple[float, float, float]] = deque()  # start, end, and the share of it on the CPU
+        self._sees_device, self._children = sees_device, []
 
     def now_ms(self) -> float:
         return self.time_ms
@@ -43,7 +45,14 @@ class SimulatedClock(Clock):
         pass
 
     def usage(self) -> Usage:
-        return Usage(wall_ms=self.time_ms, children_cpu_ms=self.loader_cpu_ms)
+        while self.work and self.work[0][1] <= self.time_ms:
+            start, end, share = self.work.popleft()
+            self.loader_cpu_ms += share * (end - start)
+        running_ms = sum(share * max(0.0, min(end, self.time_ms) - start) for start, end, share in self.work)
+        return Usage(wall_ms=self.time_ms, children_cpu_ms=self.loader_cpu_ms + running_ms)
+
+    def schedule(self) -> Schedule:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class World:
     workers: int = 0
     prefetch: int = 2
     handover_ms: float = 0.0
+    cpu_share: float = 0.0  # of a worker's time
     jitter: float = 0.0  # the relative spread of both costs
     epoch: int | None = None  # batches; None: endless
     restart_ms: float = 300.0
@@ -83,7 +93,7 @@ class Simulation:
 
         def order(number: int) -> None:
             worker = number % world.workers
-            free_ms[worker] = max(free_ms[worker], clock.time_ms) + self._cost_ms(number)
+            free_ms[worker] = self._work(max(free_ms[worker], clock.time_ms), number)
             ready_ms.append(free_ms[worker])
 
         capacity = world.workers * world.prefetch
@@ -94,7 +104,7 @@ class Simulation:
                 clock.time_ms = max(clock.time_ms, ready_ms.popleft()) + world.handover_ms
                 order(number + capacity)
             else:
-                clock.sleep(self._cost_ms(number))
+                clock.time_ms = self._work(clock.time_ms, number)
             yield self._random.randrange(world.shapes)
 
     def step(self, shape: int) -> None:
@@ -128,6 +138,12 @@ class Simulation:
             start_ms = self.clock.device_free_ms if number == 0 else start_ms
             self.step(next(batches))
         return 1 - self.world.step_ms * steps / (self.clock.device_free_ms - start_ms)
+
+    def _work(self, start_ms: float, number: int) -> float:
+        end_ms = start_ms + self._cost_ms(number)
+        if self.world.cpu_share:
+            self.clock.work.append((start_ms, end_ms, self.world.cpu_share))
+        return end_ms
 
     def _cost_ms(self, number: int) -> float:
         pauses = self.world.pause_every and number % self.world.pause_every == self.world.pause_every - 1

@@ -23,12 +23,17 @@ loader:
   prefetch: 2         # batches queued per DataLoader worker, or by DALI in all
   shuffle: true
   uneven: pad         # when ranks' shares differ: pad, drop or exact
+  collate:
+    _target_: null    # your own function from a list of clips to a batch
 
 measure:
   seconds: 30         # the time budget; a clear answer ends it sooner
 
 compare:
-  repeats: auto       # rounds, in which each setup gets a sixth of measure.seconds; auto: 13 for two setups, down to 6
+  repeats: auto       # rounds, in which each setup gets an eighth of measure.seconds; auto: from 3 to 20, as time allows
+
+tune:
+  batch: true         # false: keep the batch size, and tune only the loader
 
 pack:
   to: null            # the new folder for the shards

@@ -38,7 +38,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "torch_device", "dali"])
+@pytest.fixture(params=["torch", "torch_fast", "torch_device", "dali"])
 def any_backend(request):
     """Each translation of the stages."""
     if request.param == "dali":

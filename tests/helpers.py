@@ -64,6 +64,16 @@ def assert_same_features(ours, theirs):
 
 def plant_fault(set_attribute, backend, stage_name, change):
     """Have one backend translate a changed stage in place of the one that it is given."""
+
+    def changed_in(pipeline):
+        stages = (one.model_copy(update=change) if one.name == stage_name else one for one in pipeline.stages)
+        return replace(pipeline, stages=tuple(stages))
+
+    if backend == "torch_fast":
+        fast = import_module("audiobench.backends.torch.fast").FastPreprocessor
+        build = fast.__init__
+        set_attribute(fast, "__init__", lambda self, job, pipeline, rng: build(self, job, changed_in(pipeline), rng))
+        return
     module, name = {
         "torch": ("torch.transforms", "_translate"),
         "torch_device": ("torch.device", "translate"),
@@ -75,8 +85,7 @@ def plant_fault(set_attribute, backend, stage_name, change):
     @wraps(translate)
     def faulty(stage, pipeline, *more):
         changed = stage.model_copy(update=change) if stage.name == stage_name else stage
-        stages = tuple(changed if one is stage else one for one in pipeline.stages)
-        return translate(changed, replace(pipeline, stages=stages), *more)
+        return translate(changed, changed_in(pipeline), *more)
 
     set_attribute(home, name, faulty)
 

@@ -127,3 +127,29 @@ def test_two_gpus_over_nccl(backend, shards):
     words = ["ranks=2", f"backend={backend}", f"data.path={shards}", "measure.seconds=2", "output_dir=out"]
     subprocess.run([sys.executable, "-m", "audiobench", *words], check=True, timeout=300)
     assert [rank.device for rank in audiobench.load_result("out").timings.ranks] == ["cuda:0", "cuda:1"]
+
+
+def test_tune_probes_the_gpus_memory(files):
+    words = [f"data.path={files}", "model=conformer_tiny", "measure.seconds=2", "output_dir=out"]
+    assert main(["tune", *words]) == 0
+    assert all(0 < trial.memory_share < 1 for trial in audiobench.load_result("out").batch_trials if trial.rate)
+
+
+def test_suggest_batch_size_survives_a_real_out_of_memory_error():
+    third = torch.cuda.mem_get_info(GPU)[1] // 3
+    loader = torch.utils.data.DataLoader(torch.zeros(64, 1), batch_size=8)
+
+    def step(batch):
+        torch.empty(len(batch) * third, dtype=torch.uint8, device=GPU)
+        torch.cuda._sleep(10**7)
+
+    assert audiobench.suggest_batch_size(loader, step, device=GPU, seconds=0.2) == 2
+
+
+def test_watch_does_not_wait_for_the_gpu():
+    done = torch.cuda.Event()
+    for _ in (watched := audiobench.watch(range(3))):
+        torch.cuda._sleep(10**9)
+        done.record()
+    assert watched.summary().steps == 2
+    assert not done.query()

@@ -10,8 +10,20 @@ if TYPE_CHECKING:
     from audiobench.ranks.placement import check_placement
     from audiobench.result.saved import load_result
     from audiobench.timing.measure import measure
+    from audiobench.timing.watching import watch
+    from audiobench.tuning.suggest import suggest_batch_size, suggest_num_workers
 
-__all__ = ["InputError", "PlacementError", "build_loader", "check_placement", "load_result", "measure"]
+__all__ = [
+    "InputError",
+    "PlacementError",
+    "build_loader",
+    "check_placement",
+    "load_result",
+    "measure",
+    "suggest_batch_size",
+    "suggest_num_workers",
+    "watch",
+]
 
 # Imported on first use, so that `import audiobench` does not pay for torch.
 _HOMES = {
@@ -19,6 +31,9 @@ _HOMES = {
     "check_placement": "audiobench.ranks.placement",
     "load_result": "audiobench.result.saved",
     "measure": "audiobench.timing.measure",
+    "suggest_batch_size": "audiobench.tuning.suggest",
+    "suggest_num_workers": "audiobench.tuning.suggest",
+    "watch": "audiobench.timing.watching",
 }
 
 

@@ -1,6 +1,5 @@
 """`audiobench.build_loader`."""
 
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +8,14 @@ from audiobench.backends.backend import Job
 from audiobench.backends.loader import Loader
 from audiobench.backends.plan import Batching
 from audiobench.backends.registry import open_backend
+from audiobench.budget import usual_workers
 from audiobench.config.compose import compose
-from audiobench.config.settings import settings_from
+from audiobench.config.settings import Settings, settings_from
 from audiobench.corpus.catalog import Catalog
 from audiobench.errors import InputError
-from audiobench.machine import cores_per_rank
 from audiobench.opening import open_corpus
 from audiobench.ranks.devices import rank_device
 from audiobench.ranks.team import place_in_job
-
-MAX_AUTO_WORKERS = 8
 
 
 def build_loader(
@@ -26,7 +23,6 @@ def build_loader(
     rank: int | None = None,
     world_size: int | None = None,
     config_dir: str | os.PathLike[str] | None = None,
-    _catalog: Catalog | None = None,
 ) -> Loader:
     """The loader that the command line would time, given the same overrides.
 
@@ -34,12 +30,13 @@ def build_loader(
     `lengths` (valid frames, on the host), `seconds` and `texts`. `rank` and `world_size` default to torchrun's.
     """
     settings = settings_from(compose(overrides, Path(config_dir) if config_dir else None))
-    rank, world_size = _place(rank, world_size)
+    return loader_from(settings, *_place(rank, world_size))
+
+
+def loader_from(settings: Settings, rank: int, world_size: int, catalog: Catalog | None = None) -> Loader:
     device = rank_device(settings.device)
-    workers = settings.loader.workers
-    if workers == "auto":
-        workers = max(1, min(MAX_AUTO_WORKERS, math.floor(cores_per_rank()) - 1))
-    wanted, data, catalog = settings.loader, settings.data, _catalog or open_corpus(settings)
+    workers = usual_workers() if settings.loader.workers == "auto" else settings.loader.workers
+    wanted, data, catalog = settings.loader, settings.data, catalog or open_corpus(settings)
     if data.layout not in ("auto", catalog.layout):
         has, remedy = ("shards", "unpack them") if catalog.shards else ("loose files", "run audiobench pack")
         raise InputError(
@@ -59,6 +56,7 @@ def build_loader(
         wanted.prefetch,
         data.on_error == "skip",
         data.cache,
+        wanted.collate,
     )
     return Loader(job, open_backend(job), rank, world_size, wanted.uneven, settings.seed)
 

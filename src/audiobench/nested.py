@@ -1,19 +1,27 @@
-"""Find the arrays inside a batch, however it is nested."""
+"""What lies inside a batch, however it is nested."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import ModuleType
 from typing import Any
 
 
-def arrays_in(value: Any, name: str = "batch", _seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """Each tensor or NumPy array under `value`, with the expression that reaches it."""
+def is_array(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "shape") and hasattr(value, "nbytes")
+
+
+def parts_of(value: Any, name: str = "batch", _seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """`value` and all that is under it, each with the expression that reaches it."""
     seen = set() if _seen is None else _seen
-    if id(value) in seen or isinstance(value, str | bytes | int | float | type | ModuleType):
+    if isinstance(value, str | bytes | int | float | type | ModuleType):
+        yield name, value
+        return
+    if id(value) in seen:
         return
     seen.add(id(value))
-    if hasattr(value, "shape") and hasattr(value, "nbytes"):
-        yield name, value
+    yield name, value
+    if is_array(value):
         return
     if isinstance(value, Mapping):
         children = [(f"{name}[{key!r}]", child) for key, child in value.items()]
@@ -24,4 +32,14 @@ def arrays_in(value: Any, name: str = "batch", _seen: set[int] | None = None) ->
     else:
         children = [(f"{name}.{key}", child) for key, child in getattr(value, "__dict__", {}).items()]
     for child_name, child in children:
-        yield from arrays_in(child, child_name, seen)
+        yield from parts_of(child, child_name, seen)
+
+
+def arrays_in(value: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Each tensor or NumPy array under `value`."""
+    return ((path, part) for path, part in parts_of(value, name) if is_array(part))
+
+
+def with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A deep copy, with `change` of each array in its place."""
+    return copy.deepcopy(value, {id(array): change(array) for _, array in arrays_in(value)})

@@ -8,7 +8,6 @@ import pytest
 import audiobench
 from audiobench.analysis.compare import conclude_comparison
 from audiobench.analysis.conclude import conclude
-from audiobench.analysis.predict import speed_curve
 from audiobench.ranks.team import Team
 from audiobench.report.compare import recommendation_lines, table_rows
 from audiobench.result.checks import Parity, StageError
@@ -93,15 +92,6 @@ def test_of_setups_that_tie_the_least_change_is_recommended():
 def test_other_work_is_not_ranked():
     result = compared(row("a", World(400, 20, 1), work="logmel"), row("b", World(100, 20, 1), work="waveform"))
     assert (result.recommended, result.rows[1].training, result.findings[0].code) == ([], None, "different_work")
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("step_ms", [10, 45, 300])
-def test_the_curve_predicts_another_model(workers, step_ms):
-    world = World(100, 70, workers, handover_ms=3)
-    curve = speed_curve(compared(row("a", world)).rows[0])
-    other = compared(row("b", replace(world, step_ms=step_ms))).rows[0].summary
-    assert curve.at(step_ms) == pytest.approx(other.audio_seconds_per_second, rel=0.01)
 
 
 def test_the_devices_time_is_split_four_ways():

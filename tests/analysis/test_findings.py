@@ -4,19 +4,14 @@ import pytest
 
 from audiobench.analysis.conclude import conclude
 from audiobench.analysis.labels import labels
+from audiobench.result.timings import Workers
 from benchmarks.simulation import ENVIRONMENT, Simulation, World
 from tests.results import CORPUS, SETUP
 
 
 def result_of(world, cores, cpu_ms, **setup):
     """A simulated run, on a machine of `cores`, whose loader uses `cpu_ms` of CPU time a batch."""
-    simulation = Simulation(world)
-
-    def to_device(batch):
-        simulation.clock.loader_cpu_ms += cpu_ms
-        return batch
-
-    timings = simulation.measure(to_device=to_device).timings
+    timings = Simulation(replace(world, cpu_share=cpu_ms / world.work_ms)).measure().timings
     timings = replace(timings, ranks=[replace(timings.ranks[0], cores=cores)])
     return conclude(timings, ENVIRONMENT, replace(SETUP, workers=world.workers, **setup))
 
@@ -26,14 +21,23 @@ def result_of(world, cores, cpu_ms, **setup):
     [
         (World(200, 50, 2), 16, 200, "too_few_workers", ["loader.workers=4"], "2.0x faster (predicted)"),
         (World(200, 50, 2), 3, 200, "too_few_workers", ["loader.workers=3"], "1.5x faster (predicted)"),
-        (World(200, 50, 2), 2, 200, "cpu_limit", [], "about 4 cores"),
+        (World(200, 50, 2), 2, 200, "cpu_limit", [], "about 5 cores"),
         (World(200, 50, 2), 2, 10, "waiting_for_io", ["loader.workers=4"], "storage"),
         (World(50, 50), 8, 50, "too_few_workers", ["loader.workers=1"], "training thread"),
-        (World(20, 50, 2, handover_ms=15), 8, 20, "uneven_delivery", ["loader.prefetch=4"], "keeps up on average"),
+        (World(20, 50, 2, handover_ms=15), 8, 20, "hand_over", ["backend.pool=thread"], "spends 15 ms taking"),
+        (
+            World(20, 50, 2, pause_every=21, pause_ms=500),
+            8,
+            20,
+            "uneven_delivery",
+            ["loader.prefetch=4"],
+            "keeps up on average",
+        ),
     ],
 )
 def test_advice_follows_the_cause(world, cores, cpu_ms, code, overrides, words):
-    finding = result_of(world, cores, cpu_ms, cache="cold").findings[0]
+    stage_ms = {"read": world.work_ms - cpu_ms, "decode": cpu_ms}
+    finding = result_of(world, cores, cpu_ms, cache="cold", stage_ms=stage_ms).findings[0]
     assert (finding.code, finding.overrides) == (code, overrides)
     assert words in finding.message
 
@@ -47,6 +51,37 @@ def test_the_costliest_stage_is_named(stage, code):
     assert result.findings[1].code == code
     assert result.findings[1].message.startswith("90% of preprocessing")
     assert result.summary.preprocess_ms == 200
+
+
+@pytest.mark.parametrize(
+    ("cpu_ms", "setup", "code"),
+    [
+        (50, {"pool": "thread"}, "gil"),
+        (20, {"cache": "cold", "stage_ms": {"read": 40.0, "decode": 20.0}}, "storage_limit"),
+        (200, {"corpus": replace(CORPUS, shards=2, gzipped=True)}, "too_few_shards"),
+    ],
+)
+def test_why_more_workers_would_not_help(cpu_ms, setup, code):
+    assert result_of(World(200, 10, 4), 16, cpu_ms, **setup).findings[0].code == code
+
+
+@pytest.mark.parametrize(
+    ("seen", "code"),
+    [(Workers(0, 2, 1), "too_few_shards"), (Workers(5000, 4, 8), "nested_threads"), (Workers(5000, 4, 1), "cpu_limit")],
+)
+def test_the_schedulers_evidence_explains_a_users_own_loader(seen, code):
+    timings = Simulation(World(200, 10, 4, cpu_share=0.5)).measure().timings
+    blocks = [replace(block, workers=seen) for block in timings.ranks[0].blocks]
+    timings = replace(timings, ranks=[replace(timings.ranks[0], cores=2, blocks=blocks)])
+    assert conclude(timings, ENVIRONMENT).findings[0].code == code
+
+
+def test_torch_fast_is_suggested_only_where_it_has_work_to_save():
+    def codes(**setup):
+        return [finding.code for finding in result_of(World(200, 50, 2), 2, 200, **setup).findings]
+
+    assert "faster_backend" in codes()
+    assert "faster_backend" not in codes(backend="torch_fast") + codes(stage_ms={"decode": 190.0, "mel": 10.0})
 
 
 def test_a_loader_that_keeps_up_gets_no_advice():

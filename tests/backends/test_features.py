@@ -32,6 +32,8 @@ def test_features_match_the_originals(any_backend, corpora, path, pipeline, sour
         ["dali_cpu"],
         ["dali", "backend.reader=external"],
         ["torch", "backend.pool=thread"],
+        ["torch_fast"],
+        ["torch_fast", "backend.pool=thread"],
         ["torch", "backend.decoder=torchcodec"],
     ],
 )
@@ -79,13 +81,14 @@ def test_the_match_with_nemo_can_fail(backend, corpora, fault):
         (["pipeline=waveform", "+pipeline.normalise.epsilon=1e-7"], 1),
     ],
 )
-def test_one_config_changes_both_backends_alike(files, overrides, bins):
+def test_one_config_changes_all_backends_alike(files, overrides, bins):
     pytest.importorskip("nvidia.dali")
-    torch, dali = (features_by_id(backend, files, *overrides) for backend in ("torch", "dali"))
+    torch, dali, fast = (features_by_id(backend, files, *overrides) for backend in ("torch", "dali", "torch_fast"))
     assert torch.keys() == dali.keys()
     for name in torch:
         assert len(torch[name]) == bins
         assert_same_features(torch[name], dali[name])
+        assert_same_features(torch[name], fast[name])
 
 
 def test_features_do_not_depend_on_batch_mates_or_layout(backend, files, shards):
@@ -110,7 +113,8 @@ def test_rates_and_channel_counts_mix_in_one_batch(backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words", [["torch"], ["dali"], ["dali", "backend.reader=external"], ["torch", "backend.decoder=torchcodec"]]
+    "words",
+    [["torch"], ["torch_fast"], ["dali"], ["dali", "backend.reader=external"], ["torch", "backend.decoder=torchcodec"]],
 )
 def test_segments_are_exact(tmp_path, words):
     skip_unless_installed(words)

@@ -79,5 +79,6 @@ def test_a_crude_resampler_is_caught(mixed, monkeypatch):
     ],
 )
 def test_other_clips_and_lengths_are_caught(files, monkeypatch, stage, spoil):
-    monkeypatch.setattr("audiobench.backends.torch.dataset.collate", lambda made: transforms.collate(spoil(made)))
+    collate = transforms.collate
+    monkeypatch.setattr(transforms, "collate", lambda made, own: collate(spoil(made)))
     assert judge("torch", files).stage == stage

@@ -20,7 +20,9 @@ def test_the_default_stages_both_layouts_from_the_same_clips(files, capsys):
     pytest.importorskip("nvidia.dali")
     assert main(["compare", *BRIEF, f"data.path={files}"]) == 0
     rows, shown = rows_of(), capsys.readouterr().out
-    assert list(rows) == [f"backend={one} data={two}" for one in ("torch", "dali") for two in ("local", "tarred")]
+    assert list(rows) == [
+        f"backend={one} data={two}" for one in ("torch", "torch_fast", "dali") for two in ("local", "tarred")
+    ]
     assert {(row.status, row.parity.passed, row.baseline, len(row.repeats)) for row in rows.values()} == {
         ("measured", True, 0, 2)
     }

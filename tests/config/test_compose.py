@@ -13,7 +13,7 @@ from audiobench.config.settings import settings_from
 @pytest.mark.parametrize("word", [f"{group}={name}" for group, names in group_options().items() for name in names])
 def test_every_option_gives_valid_settings(word):
     group, name = word.split("=")
-    section = getattr(settings_from(compose([word])), group)
+    section = getattr(settings_from(compose([word, *["model._target_=a.b"] * (word == "model=custom")])), group)
     assert (section.layout if group == "data" else section.name) == name
 
 

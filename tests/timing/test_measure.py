@@ -1,15 +1,20 @@
 """The public function, on real loaders. No test here depends on how fast anything is."""
 
 import threading
+from dataclasses import dataclass
+from itertools import count
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import audiobench
-from audiobench.result.timings import ReadAhead
+from audiobench.result.timings import ReadAhead, Workers
 from audiobench.timing import replay
+from audiobench.timing.plan import Pace, plan_block
+from audiobench.timing.workers import workers_between
 
 
 def test_a_data_loader_is_read_and_its_workers_are_stopped():
@@ -66,3 +71,73 @@ def test_a_kept_batch_survives_the_reuse_of_its_buffer():
 def test_a_batch_that_cannot_be_copied_is_replayed_as_it_is():
     batch = {"handle": threading.Lock()}
     assert replay.keep(batch) is batch
+
+
+@dataclass
+class Pair:
+    audio: object
+    labels: object
+
+
+def pop_labels(batch):
+    return batch.pop("labels")
+
+
+def rebind(batch):
+    batch.audio = batch.audio[1:]
+    return batch.audio.sum()
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (lambda: {"audio": torch.ones(3), "labels": "two"}, pop_labels),
+        (lambda: Pair(torch.ones(3), None), rebind),
+        (lambda: (torch.ones(1),), lambda batch: batch[0].mul_(2).item()),
+        (lambda: [np.ones(1)], lambda batch: np.add(batch[0], 1, out=batch[0])[0]),
+    ],
+)
+def test_a_step_that_changes_its_batch_always_gets_a_fresh_one(make, step):
+    seen = set()
+    result = audiobench.measure((make() for _ in count()), lambda b: seen.add(str(step(b))), seconds=0.05, workers=0)
+    assert len(seen) == 1
+    assert result.timings.ranks[0].restore_ms > 0
+
+
+def test_a_step_that_only_reads_gets_no_copies():
+    result = audiobench.measure([Pair(torch.ones(3), [1, "a"])], lambda batch: batch.audio.sum(), seconds=0.05)
+    assert result.timings.ranks[0].restore_ms is None
+
+
+def test_replayed_batches_take_bounded_memory():
+    pace = Pace(1, 0, 1, 0, 0, 0, 1, batch_bytes=200 * 2**20, restarts=0)
+    assert plan_block(pace, 30_000, 0).replayed == 2
+
+
+def test_a_dali_iterator(files):
+    plugin = pytest.importorskip("nvidia.dali.plugin.pytorch")
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=1, num_threads=1, device_id=None)
+    def graph():
+        return fn.decoders.audio(fn.readers.file(files=list(map(str, files.iterdir())) * 20, name="files")[0])[0]
+
+    for auto_reset in (False, True):
+        loader = plugin.DALIGenericIterator(graph(), ["audio"], reader_name="files", auto_reset=auto_reset)
+        result = audiobench.measure(loader, lambda batch: batch[0]["audio"].sum(), device="cpu", seconds=1)
+        assert result.timings.ranks[0].pulls > 220
+
+
+def test_a_web_loader_with_fewer_shards_than_workers(shards):
+    webdataset = pytest.importorskip("webdataset")
+    dataset = webdataset.WebDataset(str(shards / "part-0.tar"), shardshuffle=False, empty_check=False).repeat()
+    loader = webdataset.WebLoader(dataset, batch_size=None, num_workers=2)
+    rank = audiobench.measure(loader, len, device="cpu", seconds=0.5).timings.ranks[0]
+    assert rank.read_ahead == ReadAhead(2, 4)
+    assert rank.blocks[-1].workers.processes == 1
+
+
+def test_busy_threads_are_counted_in_each_worker():
+    before = {(1, 1): (10, 0), (1, 2): (0, 0)}
+    after = {(1, 1): (110, 2e6), (1, 2): (90, 1e6), (1, 3): (5, 0), (2, 4): (70, 0), (2, 5): (80, 0), (3, 6): (1, 0)}
+    assert workers_between(before, after) == Workers(queued_ms=3, processes=2, threads=2)

@@ -14,6 +14,8 @@ SUGGESTED_BUCKETS = 10
 def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> list[Finding]:
     cautions = (
         _crowded(timings),
+        _shared_clips(timings),
+        _in_place(summary, timings),
         _unbounded_queue(timings),
         _undecided(summary, timings, setup),
         _pauses(timings),
@@ -32,6 +34,29 @@ def _crowded(timings: Timings) -> Finding | None:
         "too_many_ranks",
         f"Ranks outnumber cores: each has {cores:.2g} of one, so they slow each other down even with no loader. "
         "This says little about a host with cores to spare.",
+    )
+
+
+def _shared_clips(timings: Timings) -> Finding | None:
+    # A DistributedSampler evens ranks out with fewer repeats than there are ranks.
+    if timings.shared_clips < len(timings.ranks):
+        return None
+    return Finding(
+        "ranks_share_clips",
+        f"Of {count(timings.sampled_clips, 'clip')} sampled from the first epoch, {timings.shared_clips:,} came on "
+        "more than one rank. Unless you resample on purpose, the data is not split: use a DistributedSampler, or "
+        "split the shards by rank.",
+    )
+
+
+def _in_place(summary: Summary, timings: Timings) -> Finding | None:
+    restore_ms = max(rank.restore_ms or 0.0 for rank in timings.ranks)
+    if restore_ms < 0.01 * summary.step_ms or not restore_ms:
+        return None
+    return Finding(
+        "step_changes_batch",
+        f"The step changes its batch, so it got a copy each time. That adds {ms(restore_ms)} ms to the model's "
+        f"{ms(summary.step_ms)} ms, which training does not pay. The stall's interval allows for that.",
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from audiobench.analysis.audit import bad_clip_findings, placement_findings
 from audiobench.analysis.findings import find_causes
+from audiobench.analysis.predict import needs
 from audiobench.analysis.stall import estimate_stall
 from audiobench.analysis.steady import loader_alone_ms
 from audiobench.analysis.straggler import find_straggler
@@ -36,6 +37,7 @@ def conclude(
         slowest_rank=find_straggler(timings).rank,
         storage=storage_figures(setup, stall, len(timings.ranks)) if setup else {},
         time_shares=time_shares(timings, stall, padding),
+        needs=needs(timings, setup),
     )
     findings = find_causes(summary, timings, setup) + placement_findings(list(placement))
     findings += bad_clip_findings(setup.corpus.bad, allowed=True) if setup else []

@@ -1,16 +1,19 @@
 """Causes of a stall, in the order of their size, and what to try for each."""
 
-import math
+from dataclasses import replace
 
 from audiobench.analysis.cautions import find_cautions
+from audiobench.analysis.limits import more_workers, why_not_more_workers
+from audiobench.analysis.predict import fit
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.straggler import find_straggler
-from audiobench.analysis.units import count, ms, percent, times
+from audiobench.analysis.units import ms, percent, times
 from audiobench.result.answer import Finding, Setup, Summary
-from audiobench.result.timings import Series, Timings
+from audiobench.result.timings import Timings
 
 NOTABLE_SHARE = 0.03  # of the end-to-end time
 OTHER_THAN_FEATURES = ("read", "decode", "downmix", "resample", "speed", "collate", "copy")
+TUNED_STAGES = ("resample", "speed", "preemphasis", "spectrogram", "mel", "log", "normalise")
 COMPRESSED_FORMATS = {"flac", "mp3", "ogg", "opus"}
 
 
@@ -23,75 +26,26 @@ def find_causes(summary: Summary, timings: Timings, setup: Setup | None) -> list
             if cost_ms >= NOTABLE_SHARE * summary.end_to_end_ms or (cause == "unexplained" and is_decisive):
                 findings.append(_EXPLANATIONS[cause](cost_ms, summary, timings, setup))
         if setup and summary.verdict == "data_bound":
-            findings += _costliest_work(setup, timings)
+            findings += _costliest_work(setup, timings) + _faster_backend(setup)
     return findings + find_cautions(summary, timings, setup)
 
 
 def _waiting(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | None) -> Finding:
-    rank = timings.ranks[summary.slowest_rank]
-    cores = rank.cores
-    workers = setup.workers if setup else rank.read_ahead.burst
-    lead = f"Each step waits {ms(cost_ms)} ms for its batch."
-    if workers and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms:
+    model = fit(timings, setup)
+    lead, workers = f"Each step waits {ms(cost_ms)} ms for its batch.", model.load.workers
+    is_late = model.load.handover_ms < cost_ms / 2
+    if workers and is_late and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms:
+        capacity = timings.ranks[summary.slowest_rank].read_ahead.capacity
         return Finding(
             "uneven_delivery",
-            f"{lead} The loader keeps up on average ({ms(summary.loader_ms)} ms a batch), so the wait is the hand-over "
-            "of each batch, or batches that come late. A deeper queue cures late batches; smaller batches of data, or "
-            "pinned memory on a GPU, shorten the hand-over.",
-            [f"loader.prefetch={2 * max(2, rank.read_ahead.capacity // workers)}"] if setup else [],
+            f"{lead} The loader keeps up on average ({ms(summary.loader_ms)} ms a batch), but some batches come late. "
+            "A deeper queue rides that out.",
+            [f"loader.prefetch={2 * max(2, capacity // workers)}"] if setup else [],
         )
-
-    loading = [block.loader for block in rank.blocks]
-    undisturbed = [one for one in loading if not one.restarts]  # starting workers takes CPU time that is no batch's
-    cpu_ms = _cpu_ms_per_iteration(undisturbed or loading)
-    if setup and not undisturbed:
-        cpu_ms = min(cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))
-    loading = undisturbed or loading
-    step_cpu_ms = _cpu_ms_per_iteration([block.model for block in rank.blocks])
-    # No number of workers beats the cores that there are, the model, or the training thread's own part of loading.
-    thread_ms = sum(one.usage.thread_cpu_ms for one in loading) / sum(len(one.period_ms) for one in loading)
-    floor_ms = max((cpu_ms + step_cpu_ms) / cores, summary.step_ms + (thread_ms if workers else 0.0))
-    serial_ms = max(1, workers) * summary.loader_ms
-    is_cpu_work = cpu_ms > 0.6 * serial_ms or cpu_ms > 0.75 * cores * summary.loader_ms
-    if setup and not is_cpu_work and setup.pool == "thread" and workers > 1 and _reads_little(setup):
-        busy = cpu_ms / summary.loader_ms
-        message = f"{lead} Its {workers} threads keep only {busy:.1f} cores busy, most likely for the GIL."
-        return Finding("gil", message, ["backend.pool=process"])
-    is_cpu_work |= bool(setup and _reads_little(setup))  # its workers then waited for a core that another job held
-    most = max(1, math.floor(cores)) if is_cpu_work else 4 * max(2, workers)
-    wanted = min(most, math.ceil(serial_ms / floor_ms))
-    gain = (summary.loader_ms if workers else summary.end_to_end_ms) / max(floor_ms, serial_ms / wanted)
-    if wanted <= workers or gain < 1.1:
-        if not is_cpu_work:
-            return Finding("hand_over", f"{lead} Most of that is the training thread's own work of taking it over.")
-        needed = math.ceil((cpu_ms + step_cpu_ms) / summary.step_ms)
-        if needed <= cores:
-            return Finding(
-                "hand_over",
-                f"{lead} The loader only just keeps up, so the wait is the hand-over of each batch, and late batches.",
-                [f"loader.workers={workers + 1}"] if setup and workers + 1 <= cores else [],
-            )
-        return Finding(
-            "cpu_limit",
-            f"{lead} The limit is the CPU: a batch costs {ms(cpu_ms)} ms of it, and more workers will not help on "
-            f"{count(round(cores, 1), 'core')} per rank. Keeping up would take about {count(needed, 'core')} "
-            "(predicted), or less work per batch.",
-        )
-    cause = (
-        "The workers are busy on the CPU, and cores are free."
-        if is_cpu_work
-        else f"Loading uses only {ms(cpu_ms)} ms of CPU a batch: it mostly waits, most likely for storage."
-    )
-    return Finding(
-        "too_few_workers" if is_cpu_work else "waiting_for_io",
-        f"{lead} {cause if workers else 'Loading runs in the training thread, between steps.'} "
-        f"With {count(wanted, 'worker')}, training should be up to {times(gain)} faster (predicted).",
-        [f"loader.workers={wanted}"] if setup else [],
-    )
-
-
-def _reads_little(setup: Setup) -> bool:
-    return setup.cache == "warm" and setup.stage_ms.get("read", 0.0) < 0.2 * sum(setup.stage_ms.values())
+    if workers and not is_late:
+        model = replace(model, limit="hand_over")
+    finding = more_workers(model, setup) or why_not_more_workers(model, setup)
+    return replace(finding, message=f"{lead} {finding.message}")
 
 
 def _device(cost_ms: float, summary: Summary, timings: Timings, setup: Setup | None) -> Finding:
@@ -151,6 +105,17 @@ def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
     return []
 
 
+def _faster_backend(setup: Setup) -> list[Finding]:
+    tunable_ms = sum(setup.stage_ms.get(name, 0.0) for name in TUNED_STAGES)
+    share = tunable_ms / max(1e-9, sum(setup.stage_ms.values()))
+    if setup.backend == "torch_fast" or setup.features_on != "cpu" or share < 0.3:
+        return []
+    message = (
+        f"{percent(share)} of preprocessing is in stages for which torch_fast has tuned forms of the same features."
+    )
+    return [Finding("faster_backend", message, ["backend=torch_fast"])]
+
+
 def _straggler(timings: Timings, setup: Setup | None) -> list[Finding]:
     straggler = find_straggler(timings)
     if straggler.cause == "loader":
@@ -167,8 +132,3 @@ def _straggler(timings: Timings, setup: Setup | None) -> list[Finding]:
         )
         return [Finding("slow_rank_clips", message)]
     return []
-
-
-def _cpu_ms_per_iteration(series: list[Series]) -> float:
-    used_ms = sum(one.usage.thread_cpu_ms + one.usage.background_cpu_ms + one.usage.children_cpu_ms for one in series)
-    return used_ms / sum(len(one.period_ms) for one in series)

@@ -34,7 +34,7 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
         said.append("The step is emulated by a sleep, so unlike a real one it never competes with loading for the CPU.")
     elif setup.emulated == "busy":
         said.append("The step is emulated.")
-    else:
+    elif "." not in setup.model:  # the user's own goes by its _target_
         said.append(f"The step is audiobench's {setup.model}. For yours: model=emulated model.step_ms=<its time>.")
     where = "GPU" if setup.features_on == "cuda" else "CPU"
     if setup.is_dali:

@@ -40,7 +40,8 @@ def estimate_stall(timings: Timings) -> Stall:
     parts_ms = _split(timings, ranks, max(0.0, end_to_end_ms - step_ms), steps)
     unsampled_ms = _unsampled_pause_ms(timings, ranks, step_ms)
     low = share - margin
-    high = min(1.0, 1 - step_ms / (end_to_end_ms + unsampled_ms) + margin)
+    restore_ms = min(step_ms, max(rank.restore_ms or 0.0 for rank in timings.ranks))  # it may hide as much waiting
+    high = min(1.0, 1 - (step_ms - restore_ms) / (end_to_end_ms + unsampled_ms) + margin)
 
     verdict: Verdict = "inconclusive"
     if low - parts_ms["unexplained"] / end_to_end_ms > STALL_LIMIT:

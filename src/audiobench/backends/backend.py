@@ -12,6 +12,7 @@ from audiobench.config.settings import BackendSettings
 from audiobench.corpus.catalog import Catalog, Clip
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.result.timings import ReadAhead
+from audiobench.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Job:
     prefetch: int
     skip_bad: bool = False
     cache: str = "auto"
+    collate: Target | None = None
 
 
 class Backend(Protocol):

@@ -50,6 +50,10 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         return self._start_epoch()
 
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this epoch, as when resuming. Without it, each iteration is the next one."""
+        self._epoch = epoch
+
     def close(self) -> None:
         for batches in list(self._running):
             batches.close()

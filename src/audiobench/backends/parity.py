@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from audiobench.backends.backend import Backend, Job
 from audiobench.backends.loader import Loader
@@ -18,6 +19,7 @@ from audiobench.backends.registry import open_backend
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Clips
 from audiobench.pipeline import reference, stages
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 from audiobench.pipeline.reference import Values
 from audiobench.result.checks import MIN_RESAMPLE_DB, Parity, StageError
@@ -40,7 +42,7 @@ def check_parity(job: Job, backend: Backend) -> Parity:
     """`backend` is the job's own, so that the sample goes through the same kind of reader."""
     if backend.reader.startswith("external"):
         job = replace(job, backend=job.backend.model_copy(update={"reader": "external"}))
-    gate = _Gate(replace(job, pipeline=job.pipeline.without_random_stages()))
+    gate = _Gate(replace(job, pipeline=job.pipeline.without_random_stages(), collate=None))
     stage, detail = None, ""
     try:
         gate.judge()
@@ -68,17 +70,25 @@ class _Gate:
                 at_own_rate,
                 self.clips.take([at for at, clip in enumerate(self.clips) if self._decoded[clip.id][1] == rate_hz]),
             )
-        for step, is_mixed in (("decode", False), ("downmix", True)):
+        for first, is_mixed in (("decode", False), ("downmix", True)):
             inputs = {name: one for name, one in mono.items() if (len(self._decoded[name][0]) > 1) == is_mixed}
-            self._compare(step, [], inputs, unresampled, relative=True)
+            self._compare(first, [], inputs, unresampled, relative=True)
 
         waveforms = before = self._run(pipeline.first(head), self.clips)
         self._judge_resampling(mono, waveforms)
-        relative, steps = True, []
-        for count, stage in enumerate(pipeline.stages[head:], head + 1):
+        relative, steps, judged = True, [], pipeline.first(head)
+        for stage in pipeline.stages[head:]:
+            step = (
+                _custom_form(stage, pipeline)
+                if isinstance(stage, Custom)
+                else partial(reference.apply, stage, pipeline)
+            )
+            if isinstance(stage, Custom) and not all(np.array_equal(step(one), step(one)) for one in before.values()):
+                continue  # it is random
             relative &= not isinstance(stage, stages.Log | stages.Normalise)
-            steps.append(partial(reference.apply, stage, pipeline))
-            after = self._run(pipeline.first(count), self.clips)
+            steps.append(step)
+            judged = replace(judged, stages=(*judged.stages, stage))
+            after = self._run(judged, self.clips)
             self._compare(stage.name, steps[-1:], before, after, relative)
             before = after
         # An error too small to see in a spectrum's loud bins can still be large after the logarithm.
@@ -162,6 +172,14 @@ class _Gate:
             if not error <= signal * 10 ** (-MIN_RESAMPLE_DB / 10) + 2 * _power(values, to_hz / from_hz, 1):
                 how = f"on {name} the passband's error is {below_db:.0f} dB below the signal, not {MIN_RESAMPLE_DB}"
                 raise _Diverged("resample", how)
+
+
+def _custom_form(stage: Custom, pipeline: Pipeline) -> Callable[[Values], Values]:
+    """The reference for a user's stage is their own torch form of it."""
+    from audiobench.backends.torch.transforms import custom_transform
+
+    transform = custom_transform(stage, pipeline)
+    return lambda values: transform(torch.tensor(values, dtype=torch.float32)).double().numpy()
 
 
 def _power(waveform: Values, low: float, high: float) -> float:

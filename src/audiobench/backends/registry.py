@@ -15,6 +15,7 @@ _NEEDS_DALI = "It needs NVIDIA DALI, on Linux: pip install nvidia-dali-cuda120. 
 _BACKENDS = {
     "torch": ("torch.backend", "TorchBackend", _NEEDS_TORCHAUDIO),
     "torch_device": ("torch.device", "TorchDeviceBackend", _NEEDS_TORCHAUDIO),
+    "torch_fast": ("torch.fast", "TorchFastBackend", f"{_NEEDS_TORCHAUDIO} It needs numba too."),
     "dali": ("dali.backend", "DaliBackend", _NEEDS_DALI),
     "dali_cpu": ("dali.backend", "DaliBackend", _NEEDS_DALI),
 }
@@ -23,6 +24,8 @@ _BACKENDS = {
 def open_backend(job: Job) -> Backend:
     name = job.backend.name
     module_name, class_name, remedy = _BACKENDS[name]
+    if job.collate and name not in ("torch", "torch_fast"):
+        raise InputError(f"backend={name} pads its own batches, and cannot take loader.collate. Use backend=torch.")
     try:
         module = import_module(f"audiobench.backends.{module_name}")
     except (ImportError, OSError) as error:

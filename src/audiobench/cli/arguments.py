@@ -13,9 +13,10 @@ from audiobench.errors import InputError, suggestion, unspaced
 COMMANDS = {
     "run": "time one setup, and give a verdict (the default)",
     "compare": "rank several setups: every backend and layout, or comma lists such as loader.workers=2,4",
+    "tune": "find the workers, pool, prefetch and batch size to use, and confirm them",
     "check": "describe the corpus, read one whole epoch, and check coverage, placement and parity; no timing",
     "pack": "write any corpus as shuffled, even webdataset shards: pack data.path=train.json pack.to=shards/",
-    "report": "render a saved result again: report outputs/x/result.json",
+    "report": "render a saved result again, or predict from it: report outputs/x/result.json what_if.step_ms=40",
 }
 
 
@@ -41,6 +42,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("-cd", "--config-dir", type=Path)
+    parser.add_argument("-cn", "--config-name")
     parser.add_argument("--version", action="version", version=f"audiobench {_version()}")
     parsed = parser.parse_intermixed_args(argv)
     command, words = "run", list(map(unspaced, parsed.words))
@@ -51,6 +53,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     if parsed.multirun and command not in ("run", "compare"):
         raise InputError(f"-m compares setups, which {command} does not. Leave it out.")
     command = "compare" if parsed.multirun else command
+    words = [f"--config-name={parsed.config_name}", *words] if parsed.config_name else words
     return Arguments(list(argv), command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
 
 
@@ -64,7 +67,7 @@ def help_text(config_dir: Path | None) -> str:
     return f"""\
 Is data loading the bottleneck of your speech training, why, and what should change?
 
-usage: audiobench [command] [key=value ...] [-m] [--cfg job] [--config-dir FOLDER]
+usage: audiobench [command] [key=value ...] [-m] [--cfg job] [--config-dir FOLDER] [--config-name NAME]
 
   audiobench backend=dali data=tarred
   audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
@@ -80,9 +83,10 @@ Groups (defaults: torch, auto, logmel, auto):
 Keys, written as data.path=...:
 {keys}
 
+report takes what_if.step_ms, what_if.workers, what_if.ranks and what_if.cores.
 -m is compare.
 --cfg job prints the whole config, with the keys of the chosen backend, pipeline and model.
---config-dir adds your own options to the groups.
+--config-dir adds your own options to the groups, and --config-name lays a file of it over the whole config.
 Exit status: 0 measured, whatever the verdict; 1 a check failed or the run broke; 2 bad input."""
 
 

@@ -1,7 +1,6 @@
 """`audiobench check`: read one whole epoch, and check coverage, placement and parity. Nothing is timed."""
 
 from collections import Counter
-from dataclasses import replace
 
 from audiobench.analysis.audit import (
     FAILURES,
@@ -14,8 +13,7 @@ from audiobench.analysis.audit import (
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import on_every_rank
-from audiobench.config.compose import compose
-from audiobench.config.settings import Settings, settings_from
+from audiobench.config.settings import Settings
 from audiobench.machine import environment
 from audiobench.ranks.coverage import audit_epoch
 from audiobench.result.checks import Split
@@ -26,16 +24,11 @@ def main(arguments: Arguments) -> int:
     return on_every_rank(arguments, _check)
 
 
-def _check(arguments: Arguments, settings: Settings, status: Status) -> CheckResult | None:
+def _check(settings: Settings, status: Status) -> CheckResult | None:
     from audiobench.cli.trial import open_trial  # only now, so that a mistyped key is answered without torch
 
     # It skips bad clips whatever data.on_error is, so as to list them all.
-    arguments, may_skip = (
-        replace(arguments, words=[*arguments.words, "data.on_error=skip"]),
-        settings.data.on_error == "skip",
-    )
-    settings = settings_from(compose(arguments.words, arguments.config_dir))
-    with open_trial(arguments, settings, status, "never") as trial:
+    with open_trial(settings.changed({"data.on_error": "skip"}), status, "never") as trial:
         loader, job = trial.loader, trial.loader._job
         workers = 0 if settings.backend.is_dali else job.workers  # DALI's threads share each batch
         coverage = audit_epoch(
@@ -58,7 +51,7 @@ def _check(arguments: Arguments, settings: Settings, status: Status) -> CheckRes
     shard_clips = list(map(len, job.catalog.clips.by_tar())) if job.catalog.shards else []
     split = Split(trial.split_by, settings.loader.uneven, workers, job.batching.size, shard_clips, job.batching.seconds)
     findings = placement_findings(placement) + parity_findings(parity) + coverage_findings(coverage, split)
-    findings += bad_clip_findings(corpus.bad, allowed=may_skip)
+    findings += bad_clip_findings(corpus.bad, allowed=settings.data.on_error == "skip")
     findings += contents_findings(job.catalog.contents) if job.catalog.contents else []
     return CheckResult(
         passed=not any(finding.code in FAILURES for finding in findings),

@@ -41,5 +41,7 @@ def _default_axes(given: dict[str, list[str]]) -> dict[str, list[str]]:
     from audiobench.ranks.devices import wants_gpu
 
     on_gpu = wants_gpu(settings_from(compose(given.get("device", []))).device)
-    backends = ["torch", "torch_device", "dali", "dali_cpu"] if on_gpu else ["torch", "dali"]
+    backends = (
+        ["torch", "torch_fast", "torch_device", "dali", "dali_cpu"] if on_gpu else ["torch", "torch_fast", "dali"]
+    )
     return {"backend": [f"backend={name}" for name in backends], "data": ["data=local", "data=tarred"]}

@@ -2,18 +2,18 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
+from audiobench.analysis.steady import counted_steps
 from audiobench.backends.backend import Job
-from audiobench.cli.arguments import Arguments
 from audiobench.cli.progress import Status
 from audiobench.cli.trial import Sampling, open_trial
-from audiobench.config.compose import compose
-from audiobench.config.settings import Settings, settings_from
+from audiobench.config.settings import Settings
 from audiobench.corpus import storage
 from audiobench.machine import environment
 from audiobench.ranks.placement import raise_on_fault
@@ -29,28 +29,30 @@ class Vetted:
     parity: Parity
     setup: Setup
     work: str
-    sample: Path | None
+    same_reading: dict[str, object]
     environment: dict[str, Any]
 
 
-def vet(arguments: Arguments, settings: Settings, sampling: Sampling) -> Vetted | None:
+def vet(settings: Settings, sampling: Sampling) -> Vetted | None:
     """Everything but the measurement: placement, parity and the stages' costs."""
-    with open_trial(arguments, settings, Status(quiet=True), sampling) as trial:
+    with open_trial(settings, Status(quiet=True), sampling) as trial:
         raise_on_fault(trial.first_step())
         parity, job = trial.parity(), trial.loader._job
     if trial.team.rank != 0:
         return None
     setup = trial.describe((0, 0))
-    return Vetted(parity, setup, _work(job, setup), trial.sample, environment())
+    return Vetted(parity, setup, _work(job, setup), trial.same_reading(), environment())
 
 
-def repeat(arguments: Arguments, settings: Settings) -> tuple[Timings, tuple[int, int], CacheState]:
-    """One block, the clips that it read, and from what state of the cache."""
-    seconds = settings.measure.seconds / 6
-    own = settings_from(compose([*arguments.words, "output_dir=null"], arguments.config_dir))  # with the round's words
-    with open_trial(arguments, own, Status(quiet=True), "if needed") as trial:
-        feed, step = trial.loader._feed(), trial.trainer.step
-        timings = run_experiment(feed, step, seconds, lambda: clock_for(trial.device), trial.team, one_block=True)
+def repeat(
+    settings: Settings, share: float, earlier: Timings | None = None
+) -> tuple[Timings, tuple[int, int], CacheState]:
+    """One block of `share` of measure.seconds, the clips that it read, and from what state of the cache."""
+    with open_trial(settings, Status(quiet=True), "if needed") as trial:
+        feed, step, seconds = trial.loader._feed(), trial.trainer.step, settings.measure.seconds * share
+        clock = partial(clock_for, trial.device)
+        timings = run_experiment(feed, step, seconds, clock, trial.team, one_block=True, earlier=earlier)
+        counted_steps(timings)  # here, so that too short an epoch is this setup's failure
         return timings, trial.clips_read(), trial.loader._measuring.cache
 
 

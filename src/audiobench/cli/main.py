@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from audiobench.cli.arguments import help_text, parse_arguments
 from audiobench.errors import InputError, JobError, PlacementError, redact
@@ -44,4 +45,6 @@ def _dispatch(argv: Sequence[str]) -> int:
 
         print(to_yaml(compose(arguments.words, arguments.config_dir)), end="")
         return 0
+    if (here := str(Path.cwd())) not in sys.path:  # for a _target_, as under python -m
+        sys.path.append(here)
     return int(import_module(f"audiobench.cli.{arguments.command}").main(arguments))

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from audiobench.analysis.units import count, duration, size
+from audiobench.budget import usable_cores
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.output import refuse_inside_corpus
 from audiobench.cli.progress import Status
@@ -13,7 +14,6 @@ from audiobench.config.compose import compose
 from audiobench.config.settings import settings_from
 from audiobench.corpus.pack import Recipe, pack, refuse_used_folder
 from audiobench.errors import InputError
-from audiobench.machine import usable_cores
 from audiobench.opening import open_corpus
 from audiobench.report.text import printable
 

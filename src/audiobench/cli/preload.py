@@ -5,7 +5,9 @@ from importlib import import_module
 
 for _name in (
     "audiobench.cli.contestant",
+    "audiobench.cli.probes",
     "audiobench.backends.torch.backend",
+    "audiobench.backends.torch.fast",
     "audiobench.models.conformer",
     "torch._dynamo",  # which the first optimizer imports
 ):

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from audiobench.analysis.units import count
+from audiobench.budget import usable_cores
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.output import check_output_dir, publish
 from audiobench.cli.progress import Status
 from audiobench.config.compose import compose, redacted
 from audiobench.config.settings import Settings, settings_from
 from audiobench.errors import InputError, redact
-from audiobench.machine import usable_cores
 from audiobench.ranks.team import place_in_job
 from audiobench.result.saved import CheckResult, Result
 
-Work = Callable[[Arguments, Settings, Status], Result | CheckResult | None]
+Work = Callable[[Settings, Status], Result | CheckResult | None]
 
 
 def on_every_rank(arguments: Arguments, work: Work) -> int:
@@ -42,7 +42,7 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # the findings judge the number of workers
     with Status(quiet=rank != 0) as status:
         status.say("Loading PyTorch")
-        result = work(arguments, settings, status)
+        result = work(settings, status)
     if result is None:
         return 0
     publish(

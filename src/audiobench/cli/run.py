@@ -15,14 +15,14 @@ def main(arguments: Arguments) -> int:
     return on_every_rank(arguments, _run)
 
 
-def _run(arguments: Arguments, settings: Settings, status: Status) -> Result | None:
+def _run(settings: Settings, status: Status) -> Result | None:
     # Imported only now, so that a mistyped key is answered without waiting for torch.
     from audiobench.analysis.conclude import conclude
     from audiobench.cli.trial import open_trial
     from audiobench.ranks.placement import raise_on_fault
     from audiobench.timing.measure import measure
 
-    with open_trial(arguments, settings, status, "if needed") as trial:
+    with open_trial(settings, status, "if needed") as trial:
         placement: list[Placement] = []
 
         def step(batch: Any) -> None:

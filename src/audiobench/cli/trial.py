@@ -14,7 +14,7 @@ from audiobench.backends.costs import find_costs
 from audiobench.backends.loader import Loader
 from audiobench.backends.measuring import exceeds_memory
 from audiobench.backends.parity import check_parity
-from audiobench.cli.arguments import Arguments
+from audiobench.budget import cores_per_rank
 from audiobench.cli.output import check_output_dir, refuse_inside_corpus
 from audiobench.cli.progress import Status
 from audiobench.config.settings import Settings
@@ -22,8 +22,7 @@ from audiobench.corpus.cache import cache_root
 from audiobench.corpus.catalog import Catalog
 from audiobench.corpus.sample import convert_sample
 from audiobench.errors import InputError
-from audiobench.loading import build_loader
-from audiobench.machine import cores_per_rank
+from audiobench.loading import loader_from
 from audiobench.models.registry import Trainer, build_trainer
 from audiobench.opening import open_corpus
 from audiobench.ranks.job import joined_job
@@ -46,6 +45,12 @@ class Trial:
     split_by: SplitBy
     settings: Settings
     sample: Path | None  # the converted sample that is read in place of data.path
+
+    def same_reading(self) -> dict[str, object]:
+        """The settings with which a later job reads the same clips, from the same state of the cache."""
+        cache = self.loader._measuring.cache.partition(",")[0]
+        sample: dict[str, object] = {"data.path": str(self.sample)} if self.sample else {}
+        return sample | ({} if cache == "remote" else {"data.cache": cache})
 
     def parity(self) -> Parity:
         """Every rank checks its own device. The first that diverges, if any does, speaks for all."""
@@ -97,20 +102,20 @@ class Trial:
 
     def checked_step(self, batch: Batch | None) -> list[Placement]:
         """Check placement; then, if every rank can, step and check again, since only a step makes optimizer state."""
-        rows = self._placement(batch)
+        rows = self.placement(batch)
         if all(self.team.gather(batch is not None and all(row.status != "fault" for row in rows))):
             assert batch is not None
             self.trainer.step(batch)
-            rows = self._placement(batch)
+            rows = self.placement(batch)
         return rows
 
-    def _placement(self, batch: Batch | None) -> list[Placement]:
+    def placement(self, batch: Batch | None) -> list[Placement]:
         trainer = self.trainer
         return inspect_placement(trainer.model, batch, self.device, optimizer=trainer.optimizer, loader=self.loader)
 
 
 @contextmanager
-def open_trial(arguments: Arguments, settings: Settings, status: Status, sampling: Sampling) -> Iterator[Trial]:
+def open_trial(settings: Settings, status: Status, sampling: Sampling) -> Iterator[Trial]:
     with joined_job(settings.device, settings.timeout_seconds) as (team, device):
         if team.rank == 0:
             check_output_dir(settings.output_dir)
@@ -119,8 +124,8 @@ def open_trial(arguments: Arguments, settings: Settings, status: Status, samplin
         source, timed, sample = _open_corpus(settings, team, status, sampling)
         # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
         is_cold = settings.data.cache == "auto" and exceeds_memory(source.whole_bytes) if sample else False
-        words = [*arguments.words, *(["data.cache=cold"] if is_cold else [])]
-        with build_loader(*words, config_dir=arguments.config_dir, _catalog=timed) as loader:
+        own = settings.changed({"data.cache": "cold"}) if is_cold else settings
+        with loader_from(own, team.rank, team.size, timed) as loader:
             _require_same_corpus(source, team)
             status.say("Building the model")
             corpus = CorpusFacts(
@@ -136,6 +141,7 @@ def open_trial(arguments: Arguments, settings: Settings, status: Status, samplin
                 source=source.source,
                 unread_shards=source.unread_shards,
                 bad=source.bad,
+                gzipped=any(clip.member and clip.member.gzipped for clip in timed.examples),
             )
             trainer = build_trainer(settings, device)
             yield Trial(team, device, loader, trainer, corpus, loader._split_by(), settings, sample)
@@ -152,7 +158,7 @@ def _open_corpus(
     most_shards = None if sampling == "never" else usual_shards if data.sample_shards == "auto" else data.sample_shards
     # Where a path holds both layouts, both samples come from the same one.
     source = open_corpus(
-        _with_data(settings, layout="local") if is_staged else settings,
+        settings.changed({"data.layout": "local"}) if is_staged else settings,
         most_shards,
         lambda share: status.say("Reading headers", share),
     )
@@ -162,11 +168,7 @@ def _open_corpus(
     status.say(f"Converting a sample to data={layout}")
     refuse_inside_corpus(data.path, cache_root(data.cache_dir), "data.cache_dir")
     sample = convert_sample(source, layout, data.sample_clips, settings.seed, data.cache_dir, data.on_error == "skip")
-    return source, open_corpus(_with_data(settings, path=str(sample))), sample
-
-
-def _with_data(settings: Settings, **changes: object) -> Settings:
-    return settings.model_copy(update={"data": settings.data.model_copy(update=changes)})
+    return source, open_corpus(settings.changed({"data.path": str(sample)})), sample
 
 
 def _require_same_corpus(catalog: Catalog, team: Team) -> None:

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -25,6 +26,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout keeps them at its top.
 CONFIG_ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 GROUPS = ("backend", "data", "pipeline", "model")
+CONFIG_NAME = "--config-name="  # it travels among the overrides
 PATH_KEYS = ("data.path", "data.cache_dir", "output_dir", "pack.to")
 
 
@@ -39,7 +41,8 @@ class OtherOptionError(InputError):
 def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, Any]:
     """The config that `words` give. `config_dir` adds the user's own options to the groups."""
     options = group_options(config_dir)
-    overrides = [parse_override(word) for word in words]
+    names = [word.removeprefix(CONFIG_NAME) for word in words if isinstance(word, str) and word.startswith(CONFIG_NAME)]
+    overrides = [parse_override(word) for word in words if not str(word).startswith(CONFIG_NAME)]
     for override in overrides:
         if override.is_sweep_override():
             raise InputError(
@@ -51,14 +54,17 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
             hint = suggestion(str(choice.value()), options[choice.key_or_group])
             raise InputError(f"{choice.input_line} is not an option. {hint}")
     search = [f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"] if config_dir else []
+    # A group of the user's own, as in +experiment=mine, can bring keys too.
+    choices += [one for one in overrides if config_dir and one.is_add() and (config_dir / one.key_or_group).is_dir()]
     with _own_hydra():
-        keys = set(_keys(_resolve(search + [str(choice.input_line) for choice in choices], resolve=False)))
+        primary = _primary(names[-1], config_dir) if names else "config"
+        keys = set(_keys(_resolve(primary, search + [str(choice.input_line) for choice in choices], resolve=False)))
         for override in overrides:
             if override.is_add() or override.is_force_add():
                 keys.add(override.key_or_group)
             elif override.key_or_group not in keys:
                 raise _unknown_key(override.key_or_group, keys, options)
-        return _resolve(search + [str(override.input_line) for override in overrides], resolve=True)
+        return _resolve(primary, search + [str(override.input_line) for override in overrides], resolve=True)
 
 
 def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
@@ -123,9 +129,25 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
-def _resolve(overrides: list[str], *, resolve: bool) -> dict[str, Any]:
+def _primary(name: str, config_dir: Path | None) -> str:
+    """A config that is the packaged one, and then the user's."""
+    name = name.removesuffix(".yaml")
+    if config_dir is None or not (file := config_dir / f"{name}.yaml").is_file():
+        raise InputError(f"--config-name {name} needs a --config-dir that holds {name}.yaml.")
+    if name == "config":
+        raise InputError(f"{file} has the packaged config's name, so Hydra would ignore it. Rename it.")
     try:
-        config = hydra.compose("config", overrides)
+        own = OmegaConf.to_container(OmegaConf.load(file))
+    except (OSError, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file} is not a valid config: {error}") from None
+    has_base = isinstance(own, dict) and any(one in ("config", "/config") for one in own.get("defaults") or ())
+    ConfigStore.instance().store("_audiobench_", {"defaults": ["_self_", *([] if has_base else ["config"]), name]})
+    return "_audiobench_"
+
+
+def _resolve(primary: str, overrides: list[str], *, resolve: bool) -> dict[str, Any]:
+    try:
+        config = hydra.compose(primary, overrides)
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]

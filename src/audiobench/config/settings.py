@@ -1,5 +1,6 @@
 """The config, typed and checked. configs/ holds the defaults and says what each key means."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveFloat
@@ -7,6 +8,7 @@ from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveFloat
 from audiobench.errors import redact
 from audiobench.pipeline.pipeline import Pipeline, pipeline_from
 from audiobench.schema import Section, parse
+from audiobench.target import Target
 
 Count = Annotated[int, Field(ge=1, strict=True)]  # strict, or `true` would pass for 1
 Natural = Annotated[int, Field(ge=0, strict=True)]
@@ -14,7 +16,7 @@ Uneven = Literal["pad", "drop", "exact"]
 
 
 class BackendSettings(Section):
-    name: Literal["torch", "torch_device", "dali", "dali_cpu"]
+    name: Literal["torch", "torch_device", "torch_fast", "dali", "dali_cpu"]
     pool: Literal["process", "thread"] = "process"
     decoder: Literal["soundfile", "torchcodec"] = "soundfile"
     reader: Literal["auto", "native", "external"] = "auto"
@@ -50,10 +52,12 @@ class LoaderSettings(Section):
     prefetch: Count
     shuffle: bool
     uneven: Uneven
+    collate: InstanceOf[Target] | None = None
 
 
 class ModelSettings(Section):
-    name: Literal["auto", "conformer_tiny", "conformer_large", "emulated"]
+    name: Literal["auto", "conformer_tiny", "conformer_large", "emulated", "custom"]
+    target: InstanceOf[Target] | None = None
     step_ms: float = Field(default=0, ge=0)
     ms_per_audio_second: float = Field(default=0, ge=0)
     host_share: float = Field(default=0, ge=0, le=1)
@@ -65,6 +69,10 @@ class MeasureSettings(Section):
 
 class CompareSettings(Section):
     repeats: Annotated[Count, Field(ge=2)] | Literal["auto"]
+
+
+class TuneSettings(Section):
+    batch: bool
 
 
 class PackSettings(Section):
@@ -82,6 +90,7 @@ class Settings(Section):
     model: ModelSettings
     measure: MeasureSettings
     compare: CompareSettings
+    tune: TuneSettings
     pack: PackSettings
     device: Literal["auto", "cpu", "cuda"]
     ranks: Count | None
@@ -89,7 +98,26 @@ class Settings(Section):
     seed: Annotated[Natural, Field(lt=2**31)]
     output_dir: str | None
 
+    def changed(self, changes: Mapping[str, object]) -> "Settings":
+        """With these values, which are taken on trust, at keys such as `loader.workers`. Hydra takes far longer."""
+        settings = self
+        for key, value in changes.items():
+            group, _, name = key.rpartition(".")
+            update = {group: getattr(settings, group).model_copy(update={name: value})} if group else {name: value}
+            settings = settings.model_copy(update=update)
+        return settings
+
 
 def settings_from(config: dict[str, Any]) -> Settings:
     pipeline = pipeline_from(parse(dict[str, Any], config.get("pipeline"), "pipeline"))
-    return parse(Settings, config | {"pipeline": pipeline})
+    model, loader = (parse(dict[str, Any], config.get(group), group) for group in ("model", "loader"))
+    if "_target_" in model and model.get("name") in ("auto", "conformer_tiny", "conformer_large", "emulated"):
+        model = {
+            key: value for key, value in model.items() if key in ModelSettings.model_fields
+        }  # it overrides a file's
+    elif "_target_" in model or model.get("name") == "custom":
+        arguments = {key: value for key, value in model.items() if (key, value) != ("name", "custom")}
+        model = {"name": "custom", "target": Target.of("model", arguments)}
+    collate = parse(dict[str, Any], loader.get("collate") or {}, "loader.collate")
+    loader["collate"] = Target.of("loader.collate", collate) if collate.get("_target_") else None
+    return parse(Settings, config | {"pipeline": pipeline, "model": model, "loader": loader})

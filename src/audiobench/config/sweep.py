@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hydra.errors import HydraException
 
-from audiobench.config.compose import OtherOptionError, compose, parse_override
+from audiobench.config.compose import CONFIG_NAME, OtherOptionError, compose, parse_override
 from audiobench.config.settings import Settings, settings_from
 from audiobench.errors import InputError
 
@@ -57,6 +57,8 @@ def expand(axes: Mapping[str, list[str]], config_dir: Path | None) -> list[Varia
 
 def _values(word: str) -> list[str]:
     key, _, value = word.partition("=")
+    if word.startswith(CONFIG_NAME):
+        return [word]
     if key == "data.path" and not value.startswith(("'", '"')) and not (os.path.lexists(value) or "?" in value):
         return [
             f"{key}={path}"

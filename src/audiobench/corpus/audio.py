@@ -49,8 +49,10 @@ def read_many(clips: Iterable[Clip]) -> Iterator[tuple[Clip, bytes | None]]:
 
 
 def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[NDArray[np.float32], int]:
-    """Samples as [frames, channels], and their rate."""
+    """Samples as [frames, channels], and their rate. The dtype "narrow" is int16 for 16-bit audio, else float32."""
     with open_audio(clip, encoded) as audio:
+        if dtype == "narrow":
+            dtype = "int16" if audio.subtype == "PCM_16" else "float32"
         start, frames = span(clip, audio)
         if start:
             audio.seek(start)

@@ -7,6 +7,7 @@ import torchaudio
 from torch import nn
 
 from audiobench.backends.batch import Batch
+from audiobench.models.training import Training
 from audiobench.pipeline.pipeline import Pipeline
 
 FRAME_RATE_HZ = 100  # what the encoder expects; faster inputs, such as waveforms, are strided down to it
@@ -61,28 +62,19 @@ class ConformerCTC(nn.Module):
         return log_probs
 
 
-class ConformerStep:
+class ConformerStep(Training):
     """Forward, CTC loss, backward and AdamW. The targets are random: the cost is real, the learning is not."""
 
-    def __init__(self, name: str, pipeline: Pipeline, device: torch.device) -> None:
-        self._vocabulary, self._device = SIZES[name].vocabulary, device
-        self.model = ConformerCTC(SIZES[name], pipeline).to(device)
-        self._forward: nn.Module = self.model
-        on_gpu = device.type == "cuda"
-        if torch.distributed.is_initialized():
-            self._forward = nn.parallel.DistributedDataParallel(self.model, device_ids=[device] if on_gpu else None)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=on_gpu)
-        # Before Ampere, bf16 is emulated and would make the step slower than anyone's training.
-        self._bf16 = on_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+    model: ConformerCTC
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
+    def __init__(self, name: str, pipeline: Pipeline, device: torch.device) -> None:
+        super().__init__(ConformerCTC(SIZES[name], pipeline), device)
+        self._vocabulary = SIZES[name].vocabulary
+
+    def loss(self, batch: Batch) -> torch.Tensor:
         lengths = self.model.output_lengths(batch.lengths)
         target_lengths = (lengths // 4).clamp(min=1)
-        targets = torch.randint(1, self._vocabulary, (len(lengths), int(target_lengths.max())), device=self._device)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-            log_probs = self._forward(batch.features, lengths.to(self._device, non_blocking=True))
-        loss = nn.functional.ctc_loss(log_probs, targets, lengths, target_lengths, zero_infinity=True)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
+        targets = torch.randint(1, self._vocabulary, (len(lengths), int(target_lengths.max())), device=self.device)
+        with self.autocast():
+            log_probs = self.forward(batch.features, lengths.to(self.device, non_blocking=True))
+        return nn.functional.ctc_loss(log_probs, targets, lengths, target_lengths, zero_infinity=True)

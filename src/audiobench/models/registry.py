@@ -9,6 +9,7 @@ import torch
 from audiobench.backends.batch import Batch
 from audiobench.config.settings import Settings
 from audiobench.errors import InputError
+from audiobench.models.custom import custom_step
 from audiobench.models.emulated import EmulatedStep
 
 
@@ -26,6 +27,18 @@ def build_trainer(settings: Settings, device: torch.device) -> Trainer:
     if name == "emulated":
         is_busy = on_gpu or settings.model.host_share > 0
         return Trainer(name, EmulatedStep(settings.model, settings.pipeline, device), "busy" if is_busy else "sleep")
+    torch.manual_seed(settings.seed)
+    if target := settings.model.target:
+        own, owner = custom_step(target.build(), device)
+        model, optimizer = getattr(owner, "model", None), getattr(owner, "optimizer", None)
+        return Trainer(
+            target.path,
+            own,
+            model=model if isinstance(model, torch.nn.Module) else None,
+            optimizer=optimizer if isinstance(optimizer, torch.optim.Optimizer) else None,
+        )
+    if settings.loader.collate:
+        raise InputError(f"model={name} cannot read your collate function's batches. Use model=custom or emulated.")
     try:
         from audiobench.models.conformer import ConformerStep
     except (ImportError, OSError) as error:
@@ -34,6 +47,5 @@ def build_trainer(settings: Settings, device: torch.device) -> Trainer:
         ) from None
     if name == "auto":
         name = "conformer_large" if on_gpu else "conformer_tiny"
-    torch.manual_seed(settings.seed)
     step = ConformerStep(name, settings.pipeline, device)
     return Trainer(name, step, model=step.model, optimizer=step.optimizer)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from audiobench.errors import InputError, suggestion
 from audiobench.pipeline import random_stages, stages
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.stages import Dct, FixLength, Mel, Resample, Spectrogram, Stage
 from audiobench.schema import parse
+from audiobench.target import Target
 
 S = TypeVar("S", bound=Stage)
 
@@ -17,7 +19,7 @@ STAGES: dict[str, type[Stage]] = {
     kind.name: kind
     for module in (stages, random_stages)
     for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Stage) and hasattr(kind, "name")
+    if isinstance(kind, type(Stage)) and issubclass(kind, Stage) and hasattr(kind, "name")
 }
 AUDIO_STAGES = ["decode", "downmix", "resample"]  # every pipeline starts so: they make clips alike enough to batch
 
@@ -69,16 +71,17 @@ class Pipeline:
 
 def pipeline_from(config: Mapping[str, Any]) -> Pipeline:
     """The pipeline that a `pipeline` config group describes."""
-    listed = []
+    listed: list[Stage] = []
     for name, options in config.items():
-        if name == "name":
-            continue
-        if name not in STAGES:
+        if isinstance(options, Mapping) and "_target_" in options:
+            _add_custom(str(name), options, listed)
+        elif name in STAGES:
+            listed.append(parse(STAGES[name], options or {}, f"pipeline.{name}"))
+        elif name != "name":
             raise InputError(f"pipeline.{name} is not a stage. {suggestion(str(name), STAGES)}")
-        listed.append(parse(STAGES[name], options or {}, f"pipeline.{name}"))
-    if [stage.name for stage in listed[: len(AUDIO_STAGES)]] != AUDIO_STAGES:
+    if [type(stage) for stage in listed[: len(AUDIO_STAGES)]] != [STAGES[name] for name in AUDIO_STAGES]:
         raise InputError(f"A pipeline must start with these stages: {', '.join(AUDIO_STAGES)}.")
-    for before, stage in pairwise(listed):
+    for before, stage in pairwise(stage for stage in listed if not isinstance(stage, Custom)):
         if before.name not in stage.follows:
             raise InputError(
                 f"pipeline.{stage.name} cannot come after {before.name}. It follows {' or '.join(stage.follows)}."
@@ -92,3 +95,15 @@ def pipeline_from(config: Mapping[str, Any]) -> Pipeline:
     if pipeline.find(random_stages.SpecAugment) and not pipeline.find(Spectrogram):
         raise InputError("pipeline.spec_augment needs a spectrogram before it.")
     return pipeline
+
+
+def _add_custom(name: str, options: Mapping[str, Any], listed: list[Stage]) -> None:
+    key, earlier = f"pipeline.{name}", [stage.name for stage in listed]
+    if name in (*STAGES, "read", "collate", "copy"):
+        raise InputError(f"{key} is the name of a built-in stage. Give yours another.")
+    arguments = dict(options)
+    after, bins = arguments.pop("_after_", None), arguments.pop("_bins_", None)
+    if after is not None and after not in earlier:
+        raise InputError(f"{key}._after_={after} is not an earlier stage. {suggestion(str(after), earlier)}")
+    stage = parse(Custom, {"key": name, "target": Target.of(key, arguments), "_bins_": bins}, key)
+    listed.insert(earlier.index(after) + 1 if after else len(listed), stage)

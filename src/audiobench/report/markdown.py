@@ -11,6 +11,7 @@ from audiobench.report.check import check_parts
 from audiobench.report.compare import compare_parts
 from audiobench.report.headline import experiment_rows, verdict_lines
 from audiobench.report.plots import plot_ranks, plot_stages, plot_waiting
+from audiobench.report.prediction import needs_line, prediction_section
 from audiobench.report.sections import (
     bad_clips_section,
     describe_batches,
@@ -22,7 +23,9 @@ from audiobench.report.sections import (
     time_shares_section,
 )
 from audiobench.report.text import escape, table
-from audiobench.result.saved import AnyResult, CheckResult, Result
+from audiobench.report.tune import tune_parts
+from audiobench.report.watch import watch_parts
+from audiobench.result.saved import AnyResult, CheckResult, CompareResult, Result, TuneResult, WatchResult
 
 _CAUSES = {
     "waiting": "Waiting for a batch",
@@ -34,10 +37,17 @@ _CAUSES = {
 
 def write_report(result: AnyResult, path: Path) -> None:
     """Write the report, and its plots beside it."""
-    if isinstance(result, Result):
-        parts = _run_parts(result, path.parent)
-    else:
-        parts = check_parts(result) if isinstance(result, CheckResult) else compare_parts(result, path.parent)
+    match result:
+        case Result():
+            parts = _run_parts(result, path.parent)
+        case CheckResult():
+            parts = check_parts(result)
+        case CompareResult():
+            parts = compare_parts(result, path.parent)
+        case TuneResult():
+            parts = tune_parts(result, path.parent)
+        case WatchResult():
+            parts = watch_parts(result, path.parent)
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -49,7 +59,9 @@ def _run_parts(result: Result, folder: Path) -> list[str]:
         f"# {escape(verdict)}",
         escape(consequence),
         table(["Experiment", "Time", "Detail"], experiment_rows(result)),
+        needs_line(result.summary),
         "\n".join(f"- {escape(label)}" for label in labels(result.timings, result.setup, result.environment)),
+        *prediction_section(result.prediction),
         *_time(result),
         *_storage(result),
         *_ranks(result, folder),
@@ -70,6 +82,7 @@ def _time(result: Result) -> list[str]:
         parts.append(
             "Stages are timed in a separate pass over a sample of clips, without the hand-over of the batch."
             + (" DALI's are differences between longer graphs, and so are rough." if setup and setup.is_dali else "")
+            + (" torch_fast's spectrogram includes its mel bands." if setup and setup.backend == "torch_fast" else "")
         )
     stalls = [
         (label, ms(summary.stall_ms[cause]), percent(summary.stall_ms[cause] / summary.end_to_end_ms))

@@ -6,15 +6,17 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
-from audiobench.analysis.predict import speed_curve
+from audiobench.analysis.compare import pooled
+from audiobench.analysis.predict import fit
 from audiobench.analysis.steady import counted_steps
 from audiobench.analysis.straggler import rank_figures
 from audiobench.analysis.units import ms
 from audiobench.report.text import printable
 from audiobench.result.rows import Row
-from audiobench.result.saved import Result
+from audiobench.result.saved import Result, TuneResult
+from audiobench.result.watched import Watched
 
 LOADER, MODEL, TOGETHER, WAITING = "#0072B2", "#009E73", "#555555", "#D55E00"  # safe for colour-blind readers
 _STAGE_COLOURS = ("#999999", "#E69F00", "#8C564B", "#CC79A7", "#F0E442", "#56B4E9", "#7B5EA7", "#B5CF6B", "#D55E00",
@@ -89,18 +91,59 @@ def plot_ranks(result: Result, path: Path) -> None:
 
 def plot_speeds(rows: dict[str, Row], path: Path) -> None:
     """Training speed against step time: a predicted line and a measured dot for each setup."""
-    curves = {name: speed_curve(row) for name, row in rows.items()}
-    marks_ms = [ms for curve in curves.values() for ms in (curve.loader_ms, curve.step_ms)]
+    summaries = {name: row.summary for name, row in rows.items() if row.summary}
+    marks_ms = [ms for summary in summaries.values() for ms in (summary.starves_under_ms, summary.step_ms)]
     steps_ms = np.geomspace(max(0.01, min(marks_ms) / 4), 3 * max(marks_ms), 200)
     figure, axes = _figure(4.0 + len(rows) / 10)
-    for (name, curve), colour, dashes in zip(curves.items(), cycle(_LINE_COLOURS), cycle(_DASHES)):
-        axes.plot(steps_ms, [curve.at(ms) for ms in steps_ms], color=colour, linestyle=dashes, label=_plain(name))
-        axes.plot(curve.step_ms, curve.measured, "o", color=colour)
+    for (name, summary), colour, dashes in zip(summaries.items(), cycle(_LINE_COLOURS), cycle(_DASHES)):
+        model, speed = fit(pooled(rows[name].repeats), rows[name].setup), summary.audio_seconds_per_second or 0.0
+        speeds = [speed * summary.end_to_end_ms / model.end_to_end_ms(model.load.workers, ms) for ms in steps_ms]
+        axes.plot(steps_ms, speeds, color=colour, linestyle=dashes, label=_plain(name))
+        axes.plot(summary.step_ms, speed, "o", color=colour)
     axes.set(xscale="log", xlim=steps_ms[[0, -1]], ylim=(0, None), ylabel="training speed, audio seconds a second")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
     axes.set_xlabel("the model's step, ms (lines: predicted; dots: measured)")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def plot_scaling(result: TuneResult, path: Path) -> None:
+    """Speed and memory against workers, a line for each pool and prefetch; and speed against batch size."""
+    sizes = sorted((one for one in result.batch_trials if one.rate), key=lambda one: one.size)
+    figure = Figure(figsize=(8, 3.2), dpi=120, layout="constrained")
+    speed, memory, *batch = figure.subplots(1, 3 if sizes else 2)
+    trials = sorted((one for one in result.trials if one.pace_ms), key=lambda one: one.setting.workers)
+    kinds = dict.fromkeys((one.setting.pool, one.setting.prefetch) for one in trials)
+    for kind, colour in zip(kinds, cycle(_LINE_COLOURS)):
+        alike = [one for one in trials if (one.setting.pool, one.setting.prefetch) == kind]
+        workers, label = [one.setting.workers for one in alike], f"{kind[0]}, prefetch {kind[1]}"
+        speed.plot(workers, [1e3 / (one.pace_ms or 1) for one in alike], "o-", color=colour, label=label)
+        memory.plot(workers, [(one.memory_bytes or 0) / 1e6 for one in alike], "o-", color=colour)
+    if (chosen := result.chosen) and chosen.pace_ms:
+        speed.plot(chosen.setting.workers, 1e3 / chosen.pace_ms, "ko", markersize=13, fillstyle="none", label="chosen")
+    speed.set(xlabel="workers", ylabel="steps a second")
+    memory.set(xlabel="workers", ylabel="MB, workers and queue")
+    for axes in batch:
+        axes.plot([one.size for one in sizes], [one.rate for one in sizes], "o-", color=MODEL)
+        axes.set(xlabel="batch size", ylabel="model alone, audio-s/s")
+    for axes in (speed, memory, *batch):
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    figure.savefig(path)
+
+
+def plot_watched(watched: Watched, path: Path) -> None:
+    """The whole run, in stretches of equally many steps."""
+    edges = np.arange(len(watched.history) + 1) * watched.steps_per_point
+    waits, steps = np.array(watched.history).T
+    figure, axes = _figure(3.2)
+    axes.stairs(waits, edges, fill=True, color=WAITING, alpha=0.7, label="waiting for the batch")
+    axes.stairs(waits + steps, edges, baseline=None, color=TOGETHER, label="whole step")
+    axes.set(xlim=(0, edges[-1]), ylim=(0, 1.08 * axes.get_ylim()[1]), xlabel="steps", ylabel="ms, on the host")
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
     figure.savefig(path)
 

@@ -38,6 +38,7 @@ class CorpusFacts:
     source: str = ""  # what its layout was recognised as
     unread_shards: int = 0  # that a timed run did not look into
     bad: list[BadClip] = field(default_factory=list)  # left out
+    gzipped: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Summary:
     slowest_rank: int
     time_shares: dict[str, float] = field(default_factory=dict)
     storage: dict[str, float] = field(default_factory=dict)
+    needs: dict[str, float] = field(default_factory=dict)
 
     @property
     def starves_under_ms(self) -> float:

@@ -5,13 +5,15 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from audiobench.errors import InputError
 from audiobench.result.answer import CorpusFacts, Finding, Setup, Summary
 from audiobench.result.checks import Contents, Coverage, Parity, Placement, Split
 from audiobench.result.rows import Row
 from audiobench.result.timings import Timings
+from audiobench.result.tuning import BatchTrial, Budget, Confirmation, Prediction, Trial
+from audiobench.result.watched import Watched
 from audiobench.schema import parse
 
 FORMAT_VERSION = 1
@@ -61,6 +63,7 @@ class Result(_Saved):
     kind: Literal["run"] = "run"
     summary: Summary
     setup: Setup | None = None
+    prediction: Prediction | None = None
     timings: Timings = field(repr=False)
 
 
@@ -86,8 +89,37 @@ class CompareResult(_Saved):
     rounds: int  # that were planned; an interrupted comparison has fewer repeats
 
 
-AnyResult = Result | CheckResult | CompareResult
-_KINDS: dict[str, type[AnyResult]] = {"run": Result, "check": CheckResult, "compare": CompareResult}
+@dataclass(frozen=True, kw_only=True)
+class TuneResult(_Saved):
+    """Its summary is that of the setting to use."""
+
+    kind: Literal["tune"] = "tune"
+    recommended: list[str]  # empty: change nothing
+    trials: list[Trial]  # the first is the setting that was given
+    batch_trials: list[BatchTrial]
+    confirmations: list[Confirmation]
+    finished: bool
+    budget: Budget
+    setup: Setup = field(repr=False)  # as given, at the recommended batch size
+    prediction: Prediction | None = None
+
+    @property
+    def chosen(self) -> Trial | None:
+        words = [word for word in self.recommended if not word.startswith("loader.batch_")]
+        return next((trial for trial in self.trials if trial.overrides == words and trial.summary), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchResult(_Saved):
+    """It has no summary, since watching alone cannot give a verdict."""
+
+    kind: Literal["watch"] = "watch"
+    summary: None = None
+    watched: Watched
+
+
+AnyResult = Result | CheckResult | CompareResult | TuneResult | WatchResult
+_KINDS: dict[str, type[AnyResult]] = {kind.kind: kind for kind in get_args(AnyResult)}
 
 
 def refuse_used_folder(folder: Path) -> None:

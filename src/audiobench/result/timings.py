@@ -39,6 +39,15 @@ class Replayed:
 
 
 @dataclass(frozen=True)
+class Workers:
+    """What the scheduler saw of the workers while the loader ran alone."""
+
+    queued_ms: float  # they were runnable, but had no core
+    processes: int  # that did any work
+    threads: int  # that were busy in each of those
+
+
+@dataclass(frozen=True)
 class Block:
     """The three experiments, once each. Timed step `i` of `model` and of `together` is on `batches[i % len]`."""
 
@@ -46,6 +55,7 @@ class Block:
     model: Series
     loader: Series
     together: Series
+    workers: Workers | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class RankTimings:
     pauses_ms: list[float]  # waits far beyond the usual, among all those pulls
     loads_on_device: bool  # next() itself returned GPU tensors
     blocks: list[Block]
+    worker_bytes: int = 0  # of memory that the largest worker process has to itself
+    restore_ms: float | None = None  # to copy a batch for a step that changes it; None for one that does not
 
 
 @dataclass(frozen=True)
@@ -83,3 +95,5 @@ class Timings:
     look: int  # 0, 1 or 2: the look at which it stopped, which sets the interval's width
     budget_seconds: float
     elapsed_seconds: float
+    sampled_clips: int = 0  # of the first epoch, whose ids `describe` gave
+    shared_clips: int = 0  # of those, that more than one rank read

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean, median_low, mode
+from typing import Any
 
 from audiobench.ranks.team import Team
 from audiobench.result.timings import ReadAhead
@@ -87,6 +88,14 @@ def sample_step(time_steps: Callable[[int], list[float]], team: Team) -> StepHab
     sync_every = mode(gaps)
     steady_ms = fmean(times[slow[0] + 1 : slow[-1] + 1])
     return StepHabits(steady_ms, slow[0] if sync_every == 1 else 0, sync_every)
+
+
+def call_ms(function: Callable[[Any], object], argument: Any, clock: Clock) -> float:
+    marks = [clock.mark()]
+    for _ in range(3):
+        function(argument)
+        marks.append(clock.mark())
+    return min(clock.gaps_ms(marks))
 
 
 def _typical(times_ms: list[float]) -> float:

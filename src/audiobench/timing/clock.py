@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from audiobench.result.timings import Usage
+from audiobench.timing.workers import Schedule, read_schedule
 
 
 class Clock:
@@ -48,6 +49,16 @@ class Clock:
         thread_s = time.thread_time()
         background_s = time.process_time() - thread_s
         return Usage(self.now_ms(), thread_s * 1e3, background_s * 1e3, children_s * 1e3, _queued_ms())
+
+    def schedule(self) -> Schedule:
+        return read_schedule(child.pid for child in self._children)
+
+    def worker_bytes(self) -> int:
+        sizes = [0]
+        for child in self._children:
+            with suppress(psutil.Error):
+                sizes.append(child.memory_full_info().uss)
+        return max(sizes)
 
     def usage_since(self, before: Usage) -> Usage:
         totals = zip(astuple(self.usage()), astuple(before), strict=True)

@@ -1,16 +1,18 @@
 """A whole measurement: calibrate, run blocks, and decide when to stop."""
 
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 from statistics import fmean, median
 from typing import Any
 
+from audiobench.analysis.load import load_of
 from audiobench.analysis.stall import LOOK_ALPHAS, estimate_stall
 from audiobench.analysis.steady import steady_indices
+from audiobench.budget import cores_per_rank
 from audiobench.errors import InputError
-from audiobench.machine import cores_per_rank
 from audiobench.ranks.team import Team
 from audiobench.result.timings import Block, RankTimings, Timings
 from audiobench.timing import calibrate, replay
@@ -36,39 +38,63 @@ def run_experiment(
     team: Team,
     progress: Progress = lambda share: None,
     one_block: bool = False,
+    earlier: Timings | None = None,
 ) -> Timings:
     """`find_clock` is asked again after the first step, which may be what starts CUDA.
 
-    `one_block` spends the budget on a single block, for a caller that repeats it and takes its own interval.
+    `one_block` spends the budget on a single block, for a caller that repeats it and takes its own interval. An
+    `earlier` measurement of the same setup, on a device that the clock sees, spares it the first looks.
     """
     rig = Rig(feed, step, find_clock(), team)
     try:
-        experiment = _Experiment(rig, feed, budget_seconds * 1e3, find_clock, team)
+        experiment = _Experiment(rig, feed, budget_seconds * 1e3, find_clock, team, earlier)
         return experiment.run_one_block() if one_block else experiment.run(progress)
     finally:
         rig.stream.close()
 
 
 class _Experiment:
-    def __init__(self, rig: Rig, feed: Feed, budget_ms: float, find_clock: Callable[[], Clock], team: Team) -> None:
+    def __init__(
+        self,
+        rig: Rig,
+        feed: Feed,
+        budget_ms: float,
+        find_clock: Callable[[], Clock],
+        team: Team,
+        earlier: Timings | None,
+    ) -> None:
         self._rig, self._team, self._budget_ms = rig, team, budget_ms
         self._blocks: list[Block] = []
-        self._may_restart = not isinstance(feed.batches, Iterator)
+        self._may_restart = hasattr(feed.batches, "reset") or not isinstance(feed.batches, Iterator)  # DALI's is both
         stream = rig.stream
 
         first = stream.pull()
         loads_on_device = replay.on_gpu(first)
-        first = replay.keep(rig.to_device(first))
-        loader_ms = calibrate.sample_loader_ms(stream, feed.read_ahead.burst if feed.read_ahead else 0)
+        first, _ = rig.take(first)
+        if earlier:
+            load = load_of(earlier, None)
+            loader_ms, handover_ms = load.loader_ms, load.handover_ms
+        else:
+            loader_ms = calibrate.sample_loader_ms(stream, feed.read_ahead.burst if feed.read_ahead else 0)
         ahead = feed.read_ahead or calibrate.probe_read_ahead(stream, rig.clock, loader_ms, budget_ms / 4)
-        first_step_ms = rig.series(0, 1, load=False, batches=[first]).period_ms[0]
+
+        def time_steps(steps: int) -> list[float]:
+            witness = replay.Witness(spare := replay.keep(first))
+            times_ms = rig.series(0, steps, load=False, batches=[spare]).period_ms
+            rig.learn_from(witness)
+            return times_ms
+
+        first_step_ms = time_steps(1)[0]
         rig.clock = find_clock()
         self._start_ms = rig.clock.now_ms()
-        habits = calibrate.sample_step(lambda steps: rig.series(0, steps, load=False, batches=[first]).period_ms, team)
+        if earlier:
+            habits = calibrate.StepHabits(estimate_stall(earlier).step_ms, 0, 1)
+        else:
+            habits, handover_ms = calibrate.sample_step(time_steps, team), median(stream.waits_ms)
 
         self._pace = Pace(
             loader_ms=loader_ms,
-            handover_ms=min(median(stream.waits_ms), loader_ms / 2),
+            handover_ms=min(handover_ms, loader_ms / 2),
             step_ms=habits.step_ms,
             burst=ahead.burst,
             capacity=ahead.capacity,
@@ -90,6 +116,7 @@ class _Experiment:
             pauses_ms=[],
             loads_on_device=loads_on_device,
             blocks=[],
+            restore_ms=calibrate.call_ms(rig.restore, first, rig.clock) if rig.restore else None,
         )
 
     def run(self, progress: Progress) -> Timings:
@@ -177,9 +204,12 @@ class _Experiment:
             pulls=stream.pulls,
             pauses_ms=list(self._pauses().values()),
             blocks=list(self._blocks),
+            worker_bytes=self._rig.clock.worker_bytes(),
         )
-        ranks, spent = zip(*self._team.gather((own, self._spent_ms())), strict=True)
-        return Timings(list(ranks), look, self._budget_ms / 1e3, spent[0] / 1e3)
+        ranks, spent, ids = zip(*self._team.gather((own, self._spent_ms(), self._rig.ids)), strict=True)
+        readers = Counter(name for names in ids for name in names)
+        shared = sum(number > 1 for number in readers.values())
+        return Timings(list(ranks), look, self._budget_ms / 1e3, spent[0] / 1e3, len(readers), shared)
 
     def _spent_ms(self) -> float:
         return self._rig.clock.now_ms() - self._start_ms

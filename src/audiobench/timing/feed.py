@@ -34,7 +34,9 @@ def feed_of(loader: Iterable[Any]) -> Feed:
         return Feed(cycle(loader), ReadAhead(0, 0))
     if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
         raise InputError(f"The loader must be iterable, and {type(loader).__name__} is not.")
-    workers, prefetch = getattr(loader, "num_workers", None), getattr(loader, "prefetch_factor", None)
+    stages = getattr(loader, "pipeline", None)  # a WebLoader that only wraps a DataLoader
+    inner = stages[0] if isinstance(stages, list) and len(stages) == 1 else loader
+    workers, prefetch = getattr(inner, "num_workers", None), getattr(inner, "prefetch_factor", None)
     # A DataLoader with no workers is probed, since its dataset may prefetch by itself.
     declared = isinstance(workers, int) and isinstance(prefetch, int) and workers > 0
     return Feed(loader, ReadAhead(workers, workers * prefetch) if declared else None)  # type: ignore[arg-type,operator]

@@ -39,19 +39,16 @@ def measure(
 
     Args:
         loader: Any iterable of batches. It is iterated again whenever it ends.
-        step: One training step on a batch. It must leave the batch fit to be stepped on again.
+        step: One training step on a batch. If it changes its batch, it gets a copy each time.
         device: Where `step` runs. By default the current CUDA device if this process uses CUDA, else the CPU.
         to_device: Copies a batch to the device, which counts as loading. A copy inside `step` is model time.
-        describe: Gives a batch's clip ids and each clip's seconds, for throughput and padding.
+        describe: Gives a batch's clip ids and each clip's seconds, for throughput, padding, and clips that ranks share.
         seconds: The time budget. A clear answer ends it sooner; slow steps and deep queues can overrun it.
         workers: How many batches the loader makes side by side. Read from a DataLoader, else found by experiment.
         prefetch: How many batches each of those workers queues (2 if only `workers` is given).
         progress: Called between blocks with the share of the budget that is used.
     """
-    if not callable(step):
-        raise InputError(f"The step must be callable with a batch, and {type(step).__name__} is not.")
-    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
-        raise InputError(f"seconds must be a positive number, not {seconds!r}.")
+    check_arguments(step, seconds)
     feed = feed_of(loader)
     feed = replace(
         feed,
@@ -62,6 +59,13 @@ def measure(
     with current_team() as team:
         timings = run_experiment(feed, step, seconds, lambda: clock_for(device), team, progress or (lambda _: None))
         return conclude(timings, team.gather(environment())[0])
+
+
+def check_arguments(step: object, seconds: object) -> None:
+    if not callable(step):
+        raise InputError(f"The step must be callable with a batch, and {type(step).__name__} is not.")
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise InputError(f"seconds must be a positive number, not {seconds!r}.")
 
 
 def _declared(workers: int | None, prefetch: int | None) -> ReadAhead | None:

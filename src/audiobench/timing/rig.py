@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from audiobench.ranks.team import Team
-from audiobench.result.timings import Block, Series
+from audiobench.result.timings import Block, Replayed, Series
 from audiobench.timing import replay
 from audiobench.timing.clock import Clock
 from audiobench.timing.feed import Feed
 from audiobench.timing.plan import Plan
 from audiobench.timing.stream import Stream
+from audiobench.timing.workers import workers_between
 
 QUIET_WINDOW_MS = 25.0  # over two of the kernel's 10 ms accounting ticks
 QUIET_SHARE = 0.3  # of one core
@@ -28,21 +29,35 @@ class Rig:
         self.to_device = feed.to_device or (lambda batch: batch)
         self.clock = clock
         self._feed = feed
-        self._step = step
+        self._own_step = self._step = step
+        self.restore: replay.Restore | None = None
+        self.ids: set[str] = set()  # of the first epoch's clips that have been described
         self._team = team
         self._epochs = 0
 
+    def take(self, fresh: Any) -> tuple[Any, Replayed]:
+        batch = replay.keep(self.to_device(fresh))
+        record, ids = replay.record(batch, self._feed)
+        self.ids.update(ids if len(self.stream.epoch_starts) == 1 else ())
+        return batch, record
+
+    def learn_from(self, witness: replay.Witness) -> None:
+        """If the step has changed the witness's batch, it gets a copy of each from now on."""
+        if self.restore is not replay.keep and (restore := witness.restore()):
+            self.restore, self._step = restore, lambda batch: self._own_step(restore(batch))
+
     def block(self, plan: Plan) -> Block:
-        batches = [replay.keep(self.to_device(self.stream.pull())) for _ in range(plan.replayed)]
-        records = [replay.record(batch, self._feed) for batch in batches]
+        batches, records = zip(*(self.take(self.stream.pull()) for _ in range(plan.replayed)), strict=True)
         self._await_idle_loader(plan.refill_ms)
         model = self.series(plan.warm_steps, plan.model_steps, load=False, batches=batches)
         self.clock.sleep(plan.device_idle_ms)
+        before = self.clock.schedule()
         loader = self.series(plan.drain_pulls, plan.loader_pulls, load=True)
+        workers = workers_between(before, self.clock.schedule())
         for index in range(plan.prime_steps):  # returns at once: it only fills the queue of an unseen device
             self._step(batches[index % len(batches)])
         together = self.series(plan.settle_steps, plan.together_steps, load=True, batches=batches)
-        return Block(records, model, loader, together)
+        return Block(list(records), model, loader, together, workers)
 
     def series(self, untimed: int, timed: int, *, load: bool, batches: Sequence[Any] = ()) -> Series:
         """Iterate without a break: pull a batch if `load`, then step if there are `batches`."""

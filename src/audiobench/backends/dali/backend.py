@@ -20,12 +20,14 @@ from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.dali.external import Inputs, external_inputs
 from audiobench.backends.dali.graph import Graph, define, features_device
+from audiobench.backends.dali.operators import dali_form
 from audiobench.backends.dali.readers import EXTERNAL, reader_name
 from audiobench.backends.plan import Strand
 from audiobench.backends.threads import in_threads
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
+from audiobench.pipeline.custom import Custom
 from audiobench.result.timings import ReadAhead
 
 MAX_GRAPH_CLIPS = 2**16  # a reader takes its whole list before it starts, so a long epoch is several graphs in turn
@@ -41,6 +43,9 @@ class DaliBackend:
         for clip in job.catalog.examples:
             if clip.format == "mp3":
                 raise _mp3_error(clip)
+        for stage in job.pipeline.stages:
+            if isinstance(stage, Custom):
+                dali_form(stage)
         self._job = job
         self.reader = reader_name(job)
         self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()

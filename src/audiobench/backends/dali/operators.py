@@ -1,5 +1,6 @@
 """Stages as DALI operators. Each runs on the device of its input, so the CPU and the GPU share one graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
 
@@ -7,7 +8,9 @@ import numpy as np
 from nvidia.dali import fn, math, types
 
 from audiobench.backends.dali.readers import Node
+from audiobench.errors import InputError
 from audiobench.pipeline import random_stages, stages
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import Pipeline
 
 
@@ -132,6 +135,22 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, signal: 
             widths = math.floor(draws[0] * (widest + 1))
             values = fn.erase(values, anchor=math.floor(draws[1] * (valid - widths + 1)), shape=widths, axes=[axis])
     return signal.with_values(values)
+
+
+@translate.register
+def _custom(stage: Custom, pipeline: Pipeline, signal: Signal) -> Signal:
+    values = dali_form(stage)(signal.values)
+    return Signal(values, values.shape()[-1])
+
+
+def dali_form(stage: Custom) -> Callable[[Node], Node]:
+    built = stage.build()
+    if not callable(form := getattr(built, "dali", None)):
+        raise InputError(
+            f"pipeline.{stage.name} ({stage.target.path}) has no DALI form. Use a torch backend, or give it a method "
+            "dali(node) that returns a node."
+        )
+    return form  # type: ignore[no-any-return]
 
 
 def _amplitude(min_db: float, max_db: float, signal: Signal) -> Node:

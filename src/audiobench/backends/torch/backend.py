@@ -3,9 +3,9 @@
 import gc
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
@@ -17,16 +17,17 @@ from audiobench.backends.reading import read_batches
 from audiobench.backends.threads import in_threads
 from audiobench.backends.torch.dataset import Batches
 from audiobench.backends.torch.decoders import find_decoder
-from audiobench.backends.torch.transforms import Preprocessor, collate
+from audiobench.backends.torch.transforms import Charge, Preprocessor
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
 from audiobench.result.timings import ReadAhead
 
 STAGE_LAPS = 3
-Charge = Callable[[str], None]  # books the time since the last call to a stage
 
 
 class TorchBackend:
+    preprocessor = Preprocessor
+
     def __init__(self, job: Job) -> None:
         find_decoder(job.backend.decoder)  # so that a missing one is refused here, and not in a worker
         self._job, self._in_workers = job, job.pipeline
@@ -37,18 +38,18 @@ class TorchBackend:
         self.strands = max(1, job.workers)
 
     def batches(self, strands: Sequence[Strand], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        dataset = Batches(strands, self._in_workers, self._job.backend.decoder, seed, endless)
+        dataset = Batches(strands, partial(self.preprocessor, self._job, self._in_workers), seed, endless)
         has_threads = self._job.backend.pool == "thread" and self._job.workers
         return self._from_threads(dataset) if has_threads else self._from_data_loader(dataset)
 
     def to_device(self, batch: Batch, done: Charge = lambda name: None) -> Batch:
         if self._on_gpu:
-            batch = replace(batch, features=batch.features.to(self._job.device, non_blocking=True))
+            batch = batch.with_tensors(lambda tensor: tensor.to(self._job.device, non_blocking=True))
             done("copy")
         return batch
 
     def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> dict[str, float]:
-        preprocess = Preprocessor(self._in_workers, self._job.backend.decoder, torch.Generator())
+        preprocess = self.preprocessor(self._job, self._in_workers, torch.Generator())
         laps = [self._lap(preprocess, batches) for _ in range(STAGE_LAPS)]
         # Only the first lap reads files that may not be cached. For the rest, the fastest is the least disturbed.
         fastest = {name: min(lap[name] for lap in laps) for name in laps[0]} | {"read": laps[0]["read"]}
@@ -68,14 +69,7 @@ class TorchBackend:
         try:
             for batch in read_batches(Strand.of(batches), endless=False):
                 charge("read")
-                examples = []
-                for clip, encoded in batch:
-                    for name, example in preprocess.stages(clip, encoded):  # noqa: B007 - the last is the finished one
-                        charge(name)
-                    examples.append(example)
-                collated = collate(examples)
-                charge("collate")
-                self._time_device_stages(collated, charge)
+                self._time_device_stages(preprocess(batch, charge), charge)
         finally:
             torch.set_num_threads(threads)
         return totals_ms

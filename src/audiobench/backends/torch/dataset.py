@@ -1,6 +1,6 @@
 """What a worker runs, be it a process or a thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from audiobench.backends.batch import Batch
 from audiobench.backends.plan import Strand
 from audiobench.backends.reading import read_batches
-from audiobench.backends.torch.transforms import Preprocessor, collate
+from audiobench.backends.torch.transforms import Preprocessor
 from audiobench.errors import InputError
-from audiobench.pipeline.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,7 @@ class Batches(IterableDataset[Batch | InputError]):
     """Each item is a whole batch."""
 
     strands: Sequence[Strand]
-    pipeline: Pipeline
-    decoder: str
+    preprocessor: Callable[[torch.Generator], Preprocessor]
     seed: int
     endless: bool
 
@@ -33,6 +31,5 @@ class Batches(IterableDataset[Batch | InputError]):
 
     def of_worker(self, number: int) -> Iterator[Batch]:
         # Built here: its closures do not pickle, and threads must not share a generator.
-        preprocess = Preprocessor(self.pipeline, self.decoder, torch.Generator().manual_seed(self.seed + number))
-        for batch in read_batches(self.strands[number], endless=self.endless):
-            yield collate([preprocess(clip, encoded) for clip, encoded in batch])
+        preprocess = self.preprocessor(torch.Generator().manual_seed(self.seed + number))
+        yield from map(preprocess, read_batches(self.strands[number], endless=self.endless))

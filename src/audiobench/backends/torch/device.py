@@ -8,8 +8,10 @@ import torch
 from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.plan import Strand
-from audiobench.backends.torch.backend import Charge, TorchBackend
+from audiobench.backends.torch.backend import TorchBackend
 from audiobench.backends.torch.batched import translate, zero_padding
+from audiobench.backends.torch.transforms import Charge
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import AUDIO_STAGES
 from audiobench.pipeline.random_stages import Speed
 
@@ -17,7 +19,8 @@ from audiobench.pipeline.random_stages import Speed
 class TorchDeviceBackend(TorchBackend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        cut = len(AUDIO_STAGES) + bool(job.pipeline.find(Speed))  # each clip has a resampler of its own
+        by_clip = (at for at, stage in enumerate(job.pipeline.stages, 1) if isinstance(stage, Speed | Custom))
+        cut = max(by_clip, default=len(AUDIO_STAGES))  # these have no batched form
         self._in_workers = job.pipeline.first(cut)
         self._stages = [(stage, translate(stage, job.pipeline, job.device)) for stage in job.pipeline.stages[cut:]]
         self._rng = torch.Generator(job.device)

@@ -1,27 +1,34 @@
 """Stages as torchaudio transforms, applied to one clip at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
+from typing import Any
 
 import torch
 import torchaudio
 
+from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.torch import batched
 from audiobench.backends.torch.decoders import find_decoder
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.encode import resample
+from audiobench.errors import InputError
 from audiobench.pipeline import random_stages, stages
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 
 MAX_KERNEL_TAPS = 10**7  # from 16,001 Hz, torchaudio's kernel would take gigabytes; soxr serves such rates
 Transform = Callable[[torch.Tensor], torch.Tensor]  # of one clip, as [F, T]
+Charge = Callable[[str], None]  # books the time since the last call to a stage
 
 
 @dataclass(frozen=True)
 class Example:
+    """One clip, as a user's collate function gets it."""
+
     id: str
     features: torch.Tensor  # [F, T]
     seconds: float
@@ -29,46 +36,69 @@ class Example:
 
 
 class Preprocessor:
-    def __init__(self, pipeline: Pipeline, decoder: str, rng: torch.Generator) -> None:
-        self._pipeline, self._decode = pipeline, find_decoder(decoder)
+    """Encoded clips to a batch, for one worker."""
+
+    def __init__(self, job: Job, pipeline: Pipeline, rng: torch.Generator) -> None:
+        self._pipeline, self._decoder = pipeline, find_decoder(job.backend.decoder)
+        self._collate = job.collate.build() if job.collate else None
         self._resamplers: dict[int, Transform] = {}
         later = pipeline.stages[len(AUDIO_STAGES) :]
         self._transforms = {stage.name: _translate(stage, pipeline, rng) for stage in later}
 
-    def __call__(self, clip: Clip, encoded: bytes | None) -> Example:
-        for _, example in self.stages(clip, encoded):  # noqa: B007 - only the last stage's output is wanted
-            pass
-        return example
+    def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
+        batch = collate([self._example(clip, encoded, done) for clip, encoded in clips], self._collate)
+        done("collate")
+        return batch
 
-    def stages(self, clip: Clip, encoded: bytes | None) -> Iterator[tuple[str, Example]]:
-        """Each stage's name and output, as it finishes."""
+    def _example(self, clip: Clip, encoded: bytes | None, done: Charge) -> Example:
         signal, rate_hz = self._decode(clip, encoded)
         seconds = self._pipeline.kept_seconds(signal.shape[1] / rate_hz)
-        yield "decode", Example(clip.id, signal, seconds, clip.text)
+        done("decode")
         signal = signal.mean(0, keepdim=True) if len(signal) > 1 else signal
-        yield "downmix", Example(clip.id, signal, seconds, clip.text)
+        done("downmix")
         signal = self._resampler(rate_hz)(signal)
-        yield "resample", Example(clip.id, signal, seconds, clip.text)
+        done("resample")
         for name, transform in self._transforms.items():
             signal = transform(signal)
-            yield name, Example(clip.id, signal, seconds, clip.text)
+            done(name)
+        return Example(clip.id, signal, seconds, clip.text)
+
+    def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
+        return self._decoder(clip, encoded)
 
     def _resampler(self, rate_hz: int) -> Transform:
-        to_hz = self._pipeline.rate_hz
-        if rate_hz * to_hz / math.gcd(rate_hz, to_hz) ** 2 > MAX_KERNEL_TAPS:
-            return lambda signal: torch.from_numpy(resample(signal.T.numpy(), rate_hz, to_hz)).T
         if rate_hz not in self._resamplers:
-            self._resamplers[rate_hz] = torchaudio.transforms.Resample(rate_hz, to_hz)
+            self._resamplers[rate_hz] = self._new_resampler(rate_hz)
         return self._resamplers[rate_hz]
 
+    def _new_resampler(self, rate_hz: int) -> Transform:
+        to_hz = self._pipeline.rate_hz
+        if rate_hz == to_hz:
+            return lambda signal: signal
+        if rate_hz * to_hz / math.gcd(rate_hz, to_hz) ** 2 > MAX_KERNEL_TAPS:
+            return lambda signal: torch.from_numpy(resample(signal.T.numpy(), rate_hz, to_hz)).T
+        return self._filter(rate_hz)
 
-def collate(examples: Sequence[Example]) -> Batch:
+    def _filter(self, rate_hz: int) -> Transform:
+        return torchaudio.transforms.Resample(rate_hz, self._pipeline.rate_hz)  # type: ignore[no-any-return]
+
+
+def collate(
+    examples: Sequence[Example],
+    own: Callable[[list[Example]], Any] | None = None,
+    zeros: Callable[..., torch.Tensor] = torch.zeros,
+) -> Batch:
+    """The user's `own` function takes the place of the padding."""
     lengths = [example.features.shape[1] for example in examples]
-    features = torch.zeros(len(examples), len(examples[0].features), max(lengths))
-    for row, example, length in zip(features, examples, lengths, strict=True):
+    features = zeros(len(examples), len(examples[0].features), 0 if own else max(lengths))
+    for row, example, length in () if own else zip(features, examples, lengths, strict=True):
         row[:, :length] = example.features
-    ids, seconds = [one.id for one in examples], [one.seconds for one in examples]
-    return Batch(ids, features, torch.tensor(lengths), seconds, [one.text for one in examples])
+    ids, seconds, texts = (
+        [one.id for one in examples],
+        [one.seconds for one in examples],
+        [one.text for one in examples],
+    )
+    return Batch(ids, features, torch.tensor(lengths), seconds, texts, own(list(examples)) if own else None)
 
 
 @singledispatch
@@ -109,3 +139,21 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator
         return centred / (variance.sqrt() + stage.epsilon)
 
     return normalise
+
+
+@_translate.register
+def custom_transform(stage: Custom, pipeline: Pipeline, rng: torch.Generator | None = None) -> Transform:
+    transform, bins = stage.build(), stage.bins(pipeline.bins_before(stage))
+
+    def checked(signal: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad():
+            output = transform(signal)
+        if not (isinstance(output, torch.Tensor) and output.ndim == 2 and len(output) == bins and output.shape[1]):
+            found = list(output.shape) if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
+            raise InputError(
+                f"pipeline.{stage.name} must return a tensor of shape [{bins}, T], and returned {found}.\n"
+                f"If it changes the number of bins, say so with +pipeline.{stage.name}._bins_=N."
+            )
+        return output.float()
+
+    return checked

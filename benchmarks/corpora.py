@@ -1,0 +1,92 @@
+"""The built-in corpus in other codecs and rates, and behind a slow server."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+
+from audiobench.corpus.builtin import builtin_folder
+from audiobench.corpus.cache import cached_folder
+
+# name: the extension, libsndfile's container and subtype, and the rate
+ENCODINGS = {
+    "16 kHz WAV": ("wav", "WAV", "PCM_16", 16_000),
+    "16 kHz FLAC": ("flac", "FLAC", "PCM_16", 16_000),
+    "48 kHz FLAC": ("flac", "FLAC", "PCM_16", 48_000),
+    "44.1 kHz WAV": ("wav", "WAV", "PCM_16", 44_100),
+    "48 kHz WAV": ("wav", "WAV", "PCM_16", 48_000),
+    "16 kHz Vorbis": ("ogg", "OGG", "VORBIS", 16_000),
+    "16 kHz Opus": ("opus", "OGG", "OPUS", 16_000),
+    "16 kHz MP3": ("mp3", "MP3", "MPEG_LAYER_III", 16_000),
+}
+
+
+def encoded(name: str, clips: int = 256) -> Path:
+    """A folder of files, made once into the user's cache."""
+    extension, container, subtype, rate_hz = ENCODINGS[name]
+
+    def fill(folder: Path) -> None:
+        for number, file in enumerate(sorted(builtin_folder("local", None).rglob("*.flac"))[:clips]):
+            samples, own_hz = soundfile.read(file, dtype="float32")
+            if rate_hz != own_hz:  # with room noise in the new band, or it would compress better than a recording
+                samples = soxr.resample(samples, own_hz, rate_hz)
+                samples += np.random.default_rng(number).normal(0, 3e-4, len(samples)).astype(np.float32)
+            with soundfile.SoundFile(
+                folder / f"{file.stem}.{extension}", "w", rate_hz, 1, subtype, format=container
+            ) as out:
+                for start in range(0, len(samples), rate_hz):
+                    out.write(samples[start : start + rate_hz].clip(-1, 1))
+
+    return cached_folder(None, f"benchmark-{extension}-{rate_hz}-{clips}", fill)
+
+
+class _Slow(SimpleHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    server: Any
+
+    def do_GET(self) -> None:
+        time.sleep(self.server.latency_ms / 1e3)
+        if not (file := Path(self.translate_path(self.path))).is_file():
+            return super().do_GET()
+        size, span = file.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        start, end = (int(span[1]), min(size, int(span[2] or size) + 1)) if span else (0, size)
+        self.send_response(206 if span else 200)
+        if span:
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
+        self.send_header("Content-Length", str(end - start))
+        self.end_headers()
+        with file.open("rb") as opened, suppress(ConnectionError):
+            self.connection.sendfile(opened, start, end - start)
+
+    def log_message(self, *given: Any) -> None:
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size, latency_ms = 128, 0.0
+
+    def handle_error(self, *given: Any) -> None:
+        pass  # a trial that ends drops its connections
+
+
+@contextmanager
+def served(folder: Path, latency_ms: float) -> Iterator[str]:
+    """Its URL, on loopback. Each request waits `latency_ms`, in a process of the server's own."""
+    with _Server(("127.0.0.1", 0), partial(_Slow, directory=str(folder))) as server:
+        server.latency_ms = latency_ms
+        process = get_context("fork").Process(target=server.serve_forever, daemon=True)
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            process.kill()
+            process.join()

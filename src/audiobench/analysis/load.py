@@ -1,0 +1,122 @@
+"""What a batch costs a loader, and what holds the loader back, from its own experiment."""
+
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal
+
+from audiobench.analysis.steady import loader_alone_ms
+from audiobench.analysis.straggler import find_straggler
+from audiobench.result.answer import Setup
+from audiobench.result.timings import Timings
+
+# With "workers" and "latency", more workers help.
+Limit = Literal["workers", "latency", "cpu", "nested_threads", "gil", "hand_over", "storage", "shards"]
+
+SATURATED = 0.85
+COPY_BYTES_PER_MS = 5e5  # into fresh shared memory, on a slow host
+
+
+@dataclass(frozen=True)
+class Load:
+    """Times are per batch, on the slowest rank."""
+
+    workers: int
+    in_threads: bool
+    cores: float
+    loader_ms: float
+    cpu_ms: float  # of the workers and the training thread together
+    handover_ms: float  # in which the training thread takes a batch that is ready
+    copy_ms: float  # in to_device
+    own_cpu_ms: float  # the training thread's part of cpu_ms
+    queued_ms: float  # in which workers were runnable, but had no core
+    step_cpu_share: float  # the cores that the step keeps busy
+    busy_processes: int | None
+    threads_per_process: int
+    batch_bytes: float
+    pauses: bool  # workers then also wait for the one that has paused
+
+    @property
+    def busy_cores(self) -> float:
+        return self.cpu_ms / self.loader_ms
+
+    @property
+    def worker_cpu_ms(self) -> float:
+        return self.cpu_ms - self.own_cpu_ms if self.workers else self.cpu_ms
+
+    @property
+    def blocked_ms(self) -> float:
+        """In which a worker neither ran nor wanted to: it waited for storage, the GIL, or room in its queue."""
+        making_ms = self.workers * self.loader_ms if self.workers else self.loader_ms - self.copy_ms
+        return max(0.0, making_ms - self.worker_cpu_ms - self.queued_ms)
+
+
+def load_of(timings: Timings, setup: Setup | None) -> Load:
+    number = find_straggler(timings).rank
+    rank, loader_ms = timings.ranks[number], max(1e-6, loader_alone_ms(timings)[number])
+    # Starting workers takes CPU time that is no batch's.
+    blocks = [block for block in rank.blocks if not block.loader.restarts] or rank.blocks
+    # A series begins on batches that were made before it, but its workers are at work throughout. So rates it is.
+    usages = [block.loader.usage for block in blocks]
+    batches = max(1e-6, sum(usage.wall_ms for usage in usages)) / loader_ms
+    own_cpu_ms = sum(usage.thread_cpu_ms for usage in usages)
+    others_cpu_ms = sum(usage.background_cpu_ms + usage.children_cpu_ms for usage in usages) / batches
+    own_cpu_ms /= sum(len(block.loader.period_ms) for block in blocks)
+    if setup and blocks[0].loader.restarts:
+        others_cpu_ms = min(others_cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))
+
+    seen = [block.workers for block in blocks if block.workers and not block.loader.restarts]
+    workers, capacity = setup.workers if setup else rank.read_ahead.burst, rank.read_ahead.capacity
+    queued_ms = sum(one.queued_ms for one in seen) if workers else sum(usage.queued_ms for usage in usages)
+    ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[:capacity][:4]]  # the queue was full
+    steps = [block.model.usage for block in rank.blocks]
+    step_cpu_ms = sum(usage.thread_cpu_ms + usage.background_cpu_ms for usage in steps)
+    has_children = any(usage.children_cpu_ms for usage in usages) or any(one.processes for one in seen)
+    return Load(
+        workers=workers,
+        in_threads=setup.is_dali or setup.pool == "thread" if setup else bool(seen) and not has_children,
+        cores=rank.cores,
+        loader_ms=loader_ms,
+        cpu_ms=own_cpu_ms + others_cpu_ms,
+        handover_ms=min(loader_ms, median(ready_ms or [0.0])),
+        copy_ms=fmean(ms for block in blocks for ms in block.loader.copy_ms),
+        own_cpu_ms=own_cpu_ms,
+        queued_ms=queued_ms / batches,
+        step_cpu_share=step_cpu_ms / max(1e-6, sum(usage.wall_ms for usage in steps)),
+        busy_processes=max((one.processes for one in seen if one.processes), default=None),
+        threads_per_process=round(median([one.threads for one in seen] or [0])),
+        batch_bytes=fmean(batch.size_bytes for block in blocks for batch in block.batches),
+        pauses=bool(rank.pauses_ms),
+    )
+
+
+def limit_of(load: Load, setup: Setup | None, ranks: int) -> Limit:
+    workers, making_ms = load.workers, max(1, load.workers) * load.loader_ms
+    if workers and load.handover_ms + load.copy_ms > 0.7 * load.loader_ms:
+        return "hand_over"
+    if setup and setup.corpus.gzipped and workers * ranks > setup.corpus.shards:
+        return "shards"
+    if not setup and load.busy_processes and load.busy_processes < workers:
+        return "shards"
+    # A DataLoader's worker has a second thread, which copies each batch out.
+    copying_threads = load.batch_bytes / COPY_BYTES_PER_MS > 0.3 * load.worker_cpu_ms
+    if load.threads_per_process > 1 + copying_threads and load.queued_ms > 0.2 * making_ms:
+        return "nested_threads"
+    if workers and (
+        load.busy_cores >= SATURATED * load.cores or load.queued_ms > max(0.3 * making_ms, load.blocked_ms)
+    ):
+        return "cpu"
+    if load.blocked_ms < 0.25 * making_ms:
+        return "workers"
+    may_be_gil = load.in_threads and workers > 1 and not (setup and setup.is_dali)
+    if setup and reads_little(setup):
+        return "gil" if may_be_gil else "workers"
+    read_ms = setup.stage_ms.get("read", 0.0) if setup else None
+    is_unexplained = read_ms is None or load.blocked_ms > 1.6 * read_ms
+    if may_be_gil and is_unexplained and load.busy_cores >= SATURATED:
+        return "gil"
+    is_crowded = read_ms is not None and workers * ranks > 1 and is_unexplained and not load.pauses
+    return "storage" if is_crowded else "latency"
+
+
+def reads_little(setup: Setup) -> bool:
+    return setup.cache == "warm" and setup.stage_ms.get("read", 0.0) < 0.2 * sum(setup.stage_ms.values())

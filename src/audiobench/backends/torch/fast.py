@@ -1,0 +1,79 @@
+"""`backend=torch_fast`: the clips and features of `backend=torch`, for less work. Nothing is cached."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from audiobench.backends.backend import Job
+from audiobench.backends.batch import Batch
+from audiobench.backends.torch.backend import TorchBackend
+from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, tuned
+from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate
+from audiobench.corpus import audio
+from audiobench.corpus.catalog import Clip
+from audiobench.pipeline import stages
+from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
+from audiobench.pipeline.random_stages import Speed
+
+INT16_SCALE = 2.0**-15
+
+
+class FastPreprocessor(Preprocessor):
+    def __init__(self, job: Job, pipeline: Pipeline, rng: torch.Generator) -> None:
+        super().__init__(job, pipeline, rng)
+        self._samples, self._finished, self._held = Scratch(), Scratch(), 0
+        later = pipeline.stages[len(AUDIO_STAGES) :]
+        for stage, following in zip(later, (*later[1:], None), strict=False):
+            if isinstance(stage, stages.Spectrogram):
+                mel = following if isinstance(following, stages.Mel) else None
+                self._transforms[stage.name] = Spectra(stage, mel, pipeline)
+                if mel:
+                    del self._transforms[mel.name]
+            elif isinstance(stage, Speed):
+                speeds = [self._new_resampler(int(factor * pipeline.rate_hz)) for factor in stage.factors]
+                self._transforms[stage.name] = _one_of(speeds, rng)
+            elif transform := tuned(stage):
+                self._transforms[stage.name] = transform
+
+    def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
+        self._held = 0
+        examples = [self._keep(self._example(clip, encoded, done)) for clip, encoded in clips]
+        batch = collate(examples, self._collate, _batch_memory)
+        done("collate")
+        return batch
+
+    def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
+        samples, rate_hz = audio.decode(clip, encoded, "narrow")
+        signal = torch.from_numpy(samples).T
+        if samples.dtype == np.int16:  # libsndfile converts them one by one
+            signal = self._samples.take(*signal.shape).copy_(signal).mul_(INT16_SCALE)
+        return signal, rate_hz
+
+    def _filter(self, rate_hz: int) -> Transform:
+        return Resampler(rate_hz, self._pipeline.rate_hz)
+
+    def _keep(self, example: Example) -> Example:
+        """Out of the memory that the next clip will overwrite. A user's collate function may hold on to it."""
+        features = example.features
+        kept = torch.empty(features.shape) if self._collate else self._finished.take(*features.shape, after=self._held)
+        self._held += features.numel()
+        return replace(example, features=kept.copy_(features))
+
+
+class TorchFastBackend(TorchBackend):
+    preprocessor = FastPreprocessor
+
+
+def _one_of(transforms: list[Transform], rng: torch.Generator) -> Transform:
+    return lambda signal: transforms[int(torch.randint(len(transforms), (), generator=rng))](signal)
+
+
+def _batch_memory(*shape: int) -> torch.Tensor:
+    """Zeros. A worker process takes shared memory, as torch's own collate does, which spares the batch a copy."""
+    if get_worker_info() is None or not all(shape):
+        return torch.zeros(shape)
+    storage = torch.UntypedStorage._new_shared(4 * int(np.prod(shape)))
+    return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)

@@ -1,0 +1,86 @@
+"""`audiobench.watch` for a Lightning trainer. It needs the `lightning` extra."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from audiobench.errors import InputError
+from audiobench.result.watched import Watched
+from audiobench.timing.watching import Tally
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = import_module("lightning.pytorch" if find_spec("lightning") else "pytorch_lightning").Callback
+
+__all__ = ["WatchCallback"]
+
+_FETCH = ".train_dataloader_next"  # the end of the profiler's name for next()
+
+
+class WatchCallback(Callback):
+    """Logs `audiobench/wait_ms`, `step_ms` and `wait_share` since its last log, every `log_every_n_steps` batches.
+
+    Given `report_dir`, it saves a report there when training ends. Steps with a validation run in them are left out.
+    """
+
+    def __init__(self, report_dir: str | os.PathLike[str] | None = None) -> None:
+        self._report_dir, self._tally = report_dir, Tally()
+        self._logged = self._tally.summary()
+        self._batches = 0
+
+    def summary(self) -> Watched:
+        """The figures since training began."""
+        return self._tally.summary()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # No hook lies around next() alone, but the trainer tells its profiler.
+        profiler = trainer.profiler
+        start, stop = profiler.start, profiler.stop
+
+        def started(action: str) -> None:
+            if action.endswith(_FETCH):
+                self._tally.asking()
+            start(action)
+
+        def stopped(action: str) -> None:
+            stop(action)
+            if action.endswith(_FETCH):
+                self._tally.got()
+
+        profiler.start, profiler.stop = started, stopped
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._tally.start_epoch()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._tally.skip_step()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._batches += 1
+        if self._batches % max(1, trainer.log_every_n_steps):
+            return
+        now, then = self._tally.summary(), self._logged
+        if steps := now.steps - then.steps:
+            wait_ms = (now.wait_ms * now.steps - then.wait_ms * then.steps) / steps
+            step_ms = (now.step_ms * now.steps - then.step_ms * then.steps) / steps
+            figures = {"wait_ms": wait_ms, "step_ms": step_ms, "wait_share": wait_ms / (wait_ms + step_ms)}
+            for logger in trainer.loggers:
+                logger.log_metrics({f"audiobench/{name}": one for name, one in figures.items()}, trainer.global_step)
+            self._logged = now
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._let_go(trainer)
+        if self._report_dir is not None:
+            try:
+                self._tally.save(self._report_dir)
+            except InputError as error:  # a report must not cost a training run its last hooks
+                pl_module.print(f"audiobench: {error}")
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._let_go(trainer)
+
+    def _let_go(self, trainer: Any) -> None:
+        for name in ("start", "stop"):
+            vars(trainer.profiler).pop(name, None)

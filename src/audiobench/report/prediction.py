@@ -1,0 +1,50 @@
+"""The words for what was predicted, and not measured."""
+
+from audiobench.analysis.units import count, ms, percent
+from audiobench.report.text import escape
+from audiobench.result.answer import Summary
+from audiobench.result.tuning import Prediction
+
+LIMITS = {
+    "model": "the model",
+    "workers": "the number of workers",
+    "latency": "waiting for storage",
+    "cpu": "the CPU",
+    "nested_threads": "nested thread pools",
+    "gil": "the GIL",
+    "hand_over": "the hand-over",
+    "storage": "saturated storage",
+    "shards": "too few shards",
+}
+
+
+def prediction_lines(prediction: Prediction) -> list[str]:
+    """The prediction, and then its caveats."""
+    rate = prediction.audio_seconds_per_second
+    return [
+        f"Predicted, not measured: with a {ms(prediction.step_ms)} ms step, {count(prediction.ranks, 'rank')} of "
+        f"{count(prediction.workers, 'worker')}, and {count(round(prediction.cores, 1), 'core')} a host, a step takes "
+        f"{ms(prediction.end_to_end_ms)} ms and training waits {percent(prediction.stall_share)} of the time"
+        f"{f' ({ms(rate)} audio-s/s)' if rate else ''}. The limit is {LIMITS[prediction.limit]}.",
+        *prediction.beyond_measured,
+    ]
+
+
+def prediction_section(prediction: Prediction | None) -> list[str]:
+    if prediction is None:
+        return []
+    lead, *caveats = map(escape, prediction_lines(prediction))
+    beyond = ["This reaches past what was measured:", "\n".join(f"- {one}" for one in caveats)] if caveats else []
+    return ["## What if", lead, *beyond]
+
+
+def needs_line(summary: Summary) -> str:
+    needs = summary.needs
+    if not needs:
+        return ""
+    storage = f" and {ms(needs['megabytes_per_second'])} MB/s" if "megabytes_per_second" in needs else ""
+    workers = count(needs["workers"], "worker") if "workers" in needs else "another loader (more workers will not do)"
+    return (
+        f"To feed this step, each GPU needs {workers}, {ms(needs['cores'])} cores (one is the training process's)"
+        f"{storage} (predicted). The break-even step is {ms(summary.starves_under_ms)} ms."
+    )

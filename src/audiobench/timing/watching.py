@@ -1,0 +1,155 @@
+"""`audiobench.watch`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from audiobench.errors import InputError
+from audiobench.ranks.team import place_in_job
+from audiobench.result.watched import Watched
+
+T = TypeVar("T")
+
+MAX_POINTS = 256
+
+
+def watch(loader: Iterable[T]) -> "Watcher[T]":
+    """`loader`, with a stopwatch on `next()`: the same batches, in the same order, and its `len()` and attributes.
+
+    It reads only the host's clock, so it never synchronises a GPU, and cannot tell how much of a wait the GPU spent
+    on queued work. `summary()` gives the figures so far, and `save(folder)` a report.
+    """
+    if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise InputError(f"The loader must be iterable, and {type(loader).__name__} is not.")
+    return Watcher(loader, Tally())
+
+
+class Tally:
+    """Totals in constant memory. It is told when the loop asks for a batch, and when it gets one."""
+
+    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
+        self._now = now
+        self._asked = self._got = self._wait = 0.0
+        self._is_first, self._in_step = True, False
+        self._steps = self._epochs = 0
+        self._waits = self._works = self._longest = self._starts = 0.0
+        self._stride = 1
+        self._totals: list[tuple[float, float]] = []  # so far, after every `_stride` steps
+
+    def start_epoch(self) -> None:
+        """The step in hand is left out, since whatever lay between the epochs would count as part of it."""
+        self._is_first, self._in_step, self._asked = True, False, self._now()
+
+    def skip_step(self) -> None:
+        self._in_step = False
+
+    def asking(self) -> None:
+        now = self._now()
+        if self._in_step:
+            self._in_step = False
+            self._steps += 1
+            self._waits += self._wait
+            self._works += now - self._got
+            self._longest = max(self._longest, self._wait)
+            if self._steps % self._stride == 0:
+                self._totals.append((self._waits, self._works))
+                if len(self._totals) == MAX_POINTS:
+                    self._totals, self._stride = self._totals[1::2], 2 * self._stride
+        if not self._is_first:
+            self._asked = now
+
+    def got(self) -> None:
+        self._got = self._now()
+        self._wait, self._in_step = self._got - self._asked, not self._is_first
+        if self._is_first:
+            self._is_first, self._epochs, self._starts = False, self._epochs + 1, self._starts + self._wait
+
+    def summary(self) -> Watched:
+        per_step, per_point = 1e3 / max(1, self._steps), 1e3 / self._stride
+        pairs = zip([(0.0, 0.0), *self._totals], self._totals, strict=False)
+        return Watched(
+            steps=self._steps,
+            epochs=self._epochs,
+            wait_ms=self._waits * per_step,
+            step_ms=self._works * per_step,
+            wait_share=self._waits / (self._waits + self._works or 1.0),
+            longest_wait_ms=1e3 * self._longest,
+            epoch_start_ms=1e3 * self._starts / max(1, self._epochs),
+            rank=place_in_job()[0],
+            steps_per_point=self._stride,
+            history=[((b[0] - a[0]) * per_point, (b[1] - a[1]) * per_point) for a, b in pairs],
+        )
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        from audiobench.machine import environment
+        from audiobench.result.saved import WatchResult
+
+        rank, world_size = place_in_job()
+        own = Path(folder, f"rank{rank}") if world_size > 1 else folder
+        return WatchResult(findings=[], watched=self.summary(), environment=environment()).save(own)
+
+
+class Watcher(Generic[T]):
+    __slots__ = ("_watched_loader", "_watched_tally")
+    _watched_loader: Any
+    _watched_tally: Tally
+
+    def __init__(self, loader: Iterable[T], tally: Tally) -> None:
+        object.__setattr__(self, "_watched_loader", loader)
+        object.__setattr__(self, "_watched_tally", tally)
+        tally.start_epoch()
+
+    def summary(self) -> Watched:
+        """The figures so far. Print it for a sentence."""
+        return self._watched_tally.summary()
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `result.json` and `report.md` into a new `folder`; under torchrun, into its `rank<N>`."""
+        return self._watched_tally.save(folder)
+
+    def __iter__(self) -> Iterator[T]:
+        self._watched_tally.start_epoch()
+        return _Batches(iter(self._watched_loader), self._watched_tally)
+
+    def __next__(self) -> T:
+        batch: T = next(_Batches(self._watched_loader, self._watched_tally))
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._watched_loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> "Watcher[T]":
+        self._watched_loader.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> Any:
+        return self._watched_loader.__exit__(*exception)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_watched_"):  # of a copy that is not built yet
+            raise AttributeError(name)
+        return getattr(self._watched_loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._watched_loader, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watcher, (self._watched_loader, self._watched_tally)
+
+
+class _Batches(Iterator[T]):
+    """Not a generator, which would keep each batch alive during the next wait, and end for good at an error."""
+
+    def __init__(self, batches: Iterator[T], tally: Tally) -> None:
+        self._batches, self._tally = batches, tally
+
+    def __next__(self) -> T:
+        self._tally.asking()
+        batch = next(self._batches)
+        self._tally.got()
+        return batch

@@ -1,0 +1,44 @@
+"""What the kernel's scheduler knows of a loader's workers. It asks nothing of their code, so any loader will do."""
+
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from audiobench.result.timings import Workers
+
+# For each process and thread: nanoseconds on a core, and waiting for one.
+Schedule = dict[tuple[int, int], tuple[int, int]]
+
+WORKING_SHARE = 0.1  # of the busiest process's CPU time
+POOL_SHARE = 0.5  # of the busiest thread's, in one process
+
+
+def read_schedule(children: Iterable[int]) -> Schedule:
+    """Of every thread of this process and of its `children`, but the calling one. Empty where Linux does not tell."""
+    schedule: Schedule = {}
+    for process in (os.getpid(), *children):
+        with suppress(OSError):  # it has ended
+            for thread in Path(f"/proc/{process}/task").iterdir():
+                with suppress(OSError, ValueError):
+                    running, queued, _ = map(int, (thread / "schedstat").read_bytes().split())
+                    schedule[process, int(thread.name)] = running, queued
+    schedule.pop((os.getpid(), threading.get_native_id()), None)
+    return schedule
+
+
+def workers_between(before: Schedule, after: Schedule) -> Workers | None:
+    running: dict[int, list[int]] = {}
+    queued_ns = 0
+    for key, (running_now, queued_now) in after.items():
+        running_then, queued_then = before.get(key, (0, 0))
+        running.setdefault(key[0], []).append(running_now - running_then)
+        queued_ns += queued_now - queued_then
+    if not any(map(any, running.values())):
+        return None
+    children = [threads for process, threads in running.items() if process != os.getpid()]
+    most = max(map(sum, children), default=0)
+    working = [threads for threads in children if sum(threads) > WORKING_SHARE * most]
+    pools = [sum(one >= POOL_SHARE * max(threads) for one in threads) for threads in working]
+    return Workers(round(queued_ns / 1e6, 3), len(working), min(pools, default=0))

@@ -1,0 +1,155 @@
+"""The cheapest setting of a loader that comes within 3% of the best."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from audiobench.analysis.predict import MAX_WORKERS, TOLERANCE
+from audiobench.analysis.trials import Reading, readings
+from audiobench.result.answer import Setup
+from audiobench.result.timings import Timings
+from audiobench.result.tuning import Budget, Setting
+
+MEMORY_SHARE = 0.8  # of what is free, for workers and their queues
+MAX_PREFETCH = 16
+MAX_TRIALS = 14
+NOISE = 1.15  # one short trial can be off by this much
+RUN_OFF_SETTINGS = 3
+
+Attempt = Callable[[Setting], Timings | None]  # None: it failed
+
+
+@dataclass(frozen=True)
+class Space:
+    """What may be tried."""
+
+    budget: Budget
+    least_workers: int = 0
+    pools: bool = True  # whether processes may be swapped for threads, and back
+    prefetch: bool = True
+
+    def fits(self, setting: Setting, like: Reading) -> bool:
+        """In memory and in /dev/shm, going by the workers and batches of `like`."""
+        handed_bytes = setting.workers * (setting.prefetch + 1) * like.model.load.batch_bytes
+        return like.memory_bytes(setting) <= MEMORY_SHARE * self.budget.memory_bytes and (
+            setting.pool == "thread" or handed_bytes <= MEMORY_SHARE * self.budget.shared_bytes
+        )
+
+
+class Search:
+    def __init__(self, start: Setting, space: Space, attempt: Attempt, setup: Setup | None = None) -> None:
+        self.start, self.space, self.setup, self._attempt = start, space, setup, attempt
+        self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
+        self.readings: dict[Setting, Reading] = {}
+
+    def run(self) -> Setting | None:
+        """None if nothing could be measured."""
+        for setting in self._proposals():
+            if setting not in self.repeats and len(self.repeats) < MAX_TRIALS:
+                self._try(setting)
+        self._run_off()
+        return self.best() if self.readings else None
+
+    def best(self, pool: str | None = None) -> Setting:
+        among = {one: reading for one, reading in self.readings.items() if pool in (None, one.pool)}
+        fastest_ms = min(reading.pace_ms for reading in among.values())
+        # One that keeps the model fed is as good as any, even if its steps happened to be slow.
+        good = (one for one, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms)
+        return min(good, key=self.cost)
+
+    def cost(self, setting: Setting) -> tuple[int, bool, int]:
+        return setting.workers, setting.pool != self.start.pool, max(setting.prefetch, min(2, self.start.prefetch))
+
+    def _proposals(self) -> Iterator[Setting]:
+        """Each is made in the light of the trials before it."""
+        start = self.start
+        yield start
+        lean = replace(start, workers=1, prefetch=1 if start.workers == 1 else start.prefetch)
+        for fallback in (lean, replace(lean, pool="thread") if self.space.pools else lean):  # threads need no /dev/shm
+            if not self.readings:
+                yield fallback
+        if not self.readings:
+            return
+        if not self.readings[self.best()].is_fed and (workers := self._from_stage_costs()):
+            yield self._affordable(replace(self.best(), workers=workers))
+        yield from self._climb(self.best().pool)
+        if self.space.pools and not self.readings[best := self.best()].is_fed:
+            other = replace(best, workers=max(1, best.workers), pool="thread" if best.pool == "process" else "process")
+            yield (other := self._affordable(other))
+            found, rival = self.readings.get(other), self.readings[best]
+            if found and (found.pace_ms < NOISE * rival.pace_ms or rival.model.limit in ("gil", "hand_over")):
+                yield from self._climb(other.pool)
+        if self.space.prefetch:
+            yield from self._queues()
+
+    def _from_stage_costs(self) -> int | None:
+        """Enough to keep up with the step, as far as whole cores allow. Reading that waits needs no core."""
+        if not self.setup:
+            return None
+        total_ms = sum(self.setup.stage_ms.values())
+        cpu_ms = total_ms - (0.0 if self.setup.cache == "warm" else self.setup.stage_ms.get("read", 0.0))
+        model = self.readings[self.best()].model
+        cores = max(1.0, self.space.budget.physical_cores - min(1.0, round(model.load.step_cpu_share)))
+        most = min(MAX_WORKERS // 4, cores * total_ms / max(1e-6, cpu_ms))
+        return max(1, min(math.ceil(total_ms / max(1e-6, model.step_ms)), math.floor(most)))
+
+    def _climb(self, pool: str) -> Iterator[Setting]:
+        while len(self.repeats) < MAX_TRIALS:
+            best = self.best(pool)
+            tried = {one.workers for one in self.repeats if one.pool == pool or not one.workers}
+            wanted = (self._affordable(replace(best, workers=one)) for one in self._neighbours(best, tried))
+            if not (fresh := next((one for one in wanted if one.workers not in tried), None)):
+                return
+            yield fresh
+
+    def _neighbours(self, best: Setting, tried: set[int]) -> Iterator[int]:
+        reading, workers, least = self.readings[best], best.workers, self.space.least_workers
+        model, cores = reading.model, math.ceil(self.space.budget.cores)
+        above = min((one for one in tried if one > workers), default=None)
+        below = max((one for one in tried if one < workers), default=least - 1)
+        if model.limit in ("cpu", "nested_threads") and below < cores < workers:
+            yield cores
+        # Only workers that wait may outnumber the cores by much.
+        waits = model.limit == "latency" or model.load.blocked_ms > 0.25 * model.load.worker_cpu_ms
+        most = min(MAX_WORKERS, 4 * max(2, workers)) if waits else max(cores, workers)
+        if below < (ideal := model.fewest_workers(workers if reading.is_fed else most, least)) < (above or math.inf):
+            yield ideal
+        if not reading.is_fed and above is None and (waits or workers <= cores):
+            yield min(MAX_WORKERS, workers + max(1, workers // 3))
+        if not reading.is_fed and above and above > workers + 1 and model.limit in ("workers", "latency"):
+            yield (workers + above) // 2  # too many may be worse than too few
+        for fewer in ((below + workers + 1) // 2, workers - 1):
+            if below < fewer < workers and model.end_to_end_ms(fewer) < 1.08 * model.end_to_end_ms(workers):
+                yield fewer
+
+    def _queues(self) -> Iterator[Setting]:
+        best = self.best()
+        if best.workers and best.prefetch > 2:
+            yield replace(best, prefetch=2)
+            return
+        while best.workers and not self.readings[best].is_fed and best.prefetch < MAX_PREFETCH:
+            if self.space.fits(deeper := replace(best, prefetch=2 * best.prefetch), self.readings[best]):
+                yield deeper
+            if (best := self.best()) != deeper:
+                return
+
+    def _run_off(self) -> None:
+        """The luckiest of a few close trials is not the best, so those are run again."""
+        for _ in range(2):
+            if not self.readings or self.readings[self.best()].is_fed:
+                return
+            ranked = sorted(self.readings, key=lambda one: self.readings[one].pace_ms)
+            close = [one for one in ranked if self.readings[one].pace_ms <= NOISE * self.readings[ranked[0]].pace_ms]
+            for setting in close[:RUN_OFF_SETTINGS] if len(close) > 1 else ():
+                self._try(setting)
+
+    def _affordable(self, setting: Setting) -> Setting:
+        like = max(self.readings.values(), key=lambda reading: reading.worker_bytes)
+        while setting.workers > 1 and not self.space.fits(setting, like):
+            setting = replace(setting, workers=setting.workers - 1)
+        return setting if setting.workers else replace(self.start, workers=0)
+
+    def _try(self, setting: Setting) -> None:
+        timings = self._attempt(setting)
+        self.repeats[setting] = [*self.repeats.get(setting, ()), *([timings] if timings else [])]
+        self.readings = readings(self.repeats, self.setup)

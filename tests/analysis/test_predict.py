@@ -1,0 +1,96 @@
+"""Predictions, against the same simulated world under other settings."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import audiobench
+from audiobench.analysis.conclude import conclude
+from audiobench.analysis.predict import predict
+from audiobench.cli.main import main
+from benchmarks.simulation import ENVIRONMENT, Simulation, World
+from tests.results import CORPUS, SETUP
+
+
+def result_of(world, cores=64, **setup):
+    timings = Simulation(world).measure(describe=lambda batch: (["a"], [100])).timings
+    timings = replace(timings, ranks=[replace(timings.ranks[0], cores=cores)])
+    return conclude(timings, ENVIRONMENT, replace(SETUP, workers=world.workers, batch_bytes=2e6, **setup))
+
+
+def predicted(result, **what_if):
+    return predict(result.timings, result.setup, result.summary, **what_if)
+
+
+@pytest.mark.parametrize("fitted", [World(100, 70, 2), World(100, 10, 2), World(100, 70, 1)])
+@pytest.mark.parametrize(("step_ms", "workers"), [(10, 2), (45, 4), (300, 1), (5, 8), (20, 0)])
+def test_another_step_and_other_workers(fitted, step_ms, workers):
+    fitted = replace(fitted, handover_ms=2, cpu_share=1)
+    truth = result_of(replace(fitted, step_ms=step_ms, workers=workers)).summary
+    prediction = predicted(result_of(fitted), step_ms=step_ms, workers=workers)
+    assert prediction.end_to_end_ms == pytest.approx(truth.end_to_end_ms, rel=0.03)
+    assert prediction.audio_seconds_per_second == pytest.approx(truth.audio_seconds_per_second, rel=0.03)
+
+
+@pytest.mark.parametrize("world", [World(100, 70, 2, jitter=0.1), World(100, 10, 2), World(100, 50, 2), World(9, 70)])
+def test_no_change_gives_what_was_measured(world):
+    result = result_of(world)
+    prediction = predicted(result)
+    assert prediction.end_to_end_ms == pytest.approx(result.summary.end_to_end_ms, rel=0.05)
+    assert prediction.beyond_measured == []
+
+
+def test_ranks_share_the_cores_and_the_reach_is_stated():
+    prediction = predicted(
+        result_of(World(200, 50, 2, cpu_share=1), cores=4), step_ms=10, workers=16, ranks=8, cores=32
+    )
+    assert (prediction.end_to_end_ms, prediction.limit) == (pytest.approx(50, rel=0.02), "cpu")
+    said = " ".join(prediction.beyond_measured)
+    assert all(words in said for words in ("step took 50", "2 workers", "4 cores", "1 rank", "MB/s"))
+
+
+def test_contention_does_not_follow_to_a_larger_host():
+    simulation, loaded_at = Simulation(World(60, 100, 1, cpu_share=1)), []
+    timings = simulation.measure(
+        step=lambda batch: simulation.clock.sleep(150 if loaded_at[-1] == simulation.clock.time_ms else 100),
+        to_device=lambda batch: loaded_at.append(simulation.clock.time_ms),
+    ).timings
+    result = conclude(replace(timings, ranks=[replace(timings.ranks[0], cores=1)]), ENVIRONMENT)
+    assert predicted(result).end_to_end_ms == pytest.approx(150)
+    assert predicted(result, step_ms=40, workers=8, cores=96).end_to_end_ms == pytest.approx(40, rel=0.02)
+
+
+def test_more_workers_do_not_lift_a_limit_of_the_shards():
+    result = result_of(World(200, 10, 2, cpu_share=1), corpus=replace(CORPUS, shards=1, gzipped=True))
+    assert (predicted(result, workers=8).end_to_end_ms, "workers" in result.summary.needs) == (
+        pytest.approx(100),
+        False,
+    )
+
+
+def test_what_a_gpu_needs():
+    needs = result_of(World(200, 50, 2, cpu_share=1)).summary.needs
+    assert needs == pytest.approx({"workers": 4, "cores": 5, "megabytes_per_second": 40}, rel=0.02)
+
+
+def test_report_writes_a_what_if(capsys):
+    before = result_of(World(200, 50, 2, cpu_share=1)).save("run").read_bytes()
+    assert main(["report", "run", "what_if.step_ms=40", "what_if.workers=4", "output_dir=out"]) == 0
+    assert audiobench.load_result("out").prediction.end_to_end_ms == pytest.approx(50, rel=0.01)
+    assert "Predicted, not measured" in capsys.readouterr().out
+    assert "reaches past what was measured" in Path("out/report.md").read_text()
+    assert Path("run/result.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("what_if.worker=2", "Did you mean what_if.workers?"),
+        ("what_if.cores=0", "what_if.cores"),
+        ("what_if.step_ms=nan", "finite"),
+    ],
+)
+def test_a_bad_what_if(word, message, capsys):
+    assert main(["report", "run", word]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,70 @@
+"""The tuned kernels, against the stock ones."""
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import torchaudio
+from hypothesis import given
+from hypothesis import strategies as st
+
+import audiobench
+from audiobench.backends.torch import kernels
+from audiobench.backends.torch.lanes import LANES
+from audiobench.backends.torch.spectra import FilterBank
+from tests.helpers import assert_same_features, features_by_id, noise, write_audio
+
+
+@given(
+    st.sampled_from([1000, 8000, 11025, 14400, 17600, 22050, 44100, 48000, 192000]),
+    st.lists(st.integers(1, 9000), min_size=1, max_size=3),
+)
+def test_the_resampler_is_torchaudios(rate_hz, lengths):
+    ours, stock = kernels.Resampler(rate_hz, 16_000), torchaudio.transforms.Resample(rate_hz, 16_000)
+    for length in lengths:
+        signal = torch.randn(1, length, generator=torch.Generator().manual_seed(length))
+        torch.testing.assert_close(ours(signal), stock(signal), atol=1e-5, rtol=0)
+
+
+@given(st.integers(1, 300), st.floats(0, 1), st.integers(1, 700), st.integers(0, 5000), st.integers(1, 12))
+def test_the_compiled_fft_is_numpys(points, window_share, hop, length, vectors):
+    rng, frames = np.random.default_rng(0), vectors * LANES
+    window = rng.random(max(1, round(2 * points * window_share)), np.float32)
+    samples, filters = rng.standard_normal(length, np.float32), rng.random((5, points + 1), np.float32).round()
+    fenced = np.full((7, frames), np.nan, np.float32)
+    FilterBank(window, 2 * points, hop, filters)(samples, fenced[1:-1])
+    padded = np.pad(samples, (0, frames * hop + len(window)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, len(window))[::hop][:frames]
+    expected = filters @ np.abs(np.fft.rfft(windows * window.astype(float), 2 * points)).T ** 2
+    np.testing.assert_allclose(fenced[1:-1], expected, rtol=1e-4, atol=1e-5 * expected.max())
+    assert np.isnan(fenced[[0, -1]]).all()
+
+
+@pytest.mark.parametrize("pipeline", ["logmel", "whisper", "mfcc", "waveform"])
+def test_clips_of_every_kind_in_one_batch(tmp_path, pipeline):
+    write_audio(tmp_path / "several blocks.flac", 9, 48_000, channels=2)
+    write_audio(tmp_path / "tiny.wav", 0.004)
+    for subtype in ("PCM_U8", "PCM_16", "PCM_24", "FLOAT"):
+        soundfile.write(tmp_path / f"{subtype}.wav", noise(0.3), 16_000, subtype)
+    stock, fast = (features_by_id(backend, tmp_path, f"pipeline={pipeline}") for backend in ("torch", "torch_fast"))
+    assert stock.keys() == fast.keys()
+    for name in stock:
+        assert_same_features(fast[name], stock[name])
+
+
+@pytest.mark.parametrize("words", [["loader.workers=0"], ["loader.workers=1"], ["backend.pool=thread"]])
+def test_a_batch_shares_no_memory_with_the_next(files, words):
+    with audiobench.build_loader("backend=torch_fast", f"data.path={files}", "loader.batch_size=3", *words) as loader:
+        pairs = [(batch, batch.features.clone()) for batch in loader]
+    for batch, then in pairs:
+        assert torch.equal(batch.features, then)
+        assert not any(row[:, length:].any() for row, length in zip(batch.features, batch.lengths, strict=True))
+
+
+def test_nothing_is_cached(tmp_path):
+    write_audio(tmp_path / "a.wav", 0.5)
+    with audiobench.build_loader("backend=torch_fast", f"data.path={tmp_path}", "loader.workers=0") as loader:
+        (first,) = loader
+        write_audio(tmp_path / "a.wav", 0.5, seed=1)
+        (second,) = loader
+    assert not np.allclose(first.features.cpu(), second.features.cpu())

@@ -1,0 +1,105 @@
+"""The searches, on an injected clock."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from audiobench.ranks.team import Team
+from audiobench.result.timings import ReadAhead
+from audiobench.result.tuning import BatchTrial, Budget, Setting
+from audiobench.timing.experiment import run_experiment
+from audiobench.timing.feed import Feed
+from audiobench.tuning.batch_size import knee, search_sizes
+from audiobench.tuning.confirm import confirm
+from audiobench.tuning.search import Search, Space
+from benchmarks.simulation import Simulation, World
+
+BUDGET = Budget(1, 8, 8, 10**12, 10**12)
+
+
+def search(world_of, start=1, budget=BUDGET, worker_bytes=0):
+    def attempt(setting):
+        if (world := world_of(setting)) is None:
+            return None
+        simulation = Simulation(replace(world, workers=setting.workers, prefetch=setting.prefetch))
+        feed = Feed(simulation, ReadAhead(setting.workers, setting.workers * setting.prefetch))
+        timings = run_experiment(feed, simulation.step, 10, lambda: simulation.clock, Team(), one_block=True)
+        return replace(timings, ranks=[replace(timings.ranks[0], cores=budget.cores, worker_bytes=worker_bytes)])
+
+    searching = Search(Setting(start, "process", 2), Space(budget), attempt)
+    return searching.run(), searching
+
+
+@pytest.mark.parametrize("start", [0, 1, 3, 16])
+@pytest.mark.parametrize(("step_ms", "workers"), [(12, 4), (100, 1), (2000, 0), (2.1, 19)])
+def test_the_fewest_workers_that_keep_the_model_fed(start, step_ms, workers):
+    best, searching = search(lambda setting: World(40, step_ms), start)
+    assert best == Setting(workers, "process", 2)
+    assert len(searching.repeats) <= 8
+
+
+@pytest.mark.parametrize("start", [1, 32])
+def test_busy_workers_stop_at_the_cores(start):
+    def world_of(setting):
+        crowding = max(1, setting.workers / 8)
+        return World(200 * crowding, 2, cpu_share=1 / crowding)
+
+    assert search(world_of, start)[0].workers == 8
+
+
+def test_threads_win_when_the_hand_over_is_the_limit():
+    best, _ = search(lambda setting: World(20, 10, handover_ms=15 * (setting.pool == "process"), cpu_share=1))
+    assert (best.pool, best.workers) == ("thread", 2)
+
+
+def test_a_deeper_queue_rides_out_late_batches():
+    best, _ = search(lambda setting: World(5, 20, pause_every=20, pause_ms=150), budget=replace(BUDGET, cores=1))
+    assert best.workers * best.prefetch >= 8
+
+
+def test_memory_bounds_the_workers():
+    _, searching = search(
+        lambda setting: World(400, 2), budget=replace(BUDGET, memory_bytes=10**10), worker_bytes=10**9
+    )
+    assert max(setting.workers for setting in searching.repeats) == 8
+
+
+def test_a_trial_that_fails_is_passed_over():
+    best, searching = search(lambda setting: World(40, 5) if setting.workers < 6 else None, start=8)
+    assert (best.workers, searching.repeats[Setting(8, "process", 2)]) == (5, [])
+    assert search(lambda setting: None)[0] is None
+
+
+@pytest.mark.parametrize(
+    ("gain", "is_cheaper", "fewest", "most"), [(1, False, 0, 8), (1.3, False, 97, 100), (0.9, True, 0, 3)]
+)
+def test_only_a_real_gain_is_confirmed(gain, is_cheaper, fewest, most):
+    rng = random.Random(0)
+    old, new = (lambda speed=speed: speed * rng.lognormvariate(0, 0.05) for speed in (1, gain))
+    assert fewest <= sum(confirm([], 2, old, new, is_cheaper=is_cheaper).confirmed for _ in range(100)) <= most
+
+
+def test_a_failed_run_confirms_nothing():
+    assert not confirm([], 2, lambda: 1, lambda: None, is_cheaper=True).confirmed
+
+
+@pytest.mark.parametrize(
+    ("start", "most", "wanted"), [(4, 10**6, 128), (1024, 10**6, 256), (4, 60, 48), (256, 60, 32), (2, 0.5, None)]
+)
+def test_the_knee_within_memory(start, most, wanted):
+    def probe(size):
+        if size > most:
+            return BatchTrial(size, "out_of_memory")
+        return BatchTrial(size, "measured", None, size / (10 + size), size / most)
+
+    assert knee(search_sizes(start, probe, on_host=False)) == wanted
+
+
+def test_a_hosts_memory_is_never_overrun():
+    trials = search_sizes(4, lambda size: BatchTrial(size, "measured", None, size, size / 15), on_host=True)
+    assert [trial.size for trial in trials] == [4, 8, 12]
+
+
+def test_threads_are_tried_when_no_process_runs():
+    assert search(lambda setting: World(40, 12) if setting.pool == "thread" else None)[0] == Setting(4, "thread", 1)

@@ -1,0 +1,74 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, SubsetRandomSampler
+
+import audiobench
+from audiobench.tuning import own_loader
+from benchmarks.simulation import SimulatedClock
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    simulated = SimulatedClock()
+    monkeypatch.setattr(own_loader, "clock_for", lambda device: simulated)
+    return simulated
+
+
+def test_with_no_arguments_nothing_is_measured():
+    program = (
+        "import audiobench as a, sys; print(a.suggest_num_workers(), a.suggest_batch_size(), 'torch' in sys.modules)"
+    )
+    workers, size, has_torch = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert (1 <= int(workers) <= 8, size, has_torch) == (True, "16", "False")
+
+
+def test_the_loader_is_kept_and_left_unchanged():
+    sampler = SubsetRandomSampler([2, 4, 6], torch.Generator().manual_seed(1))
+    loader, seen = DataLoader(range(10), batch_size=2, sampler=sampler, collate_fn=frozenset), set()
+    before, states = copy.copy(vars(loader)), [sampler.generator.get_state(), torch.get_rng_state()]
+    assert audiobench.suggest_num_workers(loader, seen.add, seconds=0.1) >= 1
+    assert frozenset.union(*seen) == {2, 4, 6}
+    assert vars(loader) == before
+    assert all(map(torch.equal, states, [sampler.generator.get_state(), torch.get_rng_state()]))
+
+
+@pytest.mark.parametrize(("start", "room", "wanted"), [(4, 10**9, 128), (4, 5000, 48), (512, 5000, 32)])
+def test_batch_size_is_probed_on_the_longest_clip(clock, start, room, wanted):
+    def step(batch):
+        if batch.numel() > room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        clock.sleep(10 + len(batch))
+
+    clips = [[1.0] * (100 if number == 299 else 10) for number in range(300)]
+    loader = DataLoader(
+        clips, start, collate_fn=lambda some: torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, some)))
+    )
+    assert audiobench.suggest_batch_size(loader, step, to_device=torch.t) == wanted
+    assert loader.batch_size == start
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory():
+    with pytest.raises(RuntimeError, match="size"):
+        audiobench.suggest_batch_size(DataLoader(torch.ones(8, 3), 2), lambda batch: batch + torch.ones(5))
+
+
+@pytest.mark.parametrize(
+    ("function", "given", "message"),
+    [
+        ("suggest_num_workers", ([1], str), "DataLoader"),
+        ("suggest_batch_size", (DataLoader([1]),), "needs the step"),
+        (
+            "suggest_batch_size",
+            (DataLoader([1], batch_sampler=BatchSampler(SequentialSampler([1]), 1, False)), str),
+            "no batch_size",
+        ),
+        ("suggest_num_workers", (DataLoader([]), str), "no batches"),
+    ],
+)
+def test_bad_arguments(function, given, message):
+    with pytest.raises(audiobench.InputError, match=message):
+        getattr(audiobench, function)(*given)
