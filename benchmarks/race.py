@@ -17,12 +17,15 @@ K = TypeVar("K")
 Entrant = Callable[[], Iterator[float]]  # gives the seconds of audio in each batch
 
 
-def built(*overrides: str) -> Iterator[float]:
-    """One of audiobench's loaders, as it is timed."""
+def built(*overrides: str, step_ms: float = 0.0) -> Iterator[float]:
+    """One of audiobench's loaders, as it is timed, in a plain loop whose step is a sleep."""
     with audiobench.build_loader("device=cpu", *overrides) as loader:
         feed = loader._feed()
         assert feed.to_device
-        yield from (sum(feed.to_device(batch).seconds) for batch in feed.batches)
+        for batch in map(feed.to_device, feed.batches):
+            if step_ms:
+                time.sleep(step_ms / 1e3)
+            yield sum(batch.seconds)
 
 
 def race(entrants: Mapping[K, Entrant], rounds: int, seconds: float = 0.5, warm_batches: int = 6) -> dict[K, float]:

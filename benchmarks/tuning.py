@@ -3,27 +3,26 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from audiobench.analysis.trials import readings
+from audiobench.analysis.tuned import overrides_between
+from audiobench.cli.tuner import Tuner
+from audiobench.result.saved import TuneResult
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import Setting
+from benchmarks.race import built, race
 from benchmarks.workloads import tuner_for, workloads
 
 WORKERS, PREFETCH = range(1, 9), (1, 2, 4, 8)
-FINALISTS, RUN_OFF_ROUNDS, JUDGING_ROUNDS = 3, 3, 6
+FINALISTS, RUN_OFF_ROUNDS, JUDGING_ROUNDS = 3, 3, 24
 
 
-def on_workload(words: list[str]) -> dict[str, Any]:
-    """The sweep's trials are tune's own. Its best, tune's choice and the rule are then judged afresh, in turns."""
-    with TemporaryDirectory() as scratch:
-        tuner, start = tuner_for([*words, "measure.seconds=10", f"output_dir={scratch}"]), time.perf_counter()
-        tuner.run()
-        tune_seconds, result = time.perf_counter() - start, tuner.result()
-    assert result.chosen
-    given = result.trials[0].setting
+def sweep(tuner: Tuner, result: TuneResult) -> tuple[Setting, float]:
+    """The best setting, and the seconds that it took. Its trials are tune's own, with a run-off of the best few."""
 
     def paces_ms(settings: list[Setting], rounds: int) -> dict[Setting, float]:
         repeats: dict[Setting, list[Timings]] = {setting: [] for setting in settings}
@@ -33,19 +32,31 @@ def on_workload(words: list[str]) -> dict[str, Any]:
         return {setting: reading.pace_ms for setting, reading in readings(repeats, result.setup).items()}
 
     pools: Any = ["thread"] if result.setup.is_dali else ["process", "thread"]
-    grid = [Setting(*one) for one in product(WORKERS, pools, PREFETCH)]
-    start = time.perf_counter()
-    swept = paces_ms(grid + ([] if result.setup.is_dali else [replace(given, workers=0)]), 1)
+    grid, start = [Setting(*one) for one in product(WORKERS, pools, PREFETCH)], time.perf_counter()
+    swept = paces_ms(grid + ([] if result.setup.is_dali else [replace(result.trials[0].setting, workers=0)]), 1)
     run_off = paces_ms(sorted(swept, key=swept.__getitem__)[:FINALISTS], RUN_OFF_ROUNDS)
-    sweep_seconds, best = time.perf_counter() - start, min(run_off, key=run_off.__getitem__)
+    return min(run_off, key=run_off.__getitem__), time.perf_counter() - start
 
-    chosen, rule = result.chosen.setting, replace(given, workers=math.floor(result.budget.cores))
-    judged = paces_ms([best, chosen, rule], JUDGING_ROUNDS)
+
+def on_workload(words: list[str]) -> dict[str, Any]:
+    """The sweep's best, tune's choice and the rule are judged afresh: as plain loops, in half-second turns."""
+    with TemporaryDirectory() as scratch:
+        tuner, start = tuner_for([*words, "measure.seconds=10", f"output_dir={scratch}"]), time.perf_counter()
+        tuner.run()
+        tune_seconds, result = time.perf_counter() - start, tuner.result()
+    assert result.chosen and result.config
+    best, sweep_seconds = sweep(tuner, result)
+    given, chosen, step_ms = result.trials[0].setting, result.chosen.setting, result.config["model"]["step_ms"]
+    rule = replace(given, workers=math.floor(result.budget.cores))
+    loops = {
+        one: partial(built, *words, *overrides_between(given, one), step_ms=step_ms) for one in (best, chosen, rule)
+    }
+    rates = race(loops, JUDGING_ROUNDS, warm_batches=32)
     return {
         "chosen": _name(chosen),
         "best": _name(best),
-        "speed": judged[best] / judged[chosen],
-        "rule_speed": judged[best] / judged[rule],
+        "speed": rates[chosen] / rates[best],
+        "rule_speed": rates[rule] / rates[best],
         "seconds": tune_seconds,
         "sweep_seconds": sweep_seconds,
         "findings": [finding.code for finding in result.findings],

@@ -39,6 +39,7 @@ class Space:
 class Search:
     def __init__(self, start: Setting, space: Space, attempt: Attempt, setup: Setup | None = None) -> None:
         self.start, self.space, self.setup, self._attempt = start, space, setup, attempt
+        self._is_dali = bool(setup and setup.is_dali)
         self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
         self.readings: dict[Setting, Reading] = {}
 
@@ -81,6 +82,7 @@ class Search:
                 yield from self._climb(other.pool)
         if self.space.prefetch:
             yield from self._queues()
+            yield from self._fill_cores()
 
     def _from_stage_costs(self) -> int | None:
         """Enough to keep up with the step, as far as whole cores allow. Reading that waits needs no core."""
@@ -114,7 +116,8 @@ class Search:
         most = min(MAX_WORKERS, 4 * max(2, workers)) if waits else max(cores, workers)
         if below < (ideal := model.fewest_workers(workers if reading.is_fed else most, least)) < (above or math.inf):
             yield ideal
-        if not reading.is_fed and above is None and (waits or workers <= cores):
+        is_saturated = model.limit == "cpu" and (workers > cores or self._is_dali)  # its threads share each batch
+        if not reading.is_fed and above is None and (waits or workers <= cores) and not is_saturated:
             yield min(MAX_WORKERS, workers + max(1, workers // 3))
         if not reading.is_fed and above and above > workers + 1 and model.limit in ("workers", "latency"):
             yield (workers + above) // 2  # too many may be worse than too few
@@ -133,11 +136,21 @@ class Search:
             if (best := self.best()) != deeper:
                 return
 
+    def _fill_cores(self) -> Iterator[Setting]:
+        """Batches come in order, so workers idle behind a late one. More of them, with deeper queues, fill the gaps."""
+        reading = self.readings[best := self.best()]
+        load, cores = reading.model.load, math.ceil(self.space.budget.cores)
+        has_gaps = reading.model.limit == "cpu" and TOLERANCE * load.busy_cores < load.cores
+        if has_gaps and not reading.is_fed and not self._is_dali:
+            yield self._affordable(replace(best, workers=2 * cores, prefetch=max(8, best.prefetch)))
+
     def _run_off(self) -> None:
-        """The luckiest of a few close trials is not the best, so those are run again."""
+        """The luckiest of a few close trials is not the best, so those are run again; twice, if that upsets them."""
+        leader = None
         for _ in range(2):
-            if not self.readings or self.readings[self.best()].is_fed:
+            if not self.readings or self.readings[self.best()].is_fed or leader == self.best():
                 return
+            leader = self.best()
             ranked = sorted(self.readings, key=lambda one: self.readings[one].pace_ms)
             close = [one for one in ranked if self.readings[one].pace_ms <= NOISE * self.readings[ranked[0]].pace_ms]
             for setting in close[:RUN_OFF_SETTINGS] if len(close) > 1 else ():
