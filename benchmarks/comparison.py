@@ -15,13 +15,13 @@ LOADER = ["model.step_ms=1", "loader.batch_size=8"]
 STEP = ["pipeline=waveform", "loader.batch_size=2", "measure.seconds=3", "compare.repeats=4"]
 # What sets the pace, the overrides, and what is planted in each row after the baseline.
 CASES = [
-    ("the loader's CPU work", [*LOADER, "timeout_seconds=120,115", "measure.seconds=15"], ["15%"]),
+    ("the step, a sleep", [*STEP, "model.step_ms=40,40,46"], ["nothing", "15%"]),
     (
         "the loader's CPU work",
         [*LOADER, "timeout_seconds=120,120", "measure.seconds=3", "compare.repeats=4"],
         ["nothing"],
     ),
-    ("the step, a sleep", [*STEP, "model.step_ms=40,40,46"], ["nothing", "15%"]),
+    ("the loader's CPU work", [*LOADER, "timeout_seconds=120,115", "measure.seconds=15"], ["15%"]),
 ]
 
 

@@ -9,6 +9,7 @@ import audiobench
 from audiobench.analysis.conclude import conclude
 from audiobench.analysis.predict import predict
 from audiobench.cli.main import main
+from audiobench.result.timings import ReadAhead
 from benchmarks.simulation import ENVIRONMENT, Simulation, World
 from tests.results import CORPUS, SETUP
 
@@ -67,6 +68,14 @@ def test_more_workers_do_not_lift_a_limit_of_the_shards():
         pytest.approx(100),
         False,
     )
+
+
+def test_dalis_unfinished_batches_are_no_hand_over_and_its_threads_cannot_outnumber_clips():
+    result = result_of(World(40, 5, 1, cpu_share=1), backend="dali")
+    (rank,) = result.timings.ranks
+    result = replace(result, timings=replace(result.timings, ranks=[replace(rank, read_ahead=ReadAhead(1, 4))]))
+    assert predicted(result, step_ms=100).end_to_end_ms == pytest.approx(100)
+    assert predicted(result, workers=32).end_to_end_ms == pytest.approx(40 / SETUP.batch_size)
 
 
 def test_what_a_gpu_needs():

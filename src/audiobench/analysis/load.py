@@ -67,7 +67,8 @@ def load_of(timings: Timings, setup: Setup | None) -> Load:
     seen = [block.workers for block in blocks if block.workers and not block.loader.restarts]
     workers, capacity = setup.workers if setup else rank.read_ahead.burst, rank.read_ahead.capacity
     queued_ms = sum(one.queued_ms for one in seen) if workers else sum(usage.queued_ms for usage in usages)
-    ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[:capacity][:4]]  # the queue was full
+    # The queue was full. Of DALI's, only the front holds finished batches.
+    ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[: min(2, capacity // 2 or capacity)]]
     steps = [block.model.usage for block in rank.blocks]
     step_cpu_ms = sum(usage.thread_cpu_ms + usage.background_cpu_ms for usage in steps)
     has_children = any(usage.children_cpu_ms for usage in usages) or any(one.processes for one in seen)

@@ -28,6 +28,7 @@ class Model:
     cpu_ms: float
     added_ms: float  # to a step whose batch is ready
     shares_gil: bool
+    shared_clips: float | None  # in a batch, if the workers share each one, as DALI's threads do
     floor_ms: float = 0.0  # that the measured limit puts under the loader, whatever its workers
     contention: float = 0.0  # by this share, the step is slower while the loader runs
 
@@ -55,7 +56,7 @@ class Model:
         own_ms = self.load.handover_ms + self.load.copy_ms
         if not workers:
             return {"workers": self.worker_ms + self.load.copy_ms}
-        bounds = {"workers": self.worker_ms / workers, "cpu": self.cpu_ms / cores, "hand_over": own_ms}
+        bounds = {"workers": self.worker_ms * _turn_share(workers, self.shared_clips), "cpu": self.cpu_ms / cores, "hand_over": own_ms}
         return bounds | ({self.limit: self.floor_ms} if self.floor_ms else {})
 
     def fewest_workers(self, most: int = MAX_WORKERS, least: int = 1) -> int:
@@ -72,7 +73,8 @@ def fit(timings: Timings, setup: Setup | None) -> Model:
     """It gives the measured time at the measured point, but for any part of the stall that is unexplained."""
     load, stall = load_of(timings, setup), estimate_stall(timings)
     limit, workers = limit_of(load, setup, len(timings.ranks)), load.workers
-    worker_ms = max(1, workers) * (load.loader_ms if workers else load.loader_ms - load.copy_ms)
+    shared_clips = setup.batch_size if setup and setup.is_dali and not setup.batch_seconds else None
+    worker_ms = load.loader_ms / _turn_share(workers, shared_clips) if workers else load.loader_ms - load.copy_ms
     if limit in ("cpu", "nested_threads"):
         worker_ms = min(worker_ms, load.worker_cpu_ms + min(load.blocked_ms, _read_ms(setup, math.inf)))
     elif limit in HARD_LIMITS:
@@ -86,6 +88,7 @@ def fit(timings: Timings, setup: Setup | None) -> Model:
         cpu_ms=load.loader_ms * load.cores if limit in ("cpu", "nested_threads") else load.cpu_ms,
         added_ms=load.handover_ms + load.copy_ms,
         shares_gil=load.in_threads and not (setup and setup.is_dali),
+        shared_clips=shared_clips,
         floor_ms=load.loader_ms if limit in HARD_LIMITS else 0.0,
     )
     measured_ms = stall.end_to_end_ms - stall.parts_ms["unexplained"]
@@ -100,6 +103,13 @@ def fit(timings: Timings, setup: Setup | None) -> Model:
     else:
         scale = measured_ms / max(bounds.values())
     return replace(model, worker_ms=worker_ms * scale, cpu_ms=model.cpu_ms * scale, floor_ms=model.floor_ms * scale)
+
+
+def _turn_share(workers: int, shared_clips: float | None) -> float:
+    """Of one worker's time. Threads that share a batch wait for its last clip, on average for half of it."""
+    if not shared_clips:
+        return 1 / workers
+    return max(1 / shared_clips, 1 / workers + (1 - 1 / workers) / (2 * shared_clips))
 
 
 def _read_ms(setup: Setup | None, unknown: float) -> float:
