@@ -56,7 +56,11 @@ class Model:
         own_ms = self.load.handover_ms + self.load.copy_ms
         if not workers:
             return {"workers": self.worker_ms + self.load.copy_ms}
-        bounds = {"workers": self.worker_ms * _turn_share(workers, self.shared_clips), "cpu": self.cpu_ms / cores, "hand_over": own_ms}
+        bounds = {
+            "workers": self.worker_ms * _turn_share(workers, self.shared_clips),
+            "cpu": self.cpu_ms / cores,
+            "hand_over": own_ms,
+        }
         return bounds | ({self.limit: self.floor_ms} if self.floor_ms else {})
 
     def fewest_workers(self, most: int = MAX_WORKERS, least: int = 1) -> int:
