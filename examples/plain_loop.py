@@ -16,7 +16,7 @@ from torch import nn
 
 import audiobench
 
-EPOCHS, CLASSES = 25, 256
+EPOCHS, CLASSES = 15, 256
 
 
 class Classifier(nn.Module):

@@ -21,6 +21,7 @@ def output_of(jobs, started):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_model_learns_the_spoken_digits(backend, corpora, jobs, ranks):
     words = [str(EXAMPLES / "plain_loop.py"), f"backend={backend}", f"data.path={corpora / 'webdataset'}", "device=cpu"]
+    words += ["loader.batch_size=6", "backend.pool=thread"][: 1 + (backend == "torch")]
     output = output_of(jobs, [jobs.python(*words)] if ranks == 1 else jobs.torchrun(*words))
     losses = list(map(float, re.findall(r"loss (\d+\.\d+)", output)))
     assert losses[-1] < min(losses[0], 2.3) / 2  # 2.3 is a guess among ten digits

@@ -97,10 +97,10 @@ def _limits(result: TuneResult) -> list[Finding]:
 def _batch_size(result: TuneResult) -> list[Finding]:
     if not result.batch_trials:
         message = (
-            "The batch size was left alone: an emulated step of fixed length would favour the largest. To tune it, "
-            "use a real model, or set model.ms_per_audio_second."
+            "The batch size was left alone: an emulated step needs no memory, and would favour the largest. To tune "
+            "it, use your model (model=custom) or a built-in one."
         )
-        return [Finding("batch_size_kept", message)] if result.setup.step_is_fixed else []
+        return [] if result.setup.emulated == "no" else [Finding("batch_size_kept", message)]
     first, findings = result.batch_trials[0], []
     if first.status == "out_of_memory" or first.memory_share > 0.9:
         how = (

@@ -44,7 +44,7 @@ class Tuner:
     def run(self) -> None:
         with self._jobs.joined(limit_seconds(self._settings)):
             self.survey()
-            if self._settings.tune.batch and not self._survey.setup.step_is_fixed:
+            if self._settings.tune.batch and self._survey.setup.emulated == "no":
                 self._tune_batch()
             self._tune_loader()
             self._finished = True

@@ -130,7 +130,7 @@ def plot_scaling(result: TuneResult, path: Path) -> None:
         axes.set(xlabel="batch size", ylabel="model alone, audio-s/s")
     for axes in (speed, memory, *batch):
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
     figure.savefig(path)
