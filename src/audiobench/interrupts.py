@@ -28,6 +28,19 @@ def catching_interrupts() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """Ctrl-C takes effect only afterwards."""
+    held: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if held:
+            signal.raise_signal(signal.SIGINT)
+
+
 def signal_behind(error: BaseException) -> int | None:
     """The signal that led to `error`, if one did."""
     return _received[0] if _received else signal.SIGINT if isinstance(error, KeyboardInterrupt) else None

@@ -1,7 +1,10 @@
 """Imported once by the server that a comparison's processes are forked from. DALI is left to those that use it."""
 
+import signal
 from contextlib import suppress
 from importlib import import_module
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # until a child has a handler of its own; its parent ends it anyway
 
 for _name in (
     "audiobench.cli.contestant",

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from audiobench.errors import InputError, JobError, PlacementError
-from audiobench.interrupts import catching_interrupts, signal_behind
+from audiobench.interrupts import catching_interrupts, holding_interrupts, signal_behind
 from audiobench.ranks.launch import describe_exit, local_ranks_environment
 from audiobench.ranks.team import TRIAL_VARIABLE, place_in_job
 
@@ -51,8 +51,9 @@ def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, prelo
             for place, folder in zip(places, folders, strict=True):
                 folder.mkdir()
                 process = context.Process(target=_child, args=(function, os.environ | place, folder))
-                process.start()
-                started.append(process)
+                with holding_interrupts():  # a child that is half started would die with a traceback
+                    process.start()
+                    started.append(process)
             if not _await(started, folders, time.monotonic() + limit_s):
                 return Outcome(
                     None, 1, f"It had not ended after {limit_s:.0f} s: frozen, or very slow (timeout_seconds)."
