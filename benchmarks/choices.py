@@ -1,4 +1,4 @@
-"""The figures of docs/findings.md: layouts under latency, pools, codecs and rates."""
+"""Layouts under latency, pools, codecs and rates."""
 
 from contextlib import ExitStack
 from functools import partial
