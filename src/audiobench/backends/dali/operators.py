@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
+from itertools import pairwise
 
 import numpy as np
 from nvidia.dali import fn, math, types
@@ -54,7 +55,10 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, signal: Signal) 
         reflect_padding=stage.padding == "reflect",
     )
     frames = math.max(signal.length // stage.hop_length, 1)
-    return Signal(power[:, :frames], frames)
+    # There is a frame too many. Cutting it is a copy, which is smaller after the mel bands.
+    return Signal(
+        power if (type(stage), stages.Mel) in pairwise(map(type, pipeline.stages)) else power[:, :frames], frames
+    )
 
 
 @translate.register
@@ -68,7 +72,7 @@ def _mel(stage: stages.Mel, pipeline: Pipeline, signal: Signal) -> Signal:
         mel_formula=stage.scale,
         normalize=True,
     )
-    return signal.with_values(mels)
+    return signal.with_values(mels[:, : signal.length])
 
 
 @translate.register
@@ -96,6 +100,8 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, signal: Signal) -> S
     mean = fn.reductions.mean(signal.values, axes=time_axis, keep_dims=True)
     unbiased = math.sqrt(signal.length / math.max(signal.length - 1, 1))  # ddof=1 gives NaN for a clip of one frame
     deviation = fn.reductions.std_dev(signal.values, mean, axes=time_axis, keep_dims=True) * unbiased
+    if signal.values.device == "cpu":  # twice as fast as the arithmetic, but its arguments must be on the host
+        return signal.with_values(fn.normalize(signal.values, mean=mean, stddev=deviation + stage.epsilon))
     return signal.with_values((signal.values - mean) / (deviation + stage.epsilon))
 
 
