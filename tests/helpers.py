@@ -75,7 +75,7 @@ def plant_fault(set_attribute, backend, stage_name, change):
         set_attribute(fast, "__init__", lambda self, job, pipeline, rng: build(self, job, changed_in(pipeline), rng))
         return
     module, name = {
-        "torch": ("torch.transforms", "_translate"),
+        "torch": ("torch.transforms", "translate"),
         "torch_device": ("torch.device", "translate"),
         "dali": ("dali.graph", "translate"),
     }[backend]

@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
 from audiobench.backends.backend import Backend, Job
 from audiobench.backends.measuring import Measuring
 from audiobench.corpus import audio, storage
@@ -62,8 +60,7 @@ def find_costs(job: Job, backend: Backend, measuring: Measuring) -> Costs:
         stage_ms = {"read": 0.0} | stage_ms | {"read": batch_clips * fmean(one.storage_ms for one in streamed)}
 
     clips = job.catalog.clips
-    by_size = np.argsort(clips.seconds if clips.seconds.all() else clips.sizes, kind="stable")[-LARGEST_CLIPS:]
-    largest = [] if is_gzipped else list(_time_clips(clips.take(np.sort(by_size)), job.skip_bad))
+    largest = [] if is_gzipped else list(_time_clips(clips.take(clips.longest(LARGEST_CLIPS)), job.skip_bad))
     slowest = sorted({one.clip.id: one for one in largest + timed}.values(), key=lambda one: -one.total_ms)
     return Costs(
         stage_ms=stage_ms,

@@ -66,7 +66,6 @@ def probe_batch(settings: Settings, *, with_memory: bool) -> BatchTrial:
 def _worst_batches(job: Job) -> list[Batch]:
     """Copies of the longest clip; and under batch_seconds, of the long clip that fills a batch best."""
     clips = job.catalog.clips
-    largest = np.argsort(clips.seconds if clips.seconds.all() else clips.sizes, kind="stable")[-LARGEST_FILES:]
 
     def batch_of(positions: Any) -> Batch:
         catalog = replace(job.catalog, clips=clips.take(positions))
@@ -79,6 +78,6 @@ def _worst_batches(job: Job) -> list[Batch]:
         counts = np.maximum(1, budget // clips.seconds[long]).astype(int)
         chosen = (clips.seconds[long].argmax(), (counts * clips.seconds[long]).argmax())
         return [batch_of([long[at]] * counts[at]) for at in chosen]
-    candidates = batch_of(np.sort(largest))
+    candidates = batch_of(largest := clips.longest(LARGEST_FILES))
     _, name = max(zip(candidates.seconds, candidates.ids, strict=True))
     return [batch_of([next(at for at in largest if clips[at].id == name)] * job.batching.size)]

@@ -134,6 +134,10 @@ class Clips(Sequence[Clip]):
         """Of each clip's whole recording; UNKNOWN where the listing did not give it."""
         return self._rows["size_bytes"]
 
+    def longest(self, count: int) -> NDArray[np.intp]:
+        """Their positions, in order. Sizes stand in where durations are not known."""
+        return np.sort(np.argsort(self.seconds if self.seconds.all() else self.sizes, kind="stable")[-count:])
+
     def by_tar(self) -> Iterator["Clips"]:
         """Split wherever the next clip is in another tar."""
         edges = [0, *(np.flatnonzero(np.diff(self._rows["tar"])) + 1).tolist(), len(self)]

@@ -18,6 +18,12 @@ def zero_padding(values: Tensor, lengths: Tensor) -> Tensor:
     return values.masked_fill(_is_padding(values, lengths), 0)
 
 
+def reflected(places: Tensor, lengths: Tensor) -> Tensor:
+    """The samples that stand at `places` when a clip is mirrored about its ends, as often as it takes."""
+    period = (2 * lengths - 2).clamp(min=1)
+    return torch.minimum(places % period, -places % period)
+
+
 def _is_padding(values: Tensor, lengths: Tensor) -> Tensor:
     return torch.arange(values.shape[2], device=values.device) >= lengths[:, None, None]
 
@@ -46,9 +52,8 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, device: torch.de
 
     def spectrogram(values: Tensor, lengths: Tensor, _: torch.Generator) -> Tensor:
         if stage.padding == "reflect":  # about each clip's own end
-            period = (2 * lengths[:, None] - 2).clamp(min=1)
-            places = torch.arange(-edge, values.shape[2] + edge, device=device) % period
-            padded = values[:, 0].gather(1, torch.minimum(places, period - places))
+            places = torch.arange(-edge, values.shape[2] + edge, device=device)
+            padded = values[:, 0].gather(1, reflected(places, lengths[:, None]))
         else:
             padded = torch.nn.functional.pad(zero_padding(values, lengths)[:, 0], (edge, edge))
         sizes = (stage.n_fft, stage.hop_length, stage.win_length)

@@ -11,11 +11,11 @@ from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.torch.backend import TorchBackend
 from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, tuned
-from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate
+from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate, translate
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.pipeline import stages
-from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
+from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.random_stages import Speed
 
 INT16_SCALE = 2.0**-15
@@ -25,18 +25,6 @@ class FastPreprocessor(Preprocessor):
     def __init__(self, job: Job, pipeline: Pipeline, rng: torch.Generator) -> None:
         super().__init__(job, pipeline, rng)
         self._samples, self._finished, self._held = Scratch(), Scratch(), 0
-        later = pipeline.stages[len(AUDIO_STAGES) :]
-        for stage, following in zip(later, (*later[1:], None), strict=False):
-            if isinstance(stage, stages.Spectrogram):
-                mel = following if isinstance(following, stages.Mel) else None
-                self._transforms[stage.name] = Spectra(stage, mel, pipeline)
-                if mel:
-                    del self._transforms[mel.name]
-            elif isinstance(stage, Speed):
-                speeds = [self._new_resampler(int(factor * pipeline.rate_hz)) for factor in stage.factors]
-                self._transforms[stage.name] = _one_of(speeds, rng)
-            elif transform := tuned(stage):
-                self._transforms[stage.name] = transform
 
     def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
         self._held = 0
@@ -44,6 +32,20 @@ class FastPreprocessor(Preprocessor):
         batch = collate(examples, self._collate, _batch_memory)
         done("collate")
         return batch
+
+    def _translate_all(self, later: Sequence[stages.Stage], rng: torch.Generator) -> dict[str, Transform]:
+        pipeline, left, transforms = self._pipeline, list(later), dict[str, Transform]()
+        while left:
+            stage = left.pop(0)
+            if isinstance(stage, stages.Spectrogram):
+                mel = left[0] if left and isinstance(left[0], stages.Mel) else None
+                transforms[stage.name], left = Spectra(stage, mel, pipeline), left[1:] if mel else left
+            elif isinstance(stage, Speed):
+                speeds = [self._new_resampler(int(factor * pipeline.rate_hz)) for factor in stage.factors]
+                transforms[stage.name] = _one_of(speeds, rng)
+            else:
+                transforms[stage.name] = tuned(stage) or translate(stage, pipeline, rng)
+        return transforms
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         samples, rate_hz = audio.decode(clip, encoded, "narrow")

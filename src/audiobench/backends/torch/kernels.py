@@ -11,6 +11,7 @@ import torchaudio
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks
 
+from audiobench.backends.torch.batched import reflected
 from audiobench.backends.torch.lanes import LANES
 from audiobench.backends.torch.spectra import FilterBank
 from audiobench.backends.torch.transforms import Transform
@@ -95,10 +96,8 @@ class Spectra:
         stage, samples, edge = self._stage, signal[0], self._stage.n_fft // 2
         padded = _zero_padded(samples, edge, len(samples) + 2 * edge, self._padded)
         if stage.padding == "reflect":
-            period = max(1, 2 * len(samples) - 2)
-            for start in (0, edge + len(samples)):
-                places = torch.arange(start - edge, start) % period
-                padded[start : start + edge] = samples[torch.minimum(places, period - places)]
+            places = torch.cat([torch.arange(-edge, 0), torch.arange(len(samples), len(samples) + edge)])
+            padded[places + edge] = samples[reflected(places, torch.tensor(len(samples)))]
         frames = stage.length(len(samples))
         out = self._out.take(self._bands, frames + -frames % LANES)
         self._bank(padded.numpy()[(stage.n_fft - stage.win_length) // 2 :], out.numpy())

@@ -42,13 +42,15 @@ class Preprocessor:
         self._pipeline, self._decoder = pipeline, find_decoder(job.backend.decoder)
         self._collate = job.collate.build() if job.collate else None
         self._resamplers: dict[int, Transform] = {}
-        later = pipeline.stages[len(AUDIO_STAGES) :]
-        self._transforms = {stage.name: _translate(stage, pipeline, rng) for stage in later}
+        self._transforms = self._translate_all(pipeline.stages[len(AUDIO_STAGES) :], rng)
 
     def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
         batch = collate([self._example(clip, encoded, done) for clip, encoded in clips], self._collate)
         done("collate")
         return batch
+
+    def _translate_all(self, later: Sequence[stages.Stage], rng: torch.Generator) -> dict[str, Transform]:
+        return {stage.name: translate(stage, self._pipeline, rng) for stage in later}
 
     def _example(self, clip: Clip, encoded: bytes | None, done: Charge) -> Example:
         signal, rate_hz = self._decode(clip, encoded)
@@ -102,19 +104,19 @@ def collate(
 
 
 @singledispatch
-def _translate(stage: stages.Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
+def translate(stage: stages.Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     """Most stages are their batched form, on a batch of one."""
     transform = batched.translate(stage, pipeline, torch.device("cpu"))
     return lambda signal: transform(signal[None], torch.tensor(signal.shape[1:]), rng)[0]
 
 
-@_translate.register
+@translate.register
 def _speed(stage: random_stages.Speed, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     speeds = [torchaudio.transforms.Speed(pipeline.rate_hz, factor) for factor in stage.factors]
     return lambda signal: speeds[int(torch.randint(len(speeds), (), generator=rng))](signal)[0]
 
 
-@_translate.register
+@translate.register
 def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     transform = torchaudio.transforms.Spectrogram(
         stage.n_fft,
@@ -123,7 +125,7 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Gener
         window_fn=lambda _: torch.from_numpy(stage.window_values()),
         pad_mode="reflect" if stage.padding == "reflect" else "constant",
     )
-    of_tiny_clip = _translate.dispatch(stages.Stage)(stage, pipeline, rng)  # torchaudio reflects only once
+    of_tiny_clip = translate.dispatch(stages.Stage)(stage, pipeline, rng)  # torchaudio reflects only once
     return lambda signal: (
         transform(signal[0])[:, : stage.length(signal.shape[1])]
         if signal.shape[1] > stage.n_fft
@@ -131,7 +133,7 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Gener
     )
 
 
-@_translate.register
+@translate.register
 def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator) -> Transform:
     def normalise(signal: torch.Tensor) -> torch.Tensor:
         centred = signal - signal.mean(1, keepdim=True)
@@ -141,7 +143,7 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator
     return normalise
 
 
-@_translate.register
+@translate.register
 def custom_transform(stage: Custom, pipeline: Pipeline, rng: torch.Generator | None = None) -> Transform:
     transform, bins = stage.build(), stage.bins(pipeline.bins_before(stage))
 
