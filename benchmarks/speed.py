@@ -1,7 +1,10 @@
 """audiobench's backends against plain torchaudio, plain DALI and Lhotse, each at its best worker count."""
 
 from functools import partial
+from statistics import fmean
 from typing import Any
+
+import soundfile
 
 from benchmarks import peers
 from benchmarks.corpora import encoded
@@ -53,6 +56,10 @@ def main() -> dict[str, Any]:
         print(f"| {f'`backend={loader}`' if loader in BACKENDS else loader} | {' | '.join(cells)} |")
     for name, values in ratios.items():
         print(f"| **{name}** | {' | '.join(f'{value:.2f}' for value in values)} |")
+    batch_seconds = BATCH_SIZE * fmean(soundfile.info(file).duration for file in encoded("16 kHz WAV").glob("*.wav"))
+    print(f"\n| Step that a batch of {batch_seconds:.0f} s starves | {' | '.join(runs)} |\n" + "| --- " * 4 + "|")
+    for backend in BACKENDS:
+        print(f"| `{backend}` | {' | '.join(f'{1e3 * batch_seconds / one[backend]:.0f} ms' for one in rates)} |")
     lead, _, *fidelity = ratios.values()
     met = all(map(float.__ge__, lead, TARGETS.values())) and min(map(min, fidelity)) >= 0.95
     return {"runs": runs, "ratios": ratios, "met": met}

@@ -1,5 +1,8 @@
 """The tuned kernels, against the stock ones."""
 
+import io
+import re
+
 import numpy as np
 import pytest
 import soundfile
@@ -12,6 +15,8 @@ import audiobench
 from audiobench.backends.torch import kernels
 from audiobench.backends.torch.lanes import LANES
 from audiobench.backends.torch.spectra import FilterBank
+from audiobench.corpus.audio import decode, view_plain_wav
+from audiobench.corpus.catalog import BadClipError, Clip
 from tests.helpers import assert_same_features, features_by_id, noise, write_audio
 
 
@@ -38,6 +43,33 @@ def test_the_compiled_fft_is_numpys(points, window_share, hop, length, vectors):
     expected = filters @ np.abs(np.fft.rfft(windows * window.astype(float), 2 * points)).T ** 2
     np.testing.assert_allclose(fenced[1:-1], expected, rtol=1e-4, atol=1e-5 * expected.max())
     assert np.isnan(fenced[[0, -1]]).all()
+
+
+@given(st.integers(1, 3), st.dictionaries(st.integers(0, 43), st.integers(0, 255), max_size=2), st.integers(-60, 4))
+def test_a_wav_is_viewed_as_libsndfile_reads_it_or_not_at_all(channels, damage, more_bytes):
+    soundfile.write(file := io.BytesIO(), noise(0.001).reshape(-1, 1).repeat(channels, 1), 16_000, format="WAV")
+    sound = file.getvalue()
+    assert view_plain_wav(sound)
+    encoded = bytes(damage.get(at, byte) for at, byte in enumerate(sound))
+    for one in (encoded, (encoded + bytes(4))[: len(sound) + more_bytes]):
+        if view := view_plain_wav(one):
+            samples, rate_hz = soundfile.read(io.BytesIO(one), dtype="int16", always_2d=True)
+            assert (view[0].tolist(), view[1]) == (samples.tolist(), rate_hz)
+
+
+def test_a_damaged_flac_fares_the_same_when_decoded_quickly():
+    def outcome(encoded, dtype, scale):
+        try:
+            return (decode(Clip("a", "a.flac"), encoded, dtype)[0] / scale).tolist()
+        except BadClipError:
+            return None
+
+    soundfile.write(file := io.BytesIO(), noise(1), 16_000, format="FLAC")
+    sound = file.getvalue()
+    frame_starts = [found.start() for found in re.finditer(b"\xff\xf8", sound)]
+    for at in [*range(0, len(sound), 499), *frame_starts, len(sound)]:
+        for damaged in (sound[:at], sound[:at] + bytes(8) + sound[at + 8 :]):
+            assert outcome(damaged, "quick", 2**15) == outcome(damaged, "float32", 1)
 
 
 @pytest.mark.parametrize("pipeline", ["logmel", "whisper", "mfcc", "waveform"])

@@ -2,10 +2,12 @@
 
 import io
 import os
+import struct
+import wave
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -48,20 +50,36 @@ def read_many(clips: Iterable[Clip]) -> Iterator[tuple[Clip, bytes | None]]:
                 yield clip, encoded
 
 
-def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[NDArray[np.float32], int]:
-    """Samples as [frames, channels], and their rate. The dtype "narrow" is int16 for 16-bit audio, else float32."""
+def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[NDArray[Any], int]:
+    """Samples as [frames, channels], and their rate. The dtype "quick" is int16 for 16-bit audio, else float32."""
     with open_audio(clip, encoded) as audio:
-        if dtype == "narrow":
-            dtype = "int16" if audio.subtype == "PCM_16" else "float32"
         start, frames = span(clip, audio)
         if start:
             audio.seek(start)
+        if dtype == "quick":
+            dtype = "int16" if audio.subtype == "PCM_16" else "float32"
+            if audio.format == "FLAC":  # soundfile seeks to where a read has ended, which adds a sixth to its cost
+                audio.seekable = lambda: False
         samples = audio.read(frames, dtype=dtype, always_2d=True)
         if len(samples) == 0:
             raise BadClipError(clip, "it holds no samples")
+        if len(samples) < frames and audio.format == "FLAC":
+            raise BadClipError(clip, "it is cut short")
         if audio.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
             raise BadClipError(clip, "it holds samples that are not finite")
         return samples if clip.channel is None else samples[:, [clip.channel]], audio.samplerate
+
+
+def view_plain_wav(encoded: bytes) -> tuple[NDArray[np.int16], int] | None:
+    """The samples of a sound, 16-bit WAV, where they lie, and their rate. Any other file is left to `decode`."""
+    if encoded.startswith(b"RIFF"):
+        with suppress(wave.Error, EOFError, RuntimeError, struct.error), wave.open(file := io.BytesIO(encoded)) as wav:
+            channels, width, rate_hz, frames, *_ = wav.getparams()
+            is_whole = file.tell() + 2 * frames * channels == len(encoded)
+            is_usual = MIN_RATE_HZ <= rate_hz <= MAX_RATE_HZ and 0 < frames <= MAX_CLIP_SECONDS * rate_hz
+            if width == 2 and is_whole and is_usual:
+                return np.frombuffer(encoded, "<i2", offset=file.tell()).reshape(frames, channels), rate_hz
+    return None
 
 
 def span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:

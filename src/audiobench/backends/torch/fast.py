@@ -18,7 +18,7 @@ from audiobench.pipeline import stages
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.random_stages import Speed
 
-INT16_SCALE = 2.0**-15
+INT16_SCALE = np.float32(2**-15)
 
 
 class FastPreprocessor(Preprocessor):
@@ -48,10 +48,12 @@ class FastPreprocessor(Preprocessor):
         return transforms
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
-        samples, rate_hz = audio.decode(clip, encoded, "narrow")
-        signal = torch.from_numpy(samples).T
-        if samples.dtype == np.int16:  # libsndfile converts them one by one
-            signal = self._samples.take(*signal.shape).copy_(signal).mul_(INT16_SCALE)
+        plain = encoded and not clip.is_segment and clip.channel is None and audio.view_plain_wav(encoded)
+        samples, rate_hz = plain or audio.decode(clip, encoded, "quick")
+        if samples.dtype != np.int16:
+            return torch.from_numpy(samples).T, rate_hz
+        signal = self._samples.take(*samples.T.shape)
+        np.multiply(samples.T, INT16_SCALE, out=signal.numpy())  # libsndfile converts them one by one
         return signal, rate_hz
 
     def _filter(self, rate_hz: int) -> Transform:
