@@ -1,7 +1,10 @@
 """Whether `compare` calls a setup equal to itself, and finds one that is 15% slower."""
 
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,17 +21,22 @@ CASES = [
     ("the step, a sleep", [*STEP, "model.step_ms=40,40,46"], ["nothing", "15%"]),
     (
         "the loader's CPU work",
-        [*LOADER, "timeout_seconds=120,120", "measure.seconds=3", "compare.repeats=4"],
+        [*LOADER, "timeout_seconds=120,120", "measure.seconds=6", "compare.repeats=5"],
         ["nothing"],
     ),
-    ("the loader's CPU work", [*LOADER, "timeout_seconds=120,115", "measure.seconds=15"], ["15%"]),
+    ("the loader's CPU work", [*LOADER, "timeout_seconds=120,115"], ["15%"]),
 ]
 
 
-def compare(words: list[str]) -> list[Row]:
+def on_core(words: list[str], cores: list[int], core: int) -> list[list[Row]]:
+    """Its share of the runs, each without its baseline. The other cores make theirs meanwhile."""
+    return [compare([*words, f"seed={seed}"], core)[1:] for seed in range(cores.index(core), RUNS, len(cores))]
+
+
+def compare(words: list[str], core: int) -> list[Row]:
     with TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "benchmarks.handicap", "compare", "device=cpu", "model=emulated", *words]
-        subprocess.run([*command, f"output_dir={scratch}"], check=True, capture_output=True)
+        subprocess.run(["taskset", "-c", str(core), *command, f"output_dir={scratch}"], check=True, capture_output=True)
         result = audiobench.load_result(Path(scratch))
     assert isinstance(result, CompareResult)
     return result.rows
@@ -36,7 +44,7 @@ def compare(words: list[str]) -> list[Row]:
 
 def is_right(row: Row, planted: str) -> bool:
     assert row.training and row.preprocessing
-    print(f"{planted}: {row.training}", file=sys.stderr, flush=True)
+    print(f"{planted}: {row.training}, {row.preprocessing}", file=sys.stderr, flush=True)
     return (
         not (row.training.differs or row.preprocessing.differs)
         if planted == "nothing"
@@ -48,7 +56,8 @@ def main() -> dict[str, Any]:
     print(f"| Paced by | Planted | Right answers, of {RUNS} | Training ratios |\n" + "| --- " * 4 + "|")
     table: list[dict[str, Any]] = []
     for name, words, plants in CASES:
-        runs = [compare([*words, f"seed={seed}"])[1:] for seed in range(RUNS)]
+        with ThreadPoolExecutor(len(cores := sorted(os.sched_getaffinity(0))[:2])) as pool:
+            runs = [run for some in pool.map(partial(on_core, words, cores), cores) for run in some]
         for planted, rows in zip(plants, zip(*runs, strict=True), strict=True):
             right, ratios = sum(is_right(row, planted) for row in rows), [row.training.value for row in rows]
             table.append({"case": name, "planted": planted, "right": right, "ratios": ratios})

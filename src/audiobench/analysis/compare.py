@@ -18,6 +18,7 @@ from audiobench.result.saved import CompareResult
 from audiobench.result.timings import Timings
 
 RATIO_ALPHA = 0.025  # a row has two ratios, which share the 5% chance of a wrong interval
+LEAST_MARGIN = 0.01  # a few rounds can agree more closely by chance than two processes ever do
 WORTHWHILE_GAIN = 1.03
 HIDDEN_GAIN = 1.15  # "no difference" is a poor answer while the interval leaves room for this
 
@@ -63,7 +64,8 @@ def paired_ratio(rates: Sequence[float], baseline: Sequence[float]) -> Ratio | N
     logs = np.log([ours / theirs for ours, theirs in zip(rates, baseline, strict=False)])
     if len(logs) < 2:
         return None
-    margin = min(50, stdtrit(len(logs) - 1, 1 - RATIO_ALPHA / 2) * logs.std(ddof=1) / np.sqrt(len(logs)))
+    margin = stdtrit(len(logs) - 1, 1 - RATIO_ALPHA / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
+    margin = np.clip(margin, LEAST_MARGIN, 50)
     value, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
     return Ratio(value, (low, high))
 
