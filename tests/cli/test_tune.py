@@ -34,14 +34,18 @@ def test_a_trial_that_crashes_is_a_row(files, capsys):
     assert audiobench.load_result("what").prediction.limit == "model"
 
 
+def never_confirm(pair, brief, *, overrides, predicted_gain, is_cheaper):
+    """Its rounds are 1 only if both took a brief turn."""
+    return Confirmation(overrides, predicted_gain, None, int(brief and all(rate() > 0 for rate in pair)), False)
+
+
 def test_what_is_not_confirmed_is_not_recommended(shards, monkeypatch):
     pytest.importorskip("nvidia.dali")
     monkeypatch.setattr(search.Search, "best", lambda self, pool=None: list(self.readings)[-1])
-    monkeypatch.setattr(
-        tuner, "confirm", lambda words, gain, old, new, **_: Confirmation(words, gain, None, 1, not old())
-    )
+    monkeypatch.setattr(tuner, "confirm", never_confirm)
     result = tune(shards, *QUICK, "backend=dali", "ranks=2", "loader.workers=3", "model.step_ms=50")
     assert (result.recommended, result.summary.world_size, result.budget.local_ranks) == ([], 2, 2)
+    assert result.confirmations[0].rounds == 1
     assert "unconfirmed" in [finding.code for finding in result.findings]
     assert Path("out/report.md").read_text().startswith("# Change nothing")
 

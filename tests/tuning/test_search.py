@@ -10,15 +10,16 @@ from audiobench.result.timings import ReadAhead
 from audiobench.result.tuning import BatchTrial, Budget, Setting
 from audiobench.timing.experiment import run_experiment
 from audiobench.timing.feed import Feed
+from audiobench.timing.turns import in_turns
 from audiobench.tuning.batch_size import knee, search_sizes
-from audiobench.tuning.confirm import confirm
+from audiobench.tuning.judges import confirm, run_off
 from audiobench.tuning.search import Search, Space
-from benchmarks.simulation import Simulation, World
+from benchmarks.simulation import SimulatedClock, Simulation, World
 
 BUDGET = Budget(1, 8, 8, 10**12, 10**12)
 
 
-def search(world_of, start=1, budget=BUDGET, worker_bytes=0):
+def search(world_of, start=1, budget=BUDGET, worker_bytes=0, in_turns=None):
     def attempt(setting):
         if (world := world_of(setting)) is None:
             return None
@@ -27,7 +28,7 @@ def search(world_of, start=1, budget=BUDGET, worker_bytes=0):
         timings = run_experiment(feed, simulation.step, 10, lambda: simulation.clock, Team(), one_block=True)
         return replace(timings, ranks=[replace(timings.ranks[0], cores=budget.cores, worker_bytes=worker_bytes)])
 
-    searching = Search(Setting(start, "process", 2), Space(budget), attempt)
+    searching = Search(Setting(start, "process", 2), Space(budget), attempt, in_turns=in_turns)
     return searching.run(), searching
 
 
@@ -72,16 +73,60 @@ def test_a_trial_that_fails_is_passed_over():
 
 
 @pytest.mark.parametrize(
-    ("gain", "is_cheaper", "fewest", "most"), [(1, False, 0, 8), (1.3, False, 97, 100), (0.9, True, 0, 3)]
+    ("gain", "is_cheaper", "fewest", "most"), [(1, False, 0, 25), (1.3, False, 490, 500), (0.9, True, 0, 10)]
 )
-def test_only_a_real_gain_is_confirmed(gain, is_cheaper, fewest, most):
+@pytest.mark.parametrize("brief", [False, True])
+def test_only_a_real_gain_is_confirmed(gain, is_cheaper, fewest, most, brief):
+    pair, words = noisy(1, gain), {"overrides": [], "predicted_gain": 2, "is_cheaper": is_cheaper}
+    assert fewest <= sum(confirm(pair, brief, **words).confirmed for _ in range(500)) <= most
+
+
+def noisy(*speeds):
     rng = random.Random(0)
-    old, new = (lambda speed=speed: speed * rng.lognormvariate(0, 0.05) for speed in (1, gain))
-    assert fewest <= sum(confirm([], 2, old, new, is_cheaper=is_cheaper).confirmed for _ in range(100)) <= most
+    return [lambda speed=speed: speed * rng.lognormvariate(0, 0.05) for speed in speeds]
 
 
-def test_a_failed_run_confirms_nothing():
-    assert not confirm([], 2, lambda: 1, lambda: None, is_cheaper=True).confirmed
+def test_a_failed_run_settles_nothing():
+    pair = [lambda: 1, lambda: None]
+    assert not confirm(pair, True, overrides=[], predicted_gain=2, is_cheaper=True).confirmed
+    assert run_off(pair, True) == []
+
+
+def test_a_run_off_drops_the_slow_and_ranks_the_rest():
+    turns = []
+    speeds = run_off([*noisy(0.93, 1), lambda: turns.append(0) or 0.5], True)
+    assert (speeds, len(turns)) == (pytest.approx([0.93, 1, 0.5], rel=0.05), 3)
+
+
+def test_a_lucky_trial_loses_the_run_off():
+    def world_of(setting, luck=1.0):
+        workers, work_ms = max(1, setting.workers), 110 if setting.pool == "thread" else 100
+        return World(luck * work_ms * workers, 20, cpu_share=1 / workers)
+
+    def lucky(setting):
+        return world_of(setting, 0.8 if setting.pool == "thread" else 1)
+
+    def in_turns(settings, judge):
+        return judge([lambda one=one: one.workers / world_of(one).work_ms for one in settings], True)
+
+    budget = replace(BUDGET, cores=1, physical_cores=1)
+    assert search(lucky, budget=budget)[0].pool == "thread"
+    assert search(lucky, budget=budget, in_turns=in_turns)[0].pool == "process"
+
+
+@pytest.mark.parametrize("step_ms", [2, 15, 50])
+def test_brief_turns_see_each_loaders_steady_state(step_ms):
+    """A full queue, left from the wait for its turn, would hide the slow loaders."""
+    worlds = [World(80, step_ms, workers, prefetch) for workers, prefetch in ((0, 2), (2, 2), (4, 16), (8, 2))]
+    simulations, clock = [Simulation(world) for world in worlds], SimulatedClock()
+    feeds, earlier = [], []
+    for one in simulations:
+        one.clock = clock
+        feeds.append(Feed(one, ReadAhead(one.world.workers, one.world.workers * one.world.prefetch)))
+        earlier.append(run_experiment(feeds[-1], one.step, 3, lambda: clock, Team(), one_block=True))
+    with in_turns(feeds, earlier, simulations[0].step, 0.25, lambda: clock, Team()) as takes:
+        measured = [take().step_ms for take in takes * 2]
+    assert measured == pytest.approx([80 + step_ms, *(max(step_ms, ms) for ms in (40, 20, 10))] * 2, rel=0.01)
 
 
 @pytest.mark.parametrize(

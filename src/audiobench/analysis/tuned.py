@@ -9,7 +9,7 @@ from audiobench.analysis.compare import pooled
 from audiobench.analysis.conclude import conclude
 from audiobench.analysis.limits import why_not_more_workers
 from audiobench.analysis.predict import fit
-from audiobench.analysis.trials import readings, setup_with
+from audiobench.analysis.trials import Reading, setup_with
 from audiobench.analysis.units import count, percent, size
 from audiobench.result.answer import Finding, Setup
 from audiobench.result.saved import TuneResult
@@ -27,10 +27,14 @@ def overrides_between(start: Setting, setting: Setting) -> list[str]:
 
 
 def trial_rows(
-    repeats: Mapping[Setting, Sequence[Timings]], reasons: Mapping[Setting, str], setup: Setup, facts: dict[str, Any]
+    repeats: Mapping[Setting, Sequence[Timings]],
+    found: Mapping[Setting, Reading],
+    reasons: Mapping[Setting, str],
+    setup: Setup,
+    facts: dict[str, Any],
 ) -> list[Trial]:
     """The first setting is the one that the user gave."""
-    found, rows = readings(repeats, setup), []
+    rows = []
     for setting, timings in repeats.items():
         row = Trial(setting, overrides_between(next(iter(repeats)), setting), "failed", reasons.get(setting))
         if reading := found.get(setting):
@@ -107,7 +111,7 @@ def _batch_size(result: TuneResult) -> list[Finding]:
             "ran out of memory" if first.status == "out_of_memory" else f"took {percent(first.memory_share)} of memory"
         )
         findings.append(Finding("batch_too_large", f"On the longest clips, the batch size that you gave {how}."))
-    if any(word.startswith("loader.batch_") for word in result.recommended):
+    if result.finished and any(word.startswith("loader.batch_") for word in result.recommended):
         message = (
             "Batch size changes optimisation: revisit the learning rate and its schedule, or accumulate gradients to "
             "keep the effective size. To tune the loader alone:"

@@ -1,12 +1,16 @@
 """What `tune` asks of a fresh process, besides a timed block."""
 
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from audiobench.analysis.stall import estimate_stall
+from audiobench.analysis.throughput import paced_by
 from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.loader import Loader
@@ -16,16 +20,21 @@ from audiobench.budget import rank_budget
 from audiobench.cli.progress import Status
 from audiobench.cli.trial import open_trial
 from audiobench.config.settings import Settings
+from audiobench.loading import loader_from
 from audiobench.machine import environment
 from audiobench.ranks.placement import raise_on_fault
 from audiobench.result.answer import Setup
+from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Budget
 from audiobench.timing import replay
 from audiobench.timing.measure import clock_for
+from audiobench.timing.turns import Turn, in_turns
 from audiobench.tuning.batch_size import peak_memory_share, step_ms
+from audiobench.tuning.search import Judge
 
 LARGEST_FILES = 8
 TIMED_CLIPS = 48  # in at least two batches
+TURN_SHARE = 1 / 40  # of measure.seconds
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,28 @@ def survey(settings: Settings) -> Survey | None:
         raise_on_fault([row for rows in trial.team.gather(trial.placement(None)) for row in rows])
         budget = min(trial.team.gather(rank_budget()), key=lambda one: one.cores)
     return Survey(trial.describe((0, 0)), budget, trial.same_reading(), environment()) if trial.team.rank == 0 else None
+
+
+def judge_in_turns(
+    settings: Settings, entrants: Sequence[tuple[dict[str, object], Timings]], usual_seconds: float, judge: Judge[Any]
+) -> Any:
+    """Each entrant is its changes to `settings`, and a trial of it. They share a model, and all their workers live."""
+
+    def rate(take: Callable[[], Turn], earlier: Timings) -> float:
+        turn = take()
+        # The loaded audio sets the pace only where the step waits for it.
+        waits = paced_by(estimate_stall(earlier), None) == "fresh batches"
+        return (turn.audio_seconds / usual_seconds if waits else 1) / turn.step_ms
+
+    with open_trial(settings, Status(quiet=True), "if needed") as trial, ExitStack() as stack:
+        team, variants = trial.team, [settings.changed(changes) for changes, _ in entrants]
+        # Processes are forked before any thread starts.
+        order = sorted(range(len(variants)), key=lambda at: variants[at].backend.pool == "thread")
+        loaders = [loader_from(variants[at], team.rank, team.size, trial.loader._job.catalog) for at in order]
+        feeds, earlier = [stack.enter_context(loader)._feed() for loader in loaders], [entrants[at][1] for at in order]
+        seconds, clock = settings.measure.seconds * TURN_SHARE, partial(clock_for, trial.device)
+        takes = stack.enter_context(in_turns(feeds, earlier, trial.trainer.step, seconds, clock, team))
+        return judge([partial(rate, takes[order.index(at)], one) for at, (_, one) in enumerate(entrants)], True)
 
 
 def probe_batch(settings: Settings, *, with_memory: bool) -> BatchTrial:

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from audiobench.analysis.trials import pace_ms, usual_seconds
 from audiobench.analysis.tuned import changes_between, overrides_between, trial_rows, tuning_findings
 from audiobench.cli import contestant, probes
 from audiobench.cli.arguments import Arguments
@@ -21,11 +20,12 @@ from audiobench.result.saved import TuneResult
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Confirmation, Setting
 from audiobench.tuning.batch_size import fits, is_out_of_memory, knee, search_sizes
-from audiobench.tuning.confirm import confirm
-from audiobench.tuning.search import Search, Space
+from audiobench.tuning.judges import confirm
+from audiobench.tuning.search import Judge, Search, Space
 
 TRIAL_SHARE = 0.1  # of measure.seconds
-USUAL_JOBS = 20  # for the progress bar
+LONG_TRIAL_SECONDS = 10  # if its loader made it so, its turns would not be brief either
+USUAL_JOBS = 14  # for the progress bar
 
 
 class Tuner:
@@ -37,7 +37,7 @@ class Tuner:
         self._batch_trials: list[BatchTrial] = []
         self._confirmations: list[Confirmation] = []
         self._reasons: dict[Setting, str] = {}
-        self._repeats: dict[Setting, list[Timings]] = {}
+        self._turn_seeds = count(100)
         self._clips_read = 0
         self._finished = False
 
@@ -59,11 +59,14 @@ class Tuner:
         self._survey: probes.Survey = outcome.value
         setup = self._survey.setup
         self._start = Setting(setup.workers, "thread" if setup.is_dali else setup.pool, self._settings.loader.prefetch)
+        space = Space(self._survey.budget, least_workers=int(setup.is_dali), pools=not setup.is_dali)
+        self._search = Search(self._start, space, self._attempt, setup, self._in_turns)
 
-    def time(self, setting: Setting, seed: int = 0, doing: str = "Trying") -> Timings | None:
+    def time(self, setting: Setting, seed: int = 0) -> Timings | None:
         """One block, in a fresh job."""
         block = partial(contestant.repeat, share=TRIAL_SHARE, earlier=self._timed.get(setting))
-        outcome = self._run(doing, block, changes_between(self._start, setting), seed)
+        changes = changes_between(self._start, setting)
+        outcome = self._run("Trying" if changes else "Trying the setting that you gave", block, changes, seed)
         if outcome.status:
             self._reasons[setting] = outcome.reason
             return None
@@ -80,7 +83,9 @@ class Tuner:
             summary=None,
             findings=[],
             recommended=self._recommended,
-            trials=trial_rows(self._repeats, self._reasons, setup, self._survey.environment),
+            trials=trial_rows(
+                self._search.repeats, self._search.readings, self._reasons, setup, self._survey.environment
+            ),
             batch_trials=self._batch_trials,
             confirmations=self._confirmations,
             finished=self._finished,
@@ -124,48 +129,44 @@ class Tuner:
             gain = best.rate / first.rate
             if gain < 1.05:
                 return
-            self._confirmations.append(confirm(words, gain, rate_at(start), rate_at(size), is_cheaper=False))
+            pair = [rate_at(start), rate_at(size)]
+            self._confirmations.append(confirm(pair, False, overrides=words, predicted_gain=gain, is_cheaper=False))
             if not self._confirmations[-1].confirmed:
                 return
         self._settings, self._recommended = self._settings.changed({f"loader.{key}": size}), list(words)
         self.survey()
 
     def _tune_loader(self) -> None:
-        setup, start = self._survey.setup, self._start
-
-        def attempt(setting: Setting) -> Timings | None:
-            self._repeats = dict(search.repeats)
-            if self._repeats:
-                self._jobs.save()
-            return self.time(setting, len(search.repeats.get(setting, ())))
-
-        def rate_at(setting: Setting) -> Callable[[], float | None]:
-            seeds, usual = count(100), usual_seconds([one for some in search.repeats.values() for one in some])
-
-            def rate() -> float | None:
-                timings = self.time(setting, next(seeds), "Confirming:")
-                return 1 / pace_ms(timings, setup, usual) if timings else None
-
-            return rate
-
-        space = Space(self._survey.budget, least_workers=int(setup.is_dali), pools=not setup.is_dali)
-        search = Search(start, space, attempt, setup)
-        best = search.run()
-        self._repeats = search.repeats
-        if best in (None, start):
+        search, start = self._search, self._start
+        if (best := search.run()) is None or best == start:
             return
-        assert best
         words = overrides_between(start, best)
         if start in search.readings:
-            gain, is_cheaper = (
-                search.readings[start].pace_ms / search.readings[best].pace_ms,
-                best.workers < start.workers,
-            )
-            is_cheaper |= best.workers == start.workers and search.cost(best) < search.cost(start)
-            self._confirmations.append(confirm(words, gain, rate_at(start), rate_at(best), is_cheaper=is_cheaper))
+            gain = search.readings[start].pace_ms / search.readings[best].pace_ms
+            is_cheaper = search.cost(best) < search.cost(start)
+            judge = partial(confirm, overrides=words, predicted_gain=gain, is_cheaper=is_cheaper)
+            self._confirmations.append(search.judged([start, best], judge))
             if not self._confirmations[-1].confirmed:
                 return
         self._recommended += words
+
+    def _attempt(self, setting: Setting) -> Timings | None:
+        if self._search.repeats:
+            self._jobs.save()
+        return self.time(setting, len(self._search.repeats.get(setting, ())))
+
+    def _in_turns(self, settings: list[Setting], judge: Judge[Any]) -> Any:
+        """None where turns cannot serve: loaders that read cold would warm each other's clips."""
+        longest_s = max(LONG_TRIAL_SECONDS, 2 * TRIAL_SHARE * self._settings.measure.seconds)
+        is_long = any(self._timed[one].elapsed_seconds > longest_s for one in settings)
+        if is_long or self._survey.setup.cache.startswith("cold"):
+            return None
+        self._jobs.save()
+        entrants = [(changes_between(self._start, one), self._timed[one]) for one in settings]
+        task = partial(
+            probes.judge_in_turns, entrants=entrants, usual_seconds=self._search.usual_seconds(), judge=judge
+        )
+        return self._run(f"Timing {len(settings)} settings in turns", task, {}, next(self._turn_seeds)).value
 
     def _run(
         self, doing: str, function: Callable[..., Any], changes: dict[str, object], seed: int | None = None
@@ -174,7 +175,6 @@ class Tuner:
         number, settings = next(self._started), self._settings.changed(changes)
         what = " ".join(f"{key}={value}" for key, value in changes.items())
         if seed is not None:
-            what = what or "the setting that you gave"
             settings = settings.changed(self._survey.same_reading | {"seed": (settings.seed + seed) % 2**31})
         self._status.say(f"{doing} {what}".strip(), number / max(USUAL_JOBS, number + 4))
         return self._jobs.run(function, settings)

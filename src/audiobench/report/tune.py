@@ -76,7 +76,10 @@ def tune_parts(result: TuneResult, folder: Path) -> list[str]:
         plot_scaling(result, folder / "report-scaling.png")
         parts += ["## Trials", "![Speed and memory against workers](report-scaling.png)"]
         parts += [table(TRIALS_HEADER, trial_table(result)), needs_line(result.summary)]
-        parts += ["Each trial is a short run in a fresh process. Memory is that of one rank's workers and their queue."]
+        parts += [
+            "Each trial is a short run in a fresh process. The steps of close ones are corrected by timing them in "
+            "turns. Memory is that of one rank's workers and their queue."
+        ]
     if rows := batch_table(result):
         parts += ["## Batch size", table(rows[0], rows[1:])]
     if result.confirmations:

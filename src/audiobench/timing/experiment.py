@@ -47,13 +47,13 @@ def run_experiment(
     """
     rig = Rig(feed, step, find_clock(), team)
     try:
-        experiment = _Experiment(rig, feed, budget_seconds * 1e3, find_clock, team, earlier)
+        experiment = Experiment(rig, feed, budget_seconds * 1e3, find_clock, team, earlier)
         return experiment.run_one_block() if one_block else experiment.run(progress)
     finally:
         rig.stream.close()
 
 
-class _Experiment:
+class Experiment:
     def __init__(
         self,
         rig: Rig,
@@ -142,9 +142,13 @@ class _Experiment:
         return self._gather(LAST_LOOK)
 
     def run_one_block(self) -> Timings:
-        pace = slowest(self._team.gather(replace(self._pace, restarts=int(self._may_restart))))
+        pace = self.common_pace(restarts=self._may_restart)
         self._blocks.append(self._rig.block(plan_single_block(pace, self._budget_ms)))
         return self._gather(LAST_LOOK)
+
+    def common_pace(self, *, restarts: bool) -> Pace:
+        """With `restarts`, a plan at this pace times three bursts or more."""
+        return slowest(self._team.gather(replace(self._pace, restarts=int(restarts))))
 
     def _agree_on_block(self, number: int) -> tuple[Plan, float, float]:
         """The next block's plan, the time spent so far by rank 0's clock, and the time that the block will take."""

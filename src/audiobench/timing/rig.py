@@ -48,7 +48,7 @@ class Rig:
 
     def block(self, plan: Plan) -> Block:
         batches, records = zip(*(self.take(self.stream.pull()) for _ in range(plan.replayed)), strict=True)
-        self._await_idle_loader(plan.refill_ms)
+        self.await_idle_loader(plan.refill_ms)
         model = self.series(plan.warm_steps, plan.model_steps, load=False, batches=batches)
         self.clock.sleep(plan.device_idle_ms)
         before = self.clock.schedule()
@@ -92,7 +92,7 @@ class Rig:
             padded_seconds=[round(padded, 3) for _, padded in weights],
         )
 
-    def _await_idle_loader(self, refill_ms: float) -> None:
+    def await_idle_loader(self, refill_ms: float) -> None:
         """Wait for the queue to fill, and then for as long again at most while the workers are still busy."""
         self.clock.find_children()
         if refill_ms == 0:

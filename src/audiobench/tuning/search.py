@@ -1,22 +1,28 @@
 """The cheapest setting of a loader that comes within 3% of the best."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 from audiobench.analysis.predict import MAX_WORKERS, TOLERANCE
-from audiobench.analysis.trials import Reading, readings
+from audiobench.analysis.trials import Reading, pace_ms, readings, usual_seconds
 from audiobench.result.answer import Setup
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import Budget, Setting
+from audiobench.tuning.judges import Rate, run_off
 
 MEMORY_SHARE = 0.8  # of what is free, for workers and their queues
 MAX_PREFETCH = 16
 MAX_TRIALS = 14
-NOISE = 1.15  # one short trial can be off by this much
-RUN_OFF_SETTINGS = 3
+NOISE = 1.3  # one short trial can be off by this much
+RUN_OFF_SETTINGS = 4
 
 Attempt = Callable[[Setting], Timings | None]  # None: it failed
+T = TypeVar("T")
+Judge = Callable[[Sequence[Rate], bool], T]  # the rates of some settings, and whether their turns are brief
+InTurns = Callable[[list[Setting], Judge[Any]], Any]  # a judge's answer from brief turns; None if there can be none
 
 
 @dataclass(frozen=True)
@@ -28,28 +34,60 @@ class Space:
     pools: bool = True  # whether processes may be swapped for threads, and back
     prefetch: bool = True
 
-    def fits(self, setting: Setting, like: Reading) -> bool:
-        """In memory and in /dev/shm, going by the workers and batches of `like`."""
-        handed_bytes = setting.workers * (setting.prefetch + 1) * like.model.load.batch_bytes
-        return like.memory_bytes(setting) <= MEMORY_SHARE * self.budget.memory_bytes and (
-            setting.pool == "thread" or handed_bytes <= MEMORY_SHARE * self.budget.shared_bytes
+    def fits(self, settings: Mapping[Setting, Reading]) -> bool:
+        """All at once, in memory and in /dev/shm, going by the workers and batches of each one's reading."""
+        own_bytes = sum(like.memory_bytes(setting) for setting, like in settings.items())
+        handed_bytes = sum(
+            setting.workers * (setting.prefetch + 1) * like.model.load.batch_bytes
+            for setting, like in settings.items()
+            if setting.pool == "process"
         )
+        budget = self.budget
+        return own_bytes <= MEMORY_SHARE * budget.memory_bytes and handed_bytes <= MEMORY_SHARE * budget.shared_bytes
 
 
 class Search:
-    def __init__(self, start: Setting, space: Space, attempt: Attempt, setup: Setup | None = None) -> None:
-        self.start, self.space, self.setup, self._attempt = start, space, setup, attempt
+    def __init__(
+        self,
+        start: Setting,
+        space: Space,
+        attempt: Attempt,
+        setup: Setup | None = None,
+        in_turns: InTurns | None = None,
+    ) -> None:
+        self.start, self.space, self.setup, self._attempt, self._in_turns = start, space, setup, attempt, in_turns
         self._is_dali = bool(setup and setup.is_dali)
         self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
         self.readings: dict[Setting, Reading] = {}
+        self.settled_ms: dict[Setting, float] = {}  # paces that a run-off has corrected
 
     def run(self) -> Setting | None:
         """None if nothing could be measured."""
-        for setting in self._proposals():
-            if setting not in self.repeats and len(self.repeats) < MAX_TRIALS:
-                self._try(setting)
-        self._run_off()
-        return self.best() if self.readings else None
+        self._try_all(self._workers_and_pools())
+        if not self.readings:
+            return None
+        self._run_off(list(self.readings), None)
+        if self.space.prefetch:
+            leader, known = self.best(), len(self.readings)
+            self._try_all(self._queues())
+            self._try_all(self._fill_cores())
+            self._run_off(list(self.readings)[known:], leader)
+        return self.best()
+
+    def judged(self, settings: list[Setting], judge: Judge[T]) -> T:
+        """On fresh measurements: in brief turns if all can be kept running at once, or else in whole trials."""
+        fit = self.space.fits({one: self.readings[one] for one in settings})
+        answer: T | None = self._in_turns(settings, judge) if self._in_turns and fit else None
+        usual = self.usual_seconds()
+
+        def rate(setting: Setting) -> float | None:
+            timings = self._try(setting)
+            return 1 / pace_ms(timings, self.setup, usual) if timings else None
+
+        return judge([partial(rate, one) for one in settings], False) if answer is None else answer
+
+    def usual_seconds(self) -> float:
+        return usual_seconds([one for some in self.repeats.values() for one in some])
 
     def best(self, pool: str | None = None) -> Setting:
         among = {one: reading for one, reading in self.readings.items() if pool in (None, one.pool)}
@@ -61,7 +99,7 @@ class Search:
     def cost(self, setting: Setting) -> tuple[int, bool, int]:
         return setting.workers, setting.pool != self.start.pool, max(setting.prefetch, min(2, self.start.prefetch))
 
-    def _proposals(self) -> Iterator[Setting]:
+    def _workers_and_pools(self) -> Iterator[Setting]:
         """Each is made in the light of the trials before it."""
         start = self.start
         yield start
@@ -80,9 +118,6 @@ class Search:
             found, rival = self.readings.get(other), self.readings[best]
             if found and (found.pace_ms < NOISE * rival.pace_ms or rival.model.limit in ("gil", "hand_over")):
                 yield from self._climb(other.pool)
-        if self.space.prefetch:
-            yield from self._queues()
-            yield from self._fill_cores()
 
     def _from_stage_costs(self) -> int | None:
         """Enough to keep up with the step, as far as whole cores allow. Reading that waits needs no core."""
@@ -130,39 +165,54 @@ class Search:
         if best.workers and best.prefetch > 2:
             yield replace(best, prefetch=2)
             return
-        while best.workers and not self.readings[best].is_fed and best.prefetch < MAX_PREFETCH:
-            if self.space.fits(deeper := replace(best, prefetch=2 * best.prefetch), self.readings[best]):
+        while best.workers and self._leaves_gaps(best) and best.prefetch < MAX_PREFETCH:
+            deeper = replace(best, prefetch=2 * best.prefetch)
+            if self.space.fits({deeper: self.readings[best]}):
                 yield deeper
             if (best := self.best()) != deeper:
                 return
 
     def _fill_cores(self) -> Iterator[Setting]:
         """Batches come in order, so workers idle behind a late one. More of them, with deeper queues, fill the gaps."""
-        reading = self.readings[best := self.best()]
-        load, cores = reading.model.load, math.ceil(self.space.budget.cores)
-        has_gaps = reading.model.limit == "cpu" and TOLERANCE * load.busy_cores < load.cores
-        if has_gaps and not reading.is_fed and not self._is_dali:
+        best, cores = self.best(), math.ceil(self.space.budget.cores)
+        if self.readings[best].model.limit == "cpu" and self._leaves_gaps(best) and not self._is_dali:
             yield self._affordable(replace(best, workers=2 * cores, prefetch=max(8, best.prefetch)))
 
-    def _run_off(self) -> None:
-        """The luckiest of a few close trials is not the best, so those are run again; twice, if that upsets them."""
-        leader = None
-        for _ in range(2):
-            if not self.readings or self.readings[self.best()].is_fed or leader == self.best():
-                return
-            leader = self.best()
-            ranked = sorted(self.readings, key=lambda one: self.readings[one].pace_ms)
-            close = [one for one in ranked if self.readings[one].pace_ms <= NOISE * self.readings[ranked[0]].pace_ms]
-            for setting in close[:RUN_OFF_SETTINGS] if len(close) > 1 else ():
-                self._try(setting)
+    def _leaves_gaps(self, setting: Setting) -> bool:
+        """Whether the step waits while a core is idle."""
+        load = self.readings[setting].model.load
+        return not self.readings[setting].is_fed and TOLERANCE * load.busy_cores < load.cores
+
+    def _run_off(self, tried: list[Setting], leader: Setting | None) -> None:
+        """Corrects the paces of the closest of `tried`, relative to that of the `leader` of an earlier run-off."""
+        paces = {one: reading.pace_ms for one, reading in self.readings.items()}
+        anchor_ms = paces[leader] if leader else min(paces.values())
+        close = [one for one in sorted(tried, key=paces.__getitem__) if paces[one] <= NOISE * anchor_ms]
+        field = list(dict.fromkeys([leader or self.best(), *close]))[:RUN_OFF_SETTINGS]
+        if len(field) > 1 and not self.readings[self.best()].is_fed and (speeds := self.judged(field, run_off)):
+            scale_ms = anchor_ms * (speeds[0] if leader else 1)
+            self.settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
+            self._read()
 
     def _affordable(self, setting: Setting) -> Setting:
         like = max(self.readings.values(), key=lambda reading: reading.worker_bytes)
-        while setting.workers > 1 and not self.space.fits(setting, like):
+        while setting.workers > 1 and not self.space.fits({setting: like}):
             setting = replace(setting, workers=setting.workers - 1)
         return setting if setting.workers else replace(self.start, workers=0)
 
-    def _try(self, setting: Setting) -> None:
+    def _try_all(self, proposals: Iterator[Setting]) -> None:
+        for setting in proposals:
+            if setting not in self.repeats and len(self.repeats) < MAX_TRIALS:
+                self._try(setting)
+
+    def _try(self, setting: Setting) -> Timings | None:
         timings = self._attempt(setting)
         self.repeats[setting] = [*self.repeats.get(setting, ()), *([timings] if timings else [])]
-        self.readings = readings(self.repeats, self.setup)
+        self._read()
+        return timings
+
+    def _read(self) -> None:
+        self.readings = {
+            one: replace(reading, pace_ms=self.settled_ms.get(one, reading.pace_ms))
+            for one, reading in readings(self.repeats, self.setup).items()
+        }

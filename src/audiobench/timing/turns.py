@@ -1,0 +1,60 @@
+"""Several loaders under one step, in turns so brief that a machine's drift cancels. Only the end to end is timed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from statistics import fmean
+from typing import Any
+
+from audiobench.ranks.team import Team
+from audiobench.result.timings import Timings
+from audiobench.timing.clock import Clock
+from audiobench.timing.experiment import Experiment
+from audiobench.timing.feed import Feed
+from audiobench.timing.plan import BLOCKS_PER_BUDGET, plan_block
+from audiobench.timing.rig import Rig
+
+SAMPLE_BATCHES = 5  # of which the middle one in size is stepped on
+
+
+@dataclass(frozen=True)
+class Turn:
+    step_ms: float  # end to end, on the slowest rank
+    audio_seconds: float  # in the mean batch that was loaded meanwhile; 0 if it is not known
+
+
+@contextmanager
+def in_turns(
+    feeds: Sequence[Feed],
+    earlier: Sequence[Timings],
+    step: Callable[[Any], object],
+    turn_seconds: float,
+    find_clock: Callable[[], Clock],
+    team: Team,
+) -> Iterator[list[Callable[[], Turn]]]:
+    """For each feed, which must be endless, a function that gives it a turn. `earlier` has a measurement of each."""
+    budget_ms = 1e3 * turn_seconds * BLOCKS_PER_BUDGET
+    with ExitStack() as stack:
+        rigs, paces = [Rig(feed, step, find_clock(), team) for feed in feeds], []
+        for rig, feed, timings in zip(rigs, feeds, earlier, strict=True):
+            stack.callback(rig.stream.close)
+            paces.append(Experiment(rig, feed, budget_ms, find_clock, team, timings).common_pace(restarts=True))
+        sample = [rigs[0].take(rigs[0].stream.pull()) for _ in range(SAMPLE_BATCHES)]
+        batch, _ = sorted(sample, key=lambda taken: taken[1].size_bytes)[SAMPLE_BATCHES // 2]
+        del sample
+
+        def turn(at: int, numbers: Iterator[int]) -> Turn:
+            plan = plan_block(paces[at], budget_ms, next(numbers))
+            rigs[at].series(plan.drain_pulls, 0, load=True)
+            together = rigs[at].series(plan.settle_steps, plan.together_steps, load=True, batches=[batch])
+            rigs[at].await_idle_loader(plan.refill_ms)
+            timed = slice(together.timed_from, None)
+            everyone = team.gather((fmean(together.period_ms[timed]), fmean(together.audio_seconds[timed] or [0.0])))
+            return Turn(max(ms for ms, _ in everyone), fmean(audio for _, audio in everyone))
+
+        turns: list[Callable[[], Turn]] = [partial(turn, at, count()) for at in range(len(feeds))]
+        for take in turns:  # untimed: heaps are still growing, and the others still filling their queues
+            take()
+        yield turns

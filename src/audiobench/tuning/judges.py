@@ -1,0 +1,57 @@
+"""A search picks its luckiest trial. So close settings, and then its proposal, are measured afresh and in turns."""
+
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+
+from audiobench.analysis.compare import paired_ratio
+from audiobench.analysis.predict import TOLERANCE
+from audiobench.result.tuning import Confirmation
+
+# The rounds after which the figures are looked at, by whether a round's turns are brief.
+RUN_OFF_LOOKS = {True: (3, 6, 10), False: (2,)}
+CONFIRMING_LOOKS = {True: (4, 8, 16), False: (3, 5, 7)}
+LEAST_SPEED = 0.95  # that a cheaper setting must surely keep
+
+Rate = Callable[[], float | None]  # one fresh measurement, of which more is better; None if it failed
+
+
+def run_off(entrants: Sequence[Rate], brief: bool) -> list[float]:
+    """Each one's speed over the fastest's; empty if a measurement failed. One that is surely slower drops out."""
+    rates: dict[Rate, list[float]] = {entrant: [] for entrant in entrants}
+    left, looks = list(entrants), RUN_OFF_LOOKS[brief]
+    for rounds in range(1, looks[-1] + 1):
+        if not _play_round(left, rounds, rates):
+            return []
+        if rounds in looks:
+            fastest = max(left, key=lambda one: geometric_mean(rates[one]))
+            ratios = {one: ratio for one in entrants if (ratio := paired_ratio(rates[one], rates[fastest]))}
+            left = [one for one in left if ratios[one].interval[1] >= 1]
+            if len(left) == 1:
+                break
+    return [ratio.value for ratio in ratios.values()]
+
+
+def confirm(
+    pair: Sequence[Rate], brief: bool, *, overrides: list[str], predicted_gain: float, is_cheaper: bool
+) -> Confirmation:
+    """The second of the pair must be surely faster than the first; or, if it `is_cheaper`, surely about as fast."""
+    (old, new), looks = pair, CONFIRMING_LOOKS[brief]
+    rates: dict[Rate, list[float]] = {old: [], new: []}
+    worthwhile, sure = (1 / TOLERANCE, LEAST_SPEED) if is_cheaper else (TOLERANCE, 1.0)
+    for rounds in range(1, looks[-1] + 1):
+        if not _play_round(pair, rounds, rates):
+            return Confirmation(overrides, predicted_gain, None, rounds, False)
+        if rounds in looks and (gain := paired_ratio(rates[new], rates[old])):
+            confirmed = gain.value >= worthwhile and gain.interval[0] > sure
+            if confirmed or (gain.interval[1] if brief and rounds == looks[0] else gain.value) < worthwhile:
+                break
+    return Confirmation(overrides, predicted_gain, gain, rounds, confirmed)
+
+
+def _play_round(entrants: Sequence[Rate], number: int, rates: dict[Rate, list[float]]) -> bool:
+    """There and back, so that a drift favours none. False if a measurement failed."""
+    for entrant in entrants if number % 2 else reversed(entrants):
+        if not (rate := entrant()):
+            return False
+        rates[entrant].append(rate)
+    return True
