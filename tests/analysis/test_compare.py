@@ -1,5 +1,6 @@
 """Comparisons, on an injected clock."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,6 +46,15 @@ def test_a_setup_equals_itself_and_15_percent_is_found():
         equal += not (same.training.differs or same.preprocessing.differs)
         found += slower.training.interval[1] < 1
     assert min(equal, found) >= 54
+
+
+def test_a_hand_over_does_not_let_clip_lengths_into_a_fixed_steps_ratio():
+    def fixed(step_ms):
+        world, rng = World(10, step_ms, 1, handover_ms=6), random.Random(step_ms)
+        repeats = [one_repeat(world, seed, (rng.uniform(50, 100), 100)) for seed in range(4)]
+        return Row([str(step_ms)], "measured", parity=PARITY, setup=replace(SETUP, step_is_fixed=True), repeats=repeats)
+
+    assert compared(fixed(40), fixed(46)).rows[1].training.interval == pytest.approx([46 / 52] * 2, rel=0.011)
 
 
 def test_a_large_model_hides_faster_preprocessing():

@@ -40,6 +40,12 @@ def test_the_fewest_workers_that_keep_the_model_fed(start, step_ms, workers):
     assert len(searching.repeats) <= 8
 
 
+@pytest.mark.parametrize("start", [1, 3, 8])
+@pytest.mark.parametrize("handover_ms", [0.6, 1.2, 2])
+def test_a_hand_over_does_not_hide_a_loader_that_is_slower_than_the_step(start, handover_ms):
+    assert search(lambda setting: World(40, 12, handover_ms=handover_ms), start)[0].workers == 4
+
+
 @pytest.mark.parametrize("start", [1, 32])
 def test_busy_workers_stop_at_the_cores(start):
     def world_of(setting):

@@ -107,7 +107,7 @@ def _baseline(row: Row, rows: Sequence[Row]) -> int:
 
 
 def _training_ratio(*pair: Row) -> Ratio | None:
-    paces = [paced_by(estimate_stall(pooled(row.repeats)), row.setup) for row in pair]
+    paces = [paced_by(pooled(row.repeats), row.setup) for row in pair]
     if set(paces) == {"neither"} and not any(row.setup and row.setup.batch_seconds for row in pair):
         # Their batches are the same size, and no length sets the pace. Counting the audio would only add its noise.
         rates = ([len(one.ranks) / estimate_stall(one).end_to_end_ms for one in row.repeats] for row in pair)

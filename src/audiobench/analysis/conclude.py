@@ -31,7 +31,7 @@ def conclude(
         stall_ms=stall.parts_ms,
         preprocess_ms=sum(setup.stage_ms.values()) if setup else None,
         stage_ms=setup.stage_ms if setup else {},
-        audio_seconds_per_second=training_rate(timings, paced_by(stall, setup)),
+        audio_seconds_per_second=training_rate(timings, paced_by(timings, setup)),
         padding_share=padding,
         world_size=len(timings.ranks),
         slowest_rank=find_straggler(timings).rank,

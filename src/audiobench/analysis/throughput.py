@@ -8,17 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from audiobench.analysis.stall import STALL_LIMIT, Stall
-from audiobench.analysis.steady import Steps, counted_steps, steady_pulls
+from audiobench.analysis.stall import STALL_LIMIT, Stall, estimate_stall
+from audiobench.analysis.steady import Steps, counted_steps, loader_alone_ms, steady_pulls
 from audiobench.result.answer import Setup
 from audiobench.result.timings import RankTimings, Series, Timings
 
 PacedBy = Literal["fresh batches", "replayed batches", "neither"]
 
 
-def paced_by(stall: Stall, setup: Setup | None) -> PacedBy:
+def paced_by(timings: Timings, setup: Setup | None) -> PacedBy:
     """Whose lengths set the end-to-end time: the batches being loaded, or the copies being stepped on."""
-    if stall.parts_ms["waiting"] > STALL_LIMIT * stall.end_to_end_ms:
+    stall = estimate_stall(timings)
+    waits = stall.parts_ms["waiting"] > STALL_LIMIT * stall.end_to_end_ms
+    if waits and max(loader_alone_ms(timings)) > stall.end_to_end_ms / 2:  # a quick loader adds only its hand-over
         return "fresh batches"
     return "neither" if setup and setup.step_is_fixed else "replayed batches"
 

@@ -20,6 +20,10 @@ class Reading:
     model: Model
     worker_bytes: float  # that each worker has to itself
 
+    @property
+    def keeps_up(self) -> bool:
+        return self.is_fed or self.model.load.loader_ms <= TOLERANCE * self.model.step_ms
+
     def memory_bytes(self, setting: Setting) -> int:
         return round(setting.workers * (self.worker_bytes + setting.prefetch * self.model.load.batch_bytes))
 
@@ -54,7 +58,6 @@ def usual_seconds(runs: Sequence[Timings]) -> float:
 
 def pace_ms(timings: Timings, setup: Setup | None, usual: float) -> float:
     """A short trial may have drawn long clips or short ones, which this takes out."""
-    stall = estimate_stall(timings)
-    pace = paced_by(stall, setup)
+    pace = paced_by(timings, setup)
     rate = training_rate(timings, pace) if usual and pace != "neither" else None
-    return 1e3 * usual * len(timings.ranks) / rate if rate else stall.end_to_end_ms
+    return 1e3 * usual * len(timings.ranks) / rate if rate else estimate_stall(timings).end_to_end_ms

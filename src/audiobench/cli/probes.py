@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from audiobench.analysis.stall import estimate_stall
 from audiobench.analysis.throughput import paced_by
 from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
@@ -61,7 +60,7 @@ def judge_in_turns(
     def rate(take: Callable[[], Turn], earlier: Timings) -> float:
         turn = take()
         # The loaded audio sets the pace only where the step waits for it.
-        waits = paced_by(estimate_stall(earlier), None) == "fresh batches"
+        waits = paced_by(earlier, None) == "fresh batches"
         return (turn.audio_seconds / usual_seconds if waits else 1) / turn.step_ms
 
     with open_trial(settings, Status(quiet=True), "if needed") as trial, ExitStack() as stack:

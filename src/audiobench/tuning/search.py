@@ -93,8 +93,9 @@ class Search:
         among = {one: reading for one, reading in self.readings.items() if pool in (None, one.pool)}
         fastest_ms = min(reading.pace_ms for reading in among.values())
         # One that keeps the model fed is as good as any, even if its steps happened to be slow.
-        good = (one for one, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms)
-        return min(good, key=self.cost)
+        good = [one for one, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms]
+        # A loader slower than the step ties with one that keeps up only as long as the hand-over hides it.
+        return min([one for one in good if among[one].keeps_up] or good, key=self.cost)
 
     def cost(self, setting: Setting) -> tuple[int, bool, int]:
         return setting.workers, setting.pool != self.start.pool, max(setting.prefetch, min(2, self.start.prefetch))
