@@ -34,9 +34,9 @@ def test_a_trial_that_crashes_is_a_row(files, capsys):
     assert audiobench.load_result("what").prediction.limit == "model"
 
 
-def never_confirm(pair, brief, *, overrides, predicted_gain, is_cheaper):
+def never_confirm(pair, rounds, *, overrides, predicted_gain, is_cheaper):
     """Its rounds are 1 only if both took a brief turn."""
-    return Confirmation(overrides, predicted_gain, None, int(brief and all(rate() > 0 for rate in pair)), False)
+    return Confirmation(overrides, predicted_gain, None, int(rounds > 0 and all(rate() > 0 for rate in pair)), False)
 
 
 def test_what_is_not_confirmed_is_not_recommended(shards, monkeypatch):

@@ -81,10 +81,10 @@ def test_a_trial_that_fails_is_passed_over():
 @pytest.mark.parametrize(
     ("gain", "is_cheaper", "fewest", "most"), [(1, False, 0, 25), (1.3, False, 490, 500), (0.9, True, 0, 10)]
 )
-@pytest.mark.parametrize("brief", [False, True])
-def test_only_a_real_gain_is_confirmed(gain, is_cheaper, fewest, most, brief):
+@pytest.mark.parametrize("rounds", [0, 10])
+def test_only_a_real_gain_is_confirmed(gain, is_cheaper, fewest, most, rounds):
     pair, words = noisy(1, gain), {"overrides": [], "predicted_gain": 2, "is_cheaper": is_cheaper}
-    assert fewest <= sum(confirm(pair, brief, **words).confirmed for _ in range(500)) <= most
+    assert fewest <= sum(confirm(pair, rounds, **words).confirmed for _ in range(500)) <= most
 
 
 def noisy(*speeds):
@@ -94,13 +94,13 @@ def noisy(*speeds):
 
 def test_a_failed_run_settles_nothing():
     pair = [lambda: 1, lambda: None]
-    assert not confirm(pair, True, overrides=[], predicted_gain=2, is_cheaper=True).confirmed
-    assert run_off(pair, True) == []
+    assert not confirm(pair, 10, overrides=[], predicted_gain=2, is_cheaper=True).confirmed
+    assert run_off(pair, 10) == []
 
 
 def test_a_run_off_drops_the_slow_and_ranks_the_rest():
     turns = []
-    speeds = run_off([*noisy(0.93, 1), lambda: turns.append(0) or 0.5], True)
+    speeds = run_off([*noisy(0.93, 1), lambda: turns.append(0) or 0.5], 10)
     assert (speeds, len(turns)) == (pytest.approx([0.93, 1, 0.5], rel=0.05), 3)
 
 
@@ -113,7 +113,7 @@ def test_a_lucky_trial_loses_the_run_off():
         return world_of(setting, 0.8 if setting.pool == "thread" else 1)
 
     def in_turns(settings, judge):
-        return judge([lambda one=one: one.workers / world_of(one).work_ms for one in settings], True)
+        return judge([lambda one=one: one.workers / world_of(one).work_ms for one in settings], 10)
 
     budget = replace(BUDGET, cores=1, physical_cores=1)
     assert search(lucky, budget=budget)[0].pool == "thread"
@@ -130,8 +130,10 @@ def test_brief_turns_see_each_loaders_steady_state(step_ms):
         one.clock = clock
         feeds.append(Feed(one, ReadAhead(one.world.workers, one.world.workers * one.world.prefetch)))
         earlier.append(run_experiment(feeds[-1], one.step, 3, lambda: clock, Team(), one_block=True))
-    with in_turns(feeds, earlier, simulations[0].step, 0.25, lambda: clock, Team()) as takes:
+    with in_turns(feeds, earlier, simulations[0].step, 0.25, lambda: clock, Team()) as (takes, turn_seconds):
+        start_ms = clock.now_ms()
         measured = [take().step_ms for take in takes * 2]
+    assert (clock.now_ms() - start_ms) / 8e3 == pytest.approx(turn_seconds, rel=0.2)
     assert measured == pytest.approx([80 + step_ms, *(max(step_ms, ms) for ms in (40, 20, 10))] * 2, rel=0.01)
 
 

@@ -33,7 +33,7 @@ from audiobench.tuning.search import Judge
 
 LARGEST_FILES = 8
 TIMED_CLIPS = 48  # in at least two batches
-TURN_SHARE = 1 / 40  # of measure.seconds
+TURN_SHARE, ENTRANT_SHARE = 1 / 40, 0.4  # of measure.seconds: the timed part of a turn, and all turns of one setting
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,9 @@ def judge_in_turns(
         loaders = [loader_from(variants[at], team.rank, team.size, trial.loader._job.catalog) for at in order]
         feeds, earlier = [stack.enter_context(loader)._feed() for loader in loaders], [entrants[at][1] for at in order]
         seconds, clock = settings.measure.seconds * TURN_SHARE, partial(clock_for, trial.device)
-        takes = stack.enter_context(in_turns(feeds, earlier, trial.trainer.step, seconds, clock, team))
-        return judge([partial(rate, takes[order.index(at)], one) for at, (_, one) in enumerate(entrants)], True)
+        takes, turn_seconds = stack.enter_context(in_turns(feeds, earlier, trial.trainer.step, seconds, clock, team))
+        rates = [partial(rate, takes[order.index(at)], one) for at, (_, one) in enumerate(entrants)]
+        return judge(rates, max(1, int(ENTRANT_SHARE * settings.measure.seconds / turn_seconds)))
 
 
 def probe_batch(settings: Settings, *, with_memory: bool) -> BatchTrial:

@@ -130,7 +130,7 @@ class Tuner:
             if gain < 1.05:
                 return
             pair = [rate_at(start), rate_at(size)]
-            self._confirmations.append(confirm(pair, False, overrides=words, predicted_gain=gain, is_cheaper=False))
+            self._confirmations.append(confirm(pair, 0, overrides=words, predicted_gain=gain, is_cheaper=False))
             if not self._confirmations[-1].confirmed:
                 return
         self._settings, self._recommended = self._settings.changed({f"loader.{key}": size}), list(words)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from statistics import fmean
@@ -33,8 +33,11 @@ def in_turns(
     turn_seconds: float,
     find_clock: Callable[[], Clock],
     team: Team,
-) -> Iterator[list[Callable[[], Turn]]]:
-    """For each feed, which must be endless, a function that gives it a turn. `earlier` has a measurement of each."""
+) -> Iterator[tuple[list[Callable[[], Turn]], float]]:
+    """For each feed, which must be endless, a function that gives it a turn; and the seconds of a turn, in all.
+
+    `earlier` has a measurement of each feed.
+    """
     budget_ms = 1e3 * turn_seconds * BLOCKS_PER_BUDGET
     with ExitStack() as stack:
         rigs, paces = [Rig(feed, step, find_clock(), team) for feed in feeds], []
@@ -54,7 +57,11 @@ def in_turns(
             everyone = team.gather((fmean(together.period_ms[timed]), fmean(together.audio_seconds[timed] or [0.0])))
             return Turn(max(ms for ms, _ in everyone), fmean(audio for _, audio in everyone))
 
-        turns: list[Callable[[], Turn]] = [partial(turn, at, count()) for at in range(len(feeds))]
-        for take in turns:  # untimed: heaps are still growing, and the others still filling their queues
-            take()
-        yield turns
+        plans = [plan_block(pace, budget_ms, None) for pace in paces]
+        rigs[0].series(plans[0].warm_steps, 0, load=False, batches=[batch])
+        rigs[0].await_idle_loader(max(plan.refill_ms for plan in plans))
+        turn_ms = fmean(
+            replace(plan, replayed=0, warm_steps=0, model_steps=0, loader_pulls=0).duration_ms(pace)
+            for plan, pace in zip(plans, paces, strict=True)
+        )
+        yield [partial(turn, at, count()) for at in range(len(feeds))], turn_ms / 1e3

@@ -7,22 +7,23 @@ from audiobench.analysis.compare import paired_ratio
 from audiobench.analysis.predict import TOLERANCE
 from audiobench.result.tuning import Confirmation
 
-# The rounds after which the figures are looked at, by whether a round's turns are brief.
-RUN_OFF_LOOKS = {True: (3, 6, 10), False: (2,)}
-CONFIRMING_LOOKS = {True: (4, 8, 16), False: (3, 5, 7)}
+# The rounds after which the figures are looked at.
+RUN_OFF_LOOKS = (3, 6, 10)
+CONFIRMING_LOOKS, CHEAP_CONFIRMING_LOOKS = (3, 5, 7), (3, 8, 16)
+FEWEST_ROUNDS = 2
 LEAST_SPEED = 0.95  # that a cheaper setting must surely keep
 
 Rate = Callable[[], float | None]  # one fresh measurement, of which more is better; None if it failed
 
 
-def run_off(entrants: Sequence[Rate], brief: bool) -> list[float]:
+def run_off(entrants: Sequence[Rate], affordable_rounds: int) -> list[float]:
     """Each one's speed over the fastest's; empty if a measurement failed. One that is surely slower drops out."""
     rates: dict[Rate, list[float]] = {entrant: [] for entrant in entrants}
-    left, looks = list(entrants), RUN_OFF_LOOKS[brief]
-    for rounds in range(1, looks[-1] + 1):
+    left, last = list(entrants), min(max(FEWEST_ROUNDS, affordable_rounds), RUN_OFF_LOOKS[-1])
+    for rounds in range(1, last + 1):
         if not _play_round(left, rounds, rates):
             return []
-        if rounds in looks:
+        if rounds in (*RUN_OFF_LOOKS, last):
             fastest = max(left, key=lambda one: geometric_mean(rates[one]))
             ratios = {one: ratio for one in entrants if (ratio := paired_ratio(rates[one], rates[fastest]))}
             left = [one for one in left if ratios[one].interval[1] >= 1]
@@ -32,10 +33,10 @@ def run_off(entrants: Sequence[Rate], brief: bool) -> list[float]:
 
 
 def confirm(
-    pair: Sequence[Rate], brief: bool, *, overrides: list[str], predicted_gain: float, is_cheaper: bool
+    pair: Sequence[Rate], affordable_rounds: int, *, overrides: list[str], predicted_gain: float, is_cheaper: bool
 ) -> Confirmation:
     """The second of the pair must be surely faster than the first; or, if it `is_cheaper`, surely about as fast."""
-    (old, new), looks = pair, CONFIRMING_LOOKS[brief]
+    (old, new), looks = pair, CHEAP_CONFIRMING_LOOKS if affordable_rounds > 4 else CONFIRMING_LOOKS
     rates: dict[Rate, list[float]] = {old: [], new: []}
     worthwhile, sure = (1 / TOLERANCE, LEAST_SPEED) if is_cheaper else (TOLERANCE, 1.0)
     for rounds in range(1, looks[-1] + 1):
@@ -43,7 +44,7 @@ def confirm(
             return Confirmation(overrides, predicted_gain, None, rounds, False)
         if rounds in looks and (gain := paired_ratio(rates[new], rates[old])):
             confirmed = gain.value >= worthwhile and gain.interval[0] > sure
-            if confirmed or (gain.interval[1] if brief and rounds == looks[0] else gain.value) < worthwhile:
+            if confirmed or (gain.interval[1] if rounds == looks[0] else gain.value) < worthwhile:
                 break
     return Confirmation(overrides, predicted_gain, gain, rounds, confirmed)
 

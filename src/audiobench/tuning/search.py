@@ -21,7 +21,7 @@ RUN_OFF_SETTINGS = 4
 
 Attempt = Callable[[Setting], Timings | None]  # None: it failed
 T = TypeVar("T")
-Judge = Callable[[Sequence[Rate], bool], T]  # the rates of some settings, and whether their turns are brief
+Judge = Callable[[Sequence[Rate], int], T]  # the rates of some settings, and how many rounds there is time for
 InTurns = Callable[[list[Setting], Judge[Any]], Any]  # a judge's answer from brief turns; None if there can be none
 
 
@@ -84,7 +84,7 @@ class Search:
             timings = self._try(setting)
             return 1 / pace_ms(timings, self.setup, usual) if timings else None
 
-        return judge([partial(rate, one) for one in settings], False) if answer is None else answer
+        return judge([partial(rate, one) for one in settings], 0) if answer is None else answer
 
     def usual_seconds(self) -> float:
         return usual_seconds([one for some in self.repeats.values() for one in some])
@@ -180,9 +180,11 @@ class Search:
             yield self._affordable(replace(best, workers=2 * cores, prefetch=max(8, best.prefetch)))
 
     def _leaves_gaps(self, setting: Setting) -> bool:
-        """Whether the step waits while a core is idle."""
-        load = self.readings[setting].model.load
-        return not self.readings[setting].is_fed and TOLERANCE * load.busy_cores < load.cores
+        """Whether the step waits, for more than the hand-over, while a core is idle."""
+        reading = self.readings[setting]
+        load, step_ms = reading.model.load, reading.model.step_ms
+        waits = not reading.is_fed and reading.pace_ms > TOLERANCE * (step_ms + load.handover_ms + load.copy_ms)
+        return waits and TOLERANCE * load.busy_cores < load.cores
 
     def _run_off(self, tried: list[Setting], leader: Setting | None) -> None:
         """Corrects the paces of the closest of `tried`, relative to that of the `leader` of an earlier run-off."""
