@@ -57,10 +57,11 @@ def judge_in_turns(
 ) -> Any:
     """Each entrant is its changes to `settings`, and a trial of it. They share a model, and all their workers live."""
 
-    def rate(take: Callable[[], Turn], earlier: Timings) -> float:
+    # The loaded audio sets the pace only where the step waits for it.
+    waiting = [paced_by(earlier, None) == "fresh batches" for _, earlier in entrants]
+
+    def rate(take: Callable[[], Turn], waits: bool) -> float:
         turn = take()
-        # The loaded audio sets the pace only where the step waits for it.
-        waits = paced_by(earlier, None) == "fresh batches"
         return (turn.audio_seconds / usual_seconds if waits else 1) / turn.step_ms
 
     with open_trial(settings, Status(quiet=True), "if needed") as trial, ExitStack() as stack:
@@ -71,7 +72,7 @@ def judge_in_turns(
         feeds, earlier = [stack.enter_context(loader)._feed() for loader in loaders], [entrants[at][1] for at in order]
         seconds, clock = settings.measure.seconds * TURN_SHARE, partial(clock_for, trial.device)
         takes, turn_seconds = stack.enter_context(in_turns(feeds, earlier, trial.trainer.step, seconds, clock, team))
-        rates = [partial(rate, takes[order.index(at)], one) for at, (_, one) in enumerate(entrants)]
+        rates = [partial(rate, takes[order.index(at)], waits) for at, waits in enumerate(waiting)]
         return judge(rates, max(1, int(ENTRANT_SHARE * settings.measure.seconds / turn_seconds)))
 
 

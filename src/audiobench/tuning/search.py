@@ -59,7 +59,7 @@ class Search:
         self._is_dali = bool(setup and setup.is_dali)
         self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
         self.readings: dict[Setting, Reading] = {}
-        self.settled_ms: dict[Setting, float] = {}  # paces that a run-off has corrected
+        self._settled_ms: dict[Setting, float] = {}  # paces that a run-off has corrected
 
     def run(self) -> Setting | None:
         """None if nothing could be measured."""
@@ -194,7 +194,7 @@ class Search:
         field = list(dict.fromkeys([leader or self.best(), *close]))[:RUN_OFF_SETTINGS]
         if len(field) > 1 and not self.readings[self.best()].is_fed and (speeds := self.judged(field, run_off)):
             scale_ms = anchor_ms * (speeds[0] if leader else 1)
-            self.settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
+            self._settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
             self._read()
 
     def _affordable(self, setting: Setting) -> Setting:
@@ -216,6 +216,6 @@ class Search:
 
     def _read(self) -> None:
         self.readings = {
-            one: replace(reading, pace_ms=self.settled_ms.get(one, reading.pace_ms))
+            one: replace(reading, pace_ms=self._settled_ms.get(one, reading.pace_ms))
             for one, reading in readings(self.repeats, self.setup).items()
         }
