@@ -16,7 +16,7 @@ from audiobench.ranks.fresh import run_fresh
 from audiobench.result.timings import Timings
 from benchmarks.workloads import workloads
 
-ROUNDS = 4
+ROUNDS = 12
 # The first of each is fitted. The step's ms, workers, ranks and cores.
 SETTINGS = {
     "CPU-bound": [(10, 1, 1, 2), (2, 2, 1, 2), (5, 4, 1, 2), (40, 1, 1, 2), (100, 2, 1, 2), (30, 0, 1, 2), (5, 1, 2, 2),

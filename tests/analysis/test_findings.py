@@ -20,7 +20,7 @@ def result_of(world, cores, cpu_ms, **setup):
     ("world", "cores", "cpu_ms", "code", "overrides", "words"),
     [
         (World(200, 50, 2), 16, 200, "too_few_workers", ["loader.workers=4"], "2.0x faster (predicted)"),
-        (World(200, 50, 2), 3, 200, "too_few_workers", ["loader.workers=3"], "1.5x faster (predicted)"),
+        (World(200, 50, 2), 3, 200, "too_few_workers", ["loader.workers=3"], "1.4x faster (predicted)"),
         (World(200, 50, 2), 2, 200, "cpu_limit", [], "about 5 cores"),
         (World(200, 50, 2), 2, 10, "waiting_for_io", ["loader.workers=4"], "storage"),
         (World(50, 50), 8, 50, "too_few_workers", ["loader.workers=1"], "training thread"),

@@ -46,7 +46,7 @@ def test_ranks_share_the_cores_and_the_reach_is_stated():
     prediction = predicted(
         result_of(World(200, 50, 2, cpu_share=1), cores=4), step_ms=10, workers=16, ranks=8, cores=32
     )
-    assert (prediction.end_to_end_ms, prediction.limit) == (pytest.approx(50, rel=0.02), "cpu")
+    assert (prediction.end_to_end_ms, prediction.limit) == (pytest.approx(50 / 0.95, rel=0.02), "cpu")
     said = " ".join(prediction.beyond_measured)
     assert all(words in said for words in ("step took 50", "2 workers", "4 cores", "1 rank", "MB/s"))
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from audiobench.analysis.load import Limit, Load, limit_of, load_of
+from audiobench.analysis.load import SATURATED, Limit, Load, limit_of, load_of
 from audiobench.analysis.stall import STALL_LIMIT, estimate_stall
 from audiobench.analysis.units import count, ms
 from audiobench.result.answer import Setup, Summary
@@ -16,6 +16,7 @@ from audiobench.result.tuning import Prediction
 
 MAX_WORKERS = 128
 TOLERANCE = 1.03
+USABLE_SHARE = 0.95  # of the cores: batches come in order, so a saturated loader still leaves gaps
 HARD_LIMITS = ("gil", "hand_over", "storage", "shards")  # that neither workers nor cores lift
 
 
@@ -89,7 +90,7 @@ def fit(timings: Timings, setup: Setup | None) -> Model:
         step_ms=stall.step_ms,
         worker_ms=worker_ms,
         # Cores that count as saturated give no more than they gave.
-        cpu_ms=load.loader_ms * load.cores if limit in ("cpu", "nested_threads") else load.cpu_ms,
+        cpu_ms=load.loader_ms * load.cores if limit in ("cpu", "nested_threads") else load.cpu_ms / USABLE_SHARE,
         added_ms=load.handover_ms + load.copy_ms,
         shares_gil=load.in_threads and not (setup and setup.is_dali),
         shared_clips=shared_clips,
@@ -106,7 +107,9 @@ def fit(timings: Timings, setup: Setup | None) -> Model:
         scale = min(1.0, measured_ms / max(1e-9, *(ms for name, ms in bounds.items() if name != "model")))
     else:
         scale = measured_ms / max(bounds.values())
-    return replace(model, worker_ms=worker_ms * scale, cpu_ms=model.cpu_ms * scale, floor_ms=model.floor_ms * scale)
+    # While cores are left over, the two experiments are equal witnesses of a batch's CPU time.
+    cpu_ms = model.cpu_ms * (math.sqrt(scale) if bounds["cpu"] < SATURATED * min(1, scale) * measured_ms else scale)
+    return replace(model, worker_ms=worker_ms * scale, cpu_ms=cpu_ms, floor_ms=model.floor_ms * scale)
 
 
 def _turn_share(workers: int, shared_clips: float | None) -> float:
