@@ -37,7 +37,7 @@ def on_corpus(name: str) -> dict[str, tuple[float, int]]:
     for loader in (*PEERS, *BACKENDS, FLOOR):
         heat = race({workers: entrant(loader, workers) for workers in WORKERS}, rounds=4, warm_batches=3)
         best[loader] = max(heat, key=heat.__getitem__)
-    final = race({loader: entrant(loader, workers) for loader, workers in best.items()}, rounds=20)
+    final = race({loader: entrant(loader, workers) for loader, workers in best.items()}, rounds=40)
     return {loader: (rate, best[loader]) for loader, rate in final.items()}
 
 

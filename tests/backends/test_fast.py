@@ -15,8 +15,9 @@ import audiobench
 from audiobench.backends.torch import kernels
 from audiobench.backends.torch.lanes import LANES
 from audiobench.backends.torch.spectra import FilterBank
-from audiobench.corpus.audio import decode, view_plain_wav
+from audiobench.corpus.audio import decode
 from audiobench.corpus.catalog import BadClipError, Clip
+from audiobench.corpus.plain import decode_plain
 from tests.helpers import assert_same_features, features_by_id, noise, write_audio
 
 
@@ -49,12 +50,36 @@ def test_the_compiled_fft_is_numpys(points, window_share, hop, length, vectors):
 def test_a_wav_is_viewed_as_libsndfile_reads_it_or_not_at_all(channels, damage, more_bytes):
     soundfile.write(file := io.BytesIO(), noise(0.001).reshape(-1, 1).repeat(channels, 1), 16_000, format="WAV")
     sound = file.getvalue()
-    assert view_plain_wav(sound)
+    assert decode_plain(sound)
     encoded = bytes(damage.get(at, byte) for at, byte in enumerate(sound))
     for one in (encoded, (encoded + bytes(4))[: len(sound) + more_bytes]):
-        if view := view_plain_wav(one):
+        if view := decode_plain(one):
             samples, rate_hz = soundfile.read(io.BytesIO(one), dtype="int16", always_2d=True)
             assert (view[0].tolist(), view[1]) == (samples.tolist(), rate_hz)
+
+
+@given(
+    st.integers(1, 8),
+    st.sampled_from([1, 15, 4096, 9001]),
+    st.sampled_from([0, 1e-3, 1, 9]),
+    st.sampled_from([0, 0.6, 1]),
+)
+def test_a_plain_flac_is_decoded_to_the_bit(channels, frames, gain, level):
+    rng = np.random.default_rng(frames)
+    tone = np.sin(np.arange(frames) / 9)[:, None] + rng.normal(0, 0.05, (frames, channels))
+    samples = (32767 * (gain * tone).clip(-1, 1)).astype(np.int16)
+    soundfile.write(file := io.BytesIO(), samples, 22_050, format="FLAC", compression_level=level)
+    decoded, rate_hz = decode_plain(file.getvalue())
+    assert (decoded.tolist(), rate_hz) == (samples.tolist(), 22_050)
+
+
+def test_a_damaged_flac_is_never_decoded_to_other_samples():
+    soundfile.write(file := io.BytesIO(), noise(0.6, channels=2) / 50, 16_000, format="FLAC")
+    sound = file.getvalue()
+    samples, _ = decode_plain(sound)
+    for at in [*range(26, 200), *range(200, len(sound), 61)]:  # before 26 lie the stated rate and length
+        for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :]):
+            assert (decoded := decode_plain(damaged)) is None or np.array_equal(decoded[0], samples)
 
 
 def test_a_damaged_flac_fares_the_same_when_decoded_quickly():

@@ -2,10 +2,8 @@
 
 import io
 import os
-import struct
-import wave
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -68,18 +66,6 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> tuple[N
         if audio.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
             raise BadClipError(clip, "it holds samples that are not finite")
         return samples if clip.channel is None else samples[:, [clip.channel]], audio.samplerate
-
-
-def view_plain_wav(encoded: bytes) -> tuple[NDArray[np.int16], int] | None:
-    """The samples of a sound, 16-bit WAV, where they lie, and their rate. Any other file is left to `decode`."""
-    if encoded.startswith(b"RIFF"):
-        with suppress(wave.Error, EOFError, RuntimeError, struct.error), wave.open(file := io.BytesIO(encoded)) as wav:
-            channels, width, rate_hz, frames, *_ = wav.getparams()
-            is_whole = file.tell() + 2 * frames * channels == len(encoded)
-            is_usual = MIN_RATE_HZ <= rate_hz <= MAX_RATE_HZ and 0 < frames <= MAX_CLIP_SECONDS * rate_hz
-            if width == 2 and is_whole and is_usual:
-                return np.frombuffer(encoded, "<i2", offset=file.tell()).reshape(frames, channels), rate_hz
-    return None
 
 
 def span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:

@@ -33,6 +33,12 @@ class Pipeline:
         return next((stage for stage in self.stages if isinstance(stage, kind)), None)
 
     @property
+    def fused_mel(self) -> Mel | None:
+        """The mel stage, if nothing comes between it and the spectrogram."""
+        pairs = pairwise(self.stages)
+        return next((mel for one, mel in pairs if isinstance(one, Spectrogram) and isinstance(mel, Mel)), None)
+
+    @property
     def rate_hz(self) -> int:
         return next(stage.rate_hz for stage in self.stages if isinstance(stage, Resample))
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import singledispatch
-from itertools import pairwise
 
 import numpy as np
 from nvidia.dali import fn, math, types
@@ -56,9 +55,7 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, signal: Signal) 
     )
     frames = math.max(signal.length // stage.hop_length, 1)
     # There is a frame too many. Cutting it is a copy, which is smaller after the mel bands.
-    return Signal(
-        power if (type(stage), stages.Mel) in pairwise(map(type, pipeline.stages)) else power[:, :frames], frames
-    )
+    return Signal(power if pipeline.fused_mel else power[:, :frames], frames)
 
 
 @translate.register

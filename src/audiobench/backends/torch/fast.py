@@ -14,6 +14,7 @@ from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, tuned
 from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate, translate
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
+from audiobench.corpus.plain import decode_plain
 from audiobench.pipeline import stages
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.random_stages import Speed
@@ -34,12 +35,10 @@ class FastPreprocessor(Preprocessor):
         return batch
 
     def _translate_all(self, later: Sequence[stages.Stage], rng: torch.Generator) -> dict[str, Transform]:
-        pipeline, left, transforms = self._pipeline, list(later), dict[str, Transform]()
-        while left:
-            stage = left.pop(0)
+        pipeline, transforms = self._pipeline, dict[str, Transform]()
+        for stage in (stage for stage in later if stage is not pipeline.fused_mel):
             if isinstance(stage, stages.Spectrogram):
-                mel = left[0] if left and isinstance(left[0], stages.Mel) else None
-                transforms[stage.name], left = Spectra(stage, mel, pipeline), left[1:] if mel else left
+                transforms[stage.name] = Spectra(stage, pipeline.fused_mel, pipeline)
             elif isinstance(stage, Speed):
                 speeds = [self._new_resampler(int(factor * pipeline.rate_hz)) for factor in stage.factors]
                 transforms[stage.name] = _one_of(speeds, rng)
@@ -48,7 +47,7 @@ class FastPreprocessor(Preprocessor):
         return transforms
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
-        plain = encoded and not clip.is_segment and clip.channel is None and audio.view_plain_wav(encoded)
+        plain = encoded and not clip.is_segment and clip.channel is None and decode_plain(encoded)
         samples, rate_hz = plain or audio.decode(clip, encoded, "quick")
         if samples.dtype != np.int16:
             return torch.from_numpy(samples).T, rate_hz
