@@ -1,9 +1,11 @@
 """Log-mel loaders as each library's own documentation writes them, with no code of audiobench's. All are endless."""
 
+import wave
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import miniaudio
 import numpy as np
 import soundfile
 import torch
@@ -89,7 +91,7 @@ def lhotse_on_the_fly(files: list[Path], batch_size: int, workers: int) -> Secon
 
 
 def floor(files: list[Path], batch_size: int, workers: int) -> Seconds:
-    """Only the decoding, and as many FFTs on frames that are in the cache. Nothing is handed over."""
+    """Only the quickest decoding, and as many FFTs on frames that are in the cache. Nothing is handed over."""
 
     class Work(Dataset[float]):
         frames = torch.randn(256, 512)
@@ -98,7 +100,12 @@ def floor(files: list[Path], batch_size: int, workers: int) -> Seconds:
             return len(files)
 
         def __getitem__(self, index: int) -> float:
-            samples, rate_hz = soundfile.read(files[index], dtype="int16")
+            if files[index].suffix == ".flac":
+                decoded = miniaudio.flac_read_s16(files[index].read_bytes())
+                samples, rate_hz = decoded.samples, decoded.sample_rate
+            else:
+                with wave.open(str(files[index])) as wav:
+                    samples, rate_hz = np.frombuffer(wav.readframes(wav.getnframes()), "<i2"), wav.getframerate()
             for left in range(len(samples) * RATE_HZ // rate_hz // HOP, 0, -len(self.frames)):
                 torch.fft.rfft(self.frames[:left])
             return float(len(samples) / rate_hz)

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from multiprocessing import get_context, set_start_method
 from multiprocessing.connection import Connection
@@ -17,7 +17,7 @@ K = TypeVar("K")
 Entrant = Callable[[], Iterator[float]]  # gives the seconds of audio in each batch
 
 
-def built(*overrides: str, step_ms: float = 0.0) -> Iterator[float]:
+def built(*overrides: str, step_ms: float = 0.0) -> Generator[float, None, None]:
     """One of audiobench's loaders, as it is timed, in a plain loop whose step is a sleep."""
     with audiobench.build_loader("device=cpu", *overrides) as loader:
         feed = loader._feed()

@@ -1,8 +1,9 @@
 """Throughput and memory on the built-in corpus, and on one ten times the size."""
 
+import re
 import shutil
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import partial
 from itertools import islice, product
 from multiprocessing import get_context, set_start_method
@@ -12,7 +13,6 @@ from typing import Any
 
 import psutil
 
-import audiobench
 from audiobench.corpus.builtin import CLIPS, builtin_folder
 from benchmarks.race import built, race
 
@@ -20,20 +20,23 @@ TIMES = 10
 
 
 def peak_megabytes(words: list[str]) -> float:
-    """Of the process and its workers, with shared pages counted once, over as many clips as the large corpus has."""
+    """Of the process and its workers, over as many clips as the large corpus has.
+
+    The loader runs on without a break, since a worker's heap grows for its first hundred batches on any corpus.
+    """
     set_start_method("fork", force=True)
     peak = 0
-
-    def epochs() -> Iterator[Any]:
-        while True:
-            yield from loader
-
-    with audiobench.build_loader("device=cpu", *words) as loader:
-        for number, _ in enumerate(islice(epochs(), TIMES * CLIPS // 16)):
-            if number % 16 == 8:
-                family = [psutil.Process(), *psutil.Process().children()]
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+    with closing(built(*words)) as batches:
+        for number, _ in enumerate(islice(batches, TIMES * CLIPS // 16), 1):
+            if number % 8 == 0:
+                peak = max(peak, sum(map(_own_bytes, [psutil.Process(), *psutil.Process().children()])))
     return peak / 1e6
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Shared pages count once. Mapped files do not: DALI maps its shards, and they are only the page cache."""
+    summary = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", summary)))
 
 
 def main() -> dict[str, Any]:
@@ -44,7 +47,7 @@ def main() -> dict[str, Any]:
             shutil.copytree(small / layout, Path(large, layout, str(copy)), ignore=shutil.ignore_patterns("*.json*"))
         for backend, layout in product(("torch", "torch_fast", "dali"), ("local", "tarred")):
             both = [[f"backend={backend}", f"data.path={root}/{layout}", "loader.workers=2"] for root in (small, large)]
-            rates = race({size: partial(built, *words) for size, words in enumerate(both)}, rounds=12)
+            rates = race({size: partial(built, *words) for size, words in enumerate(both)}, rounds=30)
             memory = []
             for words in both:
                 with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as fresh:
