@@ -15,11 +15,12 @@ from audiobench.tuning.batch_size import knee, search_sizes
 from audiobench.tuning.judges import confirm, run_off
 from audiobench.tuning.search import Search, Space
 from benchmarks.simulation import SimulatedClock, Simulation, World
+from tests.results import SETUP
 
 BUDGET = Budget(1, 8, 8, 10**12, 10**12)
 
 
-def search(world_of, start=1, budget=BUDGET, worker_bytes=0, in_turns=None):
+def search(world_of, start=1, budget=BUDGET, worker_bytes=0, in_turns=None, setup=None):
     def attempt(setting):
         if (world := world_of(setting)) is None:
             return None
@@ -28,7 +29,7 @@ def search(world_of, start=1, budget=BUDGET, worker_bytes=0, in_turns=None):
         timings = run_experiment(feed, simulation.step, 10, lambda: simulation.clock, Team(), one_block=True)
         return replace(timings, ranks=[replace(timings.ranks[0], cores=budget.cores, worker_bytes=worker_bytes)])
 
-    searching = Search(Setting(start, "process", 2), Space(budget), attempt, in_turns=in_turns)
+    searching = Search(Setting(start, "process", 2), Space(budget), attempt, setup, in_turns)
     return searching.run(), searching
 
 
@@ -53,6 +54,17 @@ def test_busy_workers_stop_at_the_cores(start):
         return World(200 * crowding, 2, cpu_share=1 / crowding)
 
     assert search(world_of, start)[0].workers == 8
+
+
+@pytest.mark.parametrize(("backend", "goes_further"), [("dali", False), ("torch", True)])
+def test_idle_cores_earn_dali_no_more_threads_and_no_deeper_queue(backend, goes_further):
+    def world_of(setting):
+        crowding = max(1, setting.workers / 2)
+        return World(250 * crowding, 2, cpu_share=0.82 / crowding)
+
+    _, searching = search(world_of, budget=Budget(1, 2, 2, 10**12, 10**12), setup=replace(SETUP, backend=backend))
+    assert any(one.workers > 2 for one in searching.repeats) == goes_further
+    assert any(one.prefetch > 2 for one in searching.repeats) == goes_further
 
 
 def test_threads_win_when_the_hand_over_is_the_limit():

@@ -153,6 +153,7 @@ class Search:
         if below < (ideal := model.fewest_workers(workers if reading.is_fed else most, least)) < (above or math.inf):
             yield ideal
         is_saturated = model.limit == "cpu" and (workers > cores or self._is_dali)  # its threads share each batch
+        is_saturated |= self._is_dali and workers >= cores and not waits  # and so idle at its end, however many
         if not reading.is_fed and above is None and (waits or workers <= cores) and not is_saturated:
             yield min(MAX_WORKERS, workers + max(1, workers // 3))
         if not reading.is_fed and above and above > workers + 1 and model.limit in ("workers", "latency"):
@@ -183,6 +184,11 @@ class Search:
         """Whether the step waits, for more than the hand-over, while a core is idle."""
         reading = self.readings[setting]
         load, step_ms = reading.model.load, reading.model.step_ms
+        one_at_a_time = self._is_dali and self.setup and self.setup.features_on == "cpu"
+        if (
+            one_at_a_time and setting.prefetch > 1 and load.loader_ms > 2 * step_ms
+        ):  # a queue only evens out a close race
+            return False
         waits = not reading.is_fed and reading.pace_ms > TOLERANCE * (step_ms + load.handover_ms + load.copy_ms)
         return waits and TOLERANCE * load.busy_cores < load.cores
 
