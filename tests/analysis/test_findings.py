@@ -106,3 +106,18 @@ def test_a_label_appears_only_when_it_holds(change, words):
 
     assert words in said(**change)
     assert words not in said()
+
+
+@pytest.mark.parametrize(
+    ("device", "busy", "doubted"), [("cuda:0", 1, True), ("cuda:0", 0.2, False), ("cpu", 1, False)]
+)
+def test_padding_is_doubted_when_a_gpus_host_is_always_busy(device, busy, doubted):
+    timings = Simulation(World(10, 100, 1)).measure(describe=lambda batch: (["a", "b"], [10, 2])).timings
+    blocks = [
+        replace(one, model=replace(one.model, usage=replace(used, thread_cpu_ms=busy * used.wall_ms)))
+        for one in timings.ranks[0].blocks
+        for used in [one.model.usage]
+    ]
+    result = conclude(replace(timings, ranks=[replace(timings.ranks[0], device=device, blocks=blocks)]), ENVIRONMENT)
+    (finding,) = (one for one in result.findings if one.code == "padding")
+    assert ("launching kernels" in finding.message) == doubted

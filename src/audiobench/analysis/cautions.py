@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from audiobench.analysis.load import SATURATED, load_of
 from audiobench.analysis.stall import STALL_LIMIT, estimate_stall
 from audiobench.analysis.units import count, ms, percent
 from audiobench.result.answer import Finding, Setup, Summary
@@ -21,7 +22,7 @@ def find_cautions(summary: Summary, timings: Timings, setup: Setup | None) -> li
         _pauses(timings),
         None if setup else _restarts(summary, timings),  # a built-in loader restarts only to empty the page cache
         _new_shapes(summary, timings),
-        _padding(summary, setup),
+        _padding(summary, timings, setup),
     )
     return [caution for caution in cautions if caution]
 
@@ -122,7 +123,7 @@ def _new_shapes(summary: Summary, timings: Timings) -> Finding | None:
     )
 
 
-def _padding(summary: Summary, setup: Setup | None) -> Finding | None:
+def _padding(summary: Summary, timings: Timings, setup: Setup | None) -> Finding | None:
     shares = summary.time_shares
     if summary.padding_share is None or shares["padding"] < max(NOTABLE_PADDING, shares["waiting_for_data"]):
         return None
@@ -135,4 +136,11 @@ def _padding(summary: Summary, setup: Setup | None) -> Finding | None:
     if setup and setup.step_is_fixed:
         lead += " (The emulated step ignores it, unless you set model.ms_per_audio_second.)"
     overrides = [f"loader.buckets={max(SUGGESTED_BUCKETS, 2 * setup.buckets)}"] if setup else []
-    return Finding("padding", f"{lead} Batching clips of like length recovers most of it.", overrides)
+    advice = "Batching clips of like length recovers most of it."
+    # Waiting for a GPU keeps a host busy too, so this is only a doubt.
+    if timings.ranks[0].device != "cpu" and load_of(timings, setup).step_cpu_share >= SATURATED:
+        advice += (
+            " But the host is busy throughout the step: if launching kernels sets its pace, padding costs little. "
+            "Compare before you change it."
+        )
+    return Finding("padding", f"{lead} {advice}", overrides)
