@@ -16,12 +16,19 @@ settings.load_profile("quick")
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
+def pytest_configure(config):
+    """Defaults follow the machine. So but for `-m gpu`, tests see the same one everywhere: two cores and no GPU."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            pytest.skip("needs a GPU, and -m gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The CUDA paths. `pytest -m gpu` runs them; they skip with no GPU."""
+"""The CUDA paths. `pytest -m gpu` runs them; otherwise they skip."""
 
 import subprocess
 import sys
@@ -22,6 +22,7 @@ GPU = torch.device("cuda:0")
 
 def test_marks_do_not_wait_for_the_gpu_and_gaps_do():
     clock, work = CudaClock("cuda:0"), MatrixWork(GPU)
+    work.enqueue(5)  # loading a kernel for the first time does wait
     marks = [clock.mark()]
     torch.cuda._sleep(10**9)
     work.enqueue(5)

@@ -8,7 +8,7 @@ import torch
 import audiobench
 from audiobench.ranks.devices import rank_device
 
-graph = pytest.importorskip("audiobench.backends.dali.graph")
+graph = pytest.importorskip("audiobench.backends.dali.graph", exc_type=ImportError)
 
 
 @pytest.fixture

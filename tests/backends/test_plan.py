@@ -112,7 +112,8 @@ def test_a_segment_is_filtered_by_its_own_length(tmp_path):
 
 
 def test_dali_runs_a_long_epoch_as_several_graphs(corpus, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("audiobench.backends.dali.backend"), "MAX_GRAPH_CLIPS", 4)
+    pytest.importorskip("nvidia.dali")
+    monkeypatch.setattr("audiobench.backends.dali.backend.MAX_GRAPH_CLIPS", 4)
     with audiobench.build_loader("backend=dali", f"data.path={corpus}", "device=cpu", "loader.batch_size=2") as loader:
         batches = [batch.ids for batch in loader]
     assert (list(map(len, batches)), len({name for ids in batches for name in ids})) == ([2] * 5 + [1], 11)
