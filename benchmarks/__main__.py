@@ -8,8 +8,8 @@ from pathlib import Path
 
 from audiobench.machine import environment
 
-NAMES = ("accuracy", "coverage", "reference", "speed", "choices", "steadiness", "comparison", "tuning",
-         "suggesting", "prediction", "footprint", "watching", "padding", "scale", "splitting")  # fmt: skip
+NAMES = ("accuracy", "coverage", "reference", "speed", "choices", "steadiness", "comparison", "tuning", "suggesting",
+         "prediction", "footprint", "watching", "padding", "scale", "splitting", "example", "gpu")  # fmt: skip
 
 
 def main(names: list[str]) -> int:

@@ -19,7 +19,7 @@ PEERS: dict[str, Any] = {
     "Lhotse": peers.lhotse_on_the_fly,
 }
 BACKENDS = ("torch", "dali", "torch_fast")
-# From one process to the next, DALI takes 1,000 to 5,000 page faults a batch, which moves its speed by 6%.
+# From one process to the next, DALI takes 1,000 to 9,000 page faults a batch, which costs up to a fifth of its speed.
 COPIES = {"DALI": 4, "dali": 4}
 FLOOR = "floor: decoding and FFT alone"
 

@@ -1,0 +1,15 @@
+"""The report that the README shows."""
+
+import subprocess
+import sys
+from datetime import datetime
+from typing import Any
+
+OVERRIDES = ["model=emulated", "model.step_ms=60", "loader.workers=1"]
+
+
+def main() -> dict[str, Any]:
+    """docs/report.png is its report-stages.png."""
+    folder = f"outputs/example-{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    subprocess.run([sys.executable, "-m", "audiobench", *OVERRIDES, f"output_dir={folder}"], check=True)
+    return {"folder": folder, "met": None}
