@@ -75,7 +75,7 @@ def test_the_default_comparison(files):
         == 0
     )
     rows = audiobench.load_result("out").rows
-    assert len(rows) == 8
+    assert len(rows) == 10
     assert all(row.status == "measured" or "needs NVIDIA DALI" in row.reason for row in rows)
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -39,11 +40,9 @@ class Outcome:
 def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, preload: str, limit_s: float) -> Outcome:
     """Under torchrun, every rank calls this, and their children form the job. Otherwise it starts `ranks` of them.
 
-    `function` must pickle. The module `preload` imports what takes long, so that on the CPU it is imported once.
+    `function` must pickle. The module `preload` imports what takes long, so that it is imported once.
     """
-    # Some imports start CUDA's driver, after which a fork cannot use it.
-    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    multiprocessing.set_forkserver_preload([preload])
+    context = _context(preload)
     with TemporaryDirectory(prefix="audiobench-") as scratch, _places(ranks, device_choice) as places:
         folders = [Path(scratch, str(number)) for number in range(len(places))]
         started: list[BaseProcess] = []
@@ -62,6 +61,27 @@ def run_fresh(function: Callable[[], Any], ranks: int, device_choice: str, prelo
         finally:
             _end(started)
     return first_failure(outcomes) or outcomes[0]
+
+
+@cache
+def _context(preload: str) -> Any:
+    """Forks of a server, unless one of its imports has started CUDA's driver, after which a fork cannot use it."""
+    multiprocessing.set_forkserver_preload([preload])
+    context = multiprocessing.get_context("forkserver")
+    if not torch.cuda.is_available():
+        return context
+    probe = context.Process(target=_start_cuda, daemon=True)
+    with holding_interrupts():
+        probe.start()
+    probe.join()
+    return multiprocessing.get_context("spawn") if probe.exitcode else context
+
+
+def _start_cuda() -> None:
+    try:
+        torch.cuda.init()
+    except RuntimeError:
+        raise SystemExit(1) from None
 
 
 def first_failure(outcomes: list[Outcome]) -> Outcome | None:
