@@ -103,3 +103,16 @@ def test_report_writes_a_what_if(capsys):
 def test_a_bad_what_if(word, message, capsys):
     assert main(["report", "run", word]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_ranks_with_no_workers_still_share_the_cores():
+    result = result_of(World(200, 50, 1, cpu_share=1), cores=2)
+    assert predicted(result, workers=0).end_to_end_ms == pytest.approx(250, rel=0.02)
+    crowded = predicted(result, workers=0, ranks=8)
+    assert (crowded.end_to_end_ms, crowded.limit) == (pytest.approx(800, rel=0.02), "cpu")
+
+
+def test_more_readers_than_gzipped_shards_are_said():
+    result = result_of(World(200, 10, 1, cpu_share=1), corpus=replace(CORPUS, shards=2, gzipped=True))
+    said = [" ".join(predicted(result, workers=workers).beyond_measured) for workers in (2, 3)]
+    assert ["2 gzipped shards" in words for words in said] == [False, True]

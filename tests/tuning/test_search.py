@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import cycle, islice
 
 import pytest
 
@@ -54,6 +55,25 @@ def test_busy_workers_stop_at_the_cores(start):
         return World(200 * crowding, 2, cpu_share=1 / crowding)
 
     assert search(world_of, start)[0].workers == 8
+
+
+def test_turns_step_on_a_batch_of_the_mean_length():
+    lengths, stepped = cycle([2, 30, 3, 25, 4, 26, 15]), set()
+    simulation = Simulation(World(20, 10, 1))
+    feed = Feed((next(lengths) for _ in simulation), ReadAhead(1, 2), weigh=lambda seconds: (seconds, seconds))
+
+    def step(seconds):
+        stepped.add(seconds)
+        simulation.clock.sleep(10)
+
+    earlier = run_experiment(feed, step, 10, lambda: simulation.clock, Team(), one_block=True)
+    for offset in range(7):
+        lengths = islice(cycle([2, 30, 3, 25, 4, 26, 15]), offset, None)
+        feed = replace(feed, batches=(seconds for seconds, _ in zip(lengths, simulation, strict=False)))
+        with in_turns([feed], [earlier], step, 0.25, lambda: simulation.clock, Team()) as ((take,), _):
+            stepped.clear()
+            take()
+        assert stepped == {15}
 
 
 @pytest.mark.parametrize(("backend", "goes_further"), [("dali", False), ("torch", True)])

@@ -46,7 +46,9 @@ class Model:
         step_cpu_share = self.load.step_cpu_share if step_ms is None else min(1.0, self.load.step_cpu_share)
         step_ms = self.step_ms if step_ms is None else step_ms
         if not workers:
-            return {"workers": step_ms + self.loader_ms(0, cores)}
+            alone = self._loader_bounds(0, cores)
+            alone["workers"] += step_ms
+            return alone | ({"cpu": alone["cpu"] + step_cpu_share * step_ms / cores} if "cpu" in alone else {})
         shared_ms = (self.cpu_ms + step_cpu_share * step_ms) / cores
         # More cores relieve the step, but not of threads that hold the GIL.
         crowding = 1.0 if self.shares_gil else min(1.0, self.load.cores / cores)
@@ -56,7 +58,9 @@ class Model:
     def _loader_bounds(self, workers: int, cores: float) -> dict[Any, float]:
         own_ms = self.load.handover_ms + self.load.copy_ms
         if not workers:
-            return {"workers": self.worker_ms + self.load.copy_ms}
+            alone = {"workers": self.worker_ms + self.load.copy_ms}
+            alone |= {"cpu": self.load.worker_cpu_ms / cores} if cores < 1 else {}  # one thread needs no more
+            return alone | ({"storage": self.floor_ms} if self.limit == "storage" and self.load.workers else {})
         bounds = {
             "workers": self.worker_ms * _turn_share(workers, self.shared_clips),
             "cpu": self.cpu_ms / cores,
@@ -167,6 +171,11 @@ def predict(
         beyond.append(
             f"It was measured on {count(round(measured_cores, 1), 'core')}. Each is taken to be as fast as those, "
             "which a second hardware thread of a busy core is not."
+        )
+    if setup and setup.corpus.gzipped and max(1, workers) * ranks > setup.corpus.shards and model.limit != "shards":
+        beyond.append(
+            f"There would be more readers than the {count(setup.corpus.shards, 'gzipped shard')}, which cannot be "
+            "split. Expect it to be slower than this."
         )
     if ranks != measured_ranks:
         beyond.append(f"It was measured with {count(measured_ranks, 'rank')}. The step is taken to last as long.")

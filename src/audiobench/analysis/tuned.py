@@ -8,6 +8,7 @@ from typing import Any
 from audiobench.analysis.compare import pooled
 from audiobench.analysis.conclude import conclude
 from audiobench.analysis.limits import why_not_more_workers
+from audiobench.analysis.load import load_of
 from audiobench.analysis.predict import fit
 from audiobench.analysis.trials import Reading, setup_with
 from audiobench.analysis.units import count, percent, size
@@ -64,7 +65,9 @@ def _limits(result: TuneResult) -> list[Finding]:
     if (chosen := result.chosen) is None:
         return []
     setting, budget, findings = chosen.setting, result.budget, []
-    if setting.workers > math.ceil(budget.cores) and result.setup.cache != "warm":
+    load = load_of(pooled(chosen.repeats), setup_with(result.setup, setting))
+    waits = result.setup.cache != "warm" and load.blocked_ms > 0.25 * load.worker_cpu_ms
+    if setting.workers > math.ceil(budget.cores) and waits:
         findings.append(
             Finding(
                 "more_workers_than_cores",
@@ -80,7 +83,7 @@ def _limits(result: TuneResult) -> list[Finding]:
         findings.append(Finding("sleeping_step", message, ["model.host_share=0.3"]))
     if chosen.limit == "model":
         return [Finding("model_limit", "The model is kept fed, so more workers cannot help."), *findings]
-    # The trial with the most workers shows best what they run into.
+    # The first trial to meet a limit shows best what more workers run into.
     alike = [trial for trial in result.trials if trial.repeats and trial.setting.pool == setting.pool]
     most = max(alike, key=lambda trial: (trial.limit not in ("workers", "latency"), -trial.setting.workers))
     setup = setup_with(result.setup, most.setting)
@@ -88,9 +91,10 @@ def _limits(result: TuneResult) -> list[Finding]:
     if model.limit not in ("workers", "latency", "hand_over") or model.load.handover_ms > 0.5 * model.load.loader_ms:
         return [replace(why_not_more_workers(model, setup), overrides=[]), *findings]
     each_bytes = (chosen.memory_bytes or 0) / max(1, setting.workers)
-    if setting.pool == "process" and (setting.workers + 1) * each_bytes > 0.6 * budget.memory_bytes:
+    is_most = setting.pool == "process" and all(trial.setting.workers <= setting.workers for trial in result.trials)
+    if is_most and (setting.workers + 1) * each_bytes > 0.6 * budget.memory_bytes:
         limit = f"a worker takes {size(each_bytes)}, and a rank has {size(budget.memory_bytes)} of memory free."
-    elif setting.pool == "process" and (setting.workers + 1) * 3 * model.load.batch_bytes > 0.6 * budget.shared_bytes:
+    elif is_most and (setting.workers + 1) * 3 * model.load.batch_bytes > 0.6 * budget.shared_bytes:
         limit = f"a rank has {size(budget.shared_bytes)} of /dev/shm, for batches of {size(model.load.batch_bytes)}."
     else:
         whole = conclude(pooled(chosen.repeats), result.environment, setup_with(result.setup, setting))

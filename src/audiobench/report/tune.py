@@ -21,14 +21,19 @@ def tune_lines(result: TuneResult) -> tuple[str, str]:
         return "Tuning was interrupted.", "These are the trials so far. Nothing in them is confirmed."
     if summary is None:
         return "No setting could be measured.", "See why below."
-    waits = f"Training waits {percent(summary.stall_share)} of the time"
-    if not result.recommended:
-        return "Change nothing: no other setting is surely faster, or as fast for less.", f"{waits}."
-    gains = [f"{' '.join(one.overrides)}: {_gain(one)}" for one in result.confirmations if one.confirmed]
+    waits = f"In a short trial of that setting, training waited {percent(summary.stall_share)} of the time."
     too_large = any(finding.code == "batch_too_large" for finding in result.findings)
+    if too_large and not any(word.startswith("loader.batch_") for word in result.recommended):
+        return (
+            "No batch size that was tried fits on the longest clips.",
+            "Cut them, or leave them out with loader.max_seconds.",
+        )
+    if not result.recommended:
+        return "Change nothing: no other setting is surely faster, or as fast for less.", waits
+    gains = [f"{' '.join(one.overrides)}: {_gain(one)}" for one in result.confirmations if one.confirmed]
     unusable = "The batch that you gave needs too much memory." if too_large else "The setting that you gave failed."
     why = f"Confirmed by fresh runs. {'; '.join(gains)}." if gains else unusable
-    return f"Use {shlex.join(result.recommended)}", f"{why} {waits.replace('waits', 'then waits')}."
+    return f"Use {shlex.join(result.recommended)}", f"{why} {waits}"
 
 
 def trial_table(result: TuneResult) -> list[tuple[str, ...]]:

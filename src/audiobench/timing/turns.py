@@ -1,5 +1,6 @@
 """Several loaders under one step, in turns so brief that a machine's drift cancels. Only the end to end is timed."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from audiobench.timing.feed import Feed
 from audiobench.timing.plan import BLOCKS_PER_BUDGET, plan_block
 from audiobench.timing.rig import Rig
 
-SAMPLE_BATCHES = 5  # of which the middle one in size is stepped on
+MAX_SAMPLE_BATCHES, CLOSE_SHARE = 24, 0.02
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,7 @@ def in_turns(
         for rig, feed, timings in zip(rigs, feeds, earlier, strict=True):
             stack.callback(rig.stream.close)
             paces.append(Experiment(rig, feed, budget_ms, find_clock, team, timings).common_pace(restarts=True))
-        sample = [rigs[0].take(rigs[0].stream.pull()) for _ in range(SAMPLE_BATCHES)]
-        batch, _ = sorted(sample, key=lambda taken: taken[1].size_bytes)[SAMPLE_BATCHES // 2]
-        del sample
+        batch = _usual_batch(rigs[0], earlier)
 
         def turn(at: int, numbers: Iterator[int]) -> Turn:
             plan = plan_block(paces[at], budget_ms, next(numbers))
@@ -65,3 +64,20 @@ def in_turns(
             for plan, pace in zip(plans, paces, strict=True)
         )
         yield [partial(turn, at, count()) for at in range(len(feeds))], turn_ms / 1e3
+
+
+def _usual_batch(rig: Rig, earlier: Sequence[Timings]) -> Any:
+    """One of the mean padded length. A loader that keeps the step fed goes at this batch's pace, and one that starves
+    it at the pace of all its batches, so any other length would skew their ratio in every turn alike."""
+    blocks = [block for timings in earlier for rank in timings.ranks for block in rank.blocks]
+    usual = fmean(
+        [one for block in blocks for one in block.loader.padded_seconds + block.together.padded_seconds] or [0]
+    )
+    best, least_gap = None, math.inf
+    for _ in range(MAX_SAMPLE_BATCHES):
+        batch, record = rig.take(rig.stream.pull())
+        if (gap := abs((record.padded_seconds or usual) - usual)) < least_gap:
+            best, least_gap = batch, gap
+        if least_gap <= CLOSE_SHARE * usual:
+            break
+    return best

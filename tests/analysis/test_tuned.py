@@ -1,0 +1,57 @@
+"""What tune says of its trials."""
+
+from dataclasses import replace
+
+import pytest
+
+from audiobench.analysis.trials import readings
+from audiobench.analysis.tuned import trial_rows, tuning_findings
+from audiobench.report.tune import tune_lines
+from audiobench.result.saved import TuneResult
+from audiobench.result.tuning import BatchTrial, Budget, Setting
+from benchmarks.simulation import ENVIRONMENT, Simulation, World
+from tests.results import SETUP
+
+
+def tuned(worlds, cores, memory_bytes=10**12, batch_trials=(), **setup):
+    """The first world is the one given, and nothing is recommended."""
+    setup, repeats = replace(SETUP, **setup), {}
+    for world in worlds:
+        timings = Simulation(world).measure().timings
+        rank = replace(timings.ranks[0], cores=cores, worker_bytes=3 * 10**8)
+        repeats[Setting(world.workers, "process", 2)] = [replace(timings, ranks=[rank])]
+    trials = trial_rows(repeats, readings(repeats, setup), {}, setup, ENVIRONMENT)
+    result = TuneResult(
+        summary=trials[0].summary,
+        findings=[],
+        recommended=[],
+        trials=trials,
+        batch_trials=list(batch_trials),
+        confirmations=[],
+        finished=True,
+        budget=Budget(1, cores, cores, memory_bytes, 10**12),
+        setup=setup,
+        environment=ENVIRONMENT,
+    )
+    return replace(result, findings=tuning_findings(result))
+
+
+def codes(result):
+    return [finding.code for finding in result.findings]
+
+
+@pytest.mark.parametrize(("cpu_share", "said"), [(0.1, True), (1, False)])
+def test_workers_past_the_cores_are_put_down_to_storage_only_if_they_wait(cpu_share, said):
+    result = tuned([World(200, 10, 4, cpu_share=cpu_share)], cores=2, cache="remote")
+    assert ("more_workers_than_cores" in codes(result)) == said
+
+
+@pytest.mark.parametrize(("tried", "said"), [((1,), True), ((1, 2), False)])
+def test_memory_is_blamed_only_if_more_workers_were_not_tried(tried, said):
+    result = tuned([World(200, 10, workers, cpu_share=1) for workers in tried], cores=8, memory_bytes=9 * 10**8)
+    assert ("memory_limit" in codes(result)) == said
+
+
+def test_a_batch_that_never_fits_is_the_headline():
+    result = tuned([World(20, 50, 1)], cores=2, batch_trials=[BatchTrial(1, "out_of_memory", "out of memory")])
+    assert tune_lines(result)[0].startswith("No batch size")
