@@ -49,6 +49,10 @@ class Load:
         making_ms = self.workers * self.loader_ms if self.workers else self.loader_ms - self.copy_ms
         return max(0.0, making_ms - self.worker_cpu_ms - self.queued_ms)
 
+    @property
+    def workers_wait(self) -> bool:
+        return self.blocked_ms > 0.25 * self.worker_cpu_ms
+
 
 def load_of(timings: Timings, setup: Setup | None) -> Load:
     number = find_straggler(timings).rank

@@ -48,7 +48,9 @@ class Model:
         if not workers:
             alone = self._loader_bounds(0, cores)
             alone["workers"] += step_ms
-            return alone | ({"cpu": alone["cpu"] + step_cpu_share * step_ms / cores} if "cpu" in alone else {})
+            if "cpu" in alone:
+                alone["cpu"] += step_cpu_share * step_ms / cores
+            return alone
         shared_ms = (self.cpu_ms + step_cpu_share * step_ms) / cores
         # More cores relieve the step, but not of threads that hold the GIL.
         crowding = 1.0 if self.shares_gil else min(1.0, self.load.cores / cores)
@@ -59,8 +61,11 @@ class Model:
         own_ms = self.load.handover_ms + self.load.copy_ms
         if not workers:
             alone = {"workers": self.worker_ms + self.load.copy_ms}
-            alone |= {"cpu": self.load.worker_cpu_ms / cores} if cores < 1 else {}  # one thread needs no more
-            return alone | ({"storage": self.floor_ms} if self.limit == "storage" and self.load.workers else {})
+            if cores < 1:  # one thread needs no more
+                alone["cpu"] = self.load.worker_cpu_ms / cores
+            if self.limit == "storage" and self.load.workers:
+                alone["storage"] = self.floor_ms
+            return alone
         bounds = {
             "workers": self.worker_ms * _turn_share(workers, self.shared_clips),
             "cpu": self.cpu_ms / cores,

@@ -66,8 +66,7 @@ def _limits(result: TuneResult) -> list[Finding]:
         return []
     setting, budget, findings = chosen.setting, result.budget, []
     load = load_of(pooled(chosen.repeats), setup_with(result.setup, setting))
-    waits = result.setup.cache != "warm" and load.blocked_ms > 0.25 * load.worker_cpu_ms
-    if setting.workers > math.ceil(budget.cores) and waits:
+    if setting.workers > math.ceil(budget.cores) and result.setup.cache != "warm" and load.workers_wait:
         findings.append(
             Finding(
                 "more_workers_than_cores",

@@ -148,7 +148,7 @@ class Search:
         if model.limit in ("cpu", "nested_threads") and below < cores < workers:
             yield cores
         # Only workers that wait may outnumber the cores by much.
-        waits = model.limit == "latency" or model.load.blocked_ms > 0.25 * model.load.worker_cpu_ms
+        waits = model.limit == "latency" or model.load.workers_wait
         most = min(MAX_WORKERS, 4 * max(2, workers)) if waits else max(cores, workers)
         if below < (ideal := model.fewest_workers(workers if reading.is_fed else most, least)) < (above or math.inf):
             yield ideal
@@ -185,10 +185,8 @@ class Search:
         reading = self.readings[setting]
         load, step_ms = reading.model.load, reading.model.step_ms
         one_at_a_time = self._is_dali and self.setup and self.setup.features_on == "cpu"
-        if (
-            one_at_a_time and setting.prefetch > 1 and load.loader_ms > 2 * step_ms
-        ):  # a queue only evens out a close race
-            return False
+        if one_at_a_time and setting.prefetch > 1 and load.loader_ms > 2 * step_ms:
+            return False  # a queue only evens out a close race
         waits = not reading.is_fed and reading.pace_ms > TOLERANCE * (step_ms + load.handover_ms + load.copy_ms)
         return waits and TOLERANCE * load.busy_cores < load.cores
 
