@@ -52,6 +52,7 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, signal: Signal) 
         window_fn=window.tolist(),
         center_windows=True,
         reflect_padding=stage.padding == "reflect",
+        layout="tf" if pipeline.fused_mel else "ft",  # time-major saves more than it costs to transpose the mel bands
     )
     frames = math.max(signal.length // stage.hop_length, 1)
     # There is a frame too many. Cutting it is a copy, which is smaller after the mel bands.
@@ -69,7 +70,7 @@ def _mel(stage: stages.Mel, pipeline: Pipeline, signal: Signal) -> Signal:
         mel_formula=stage.scale,
         normalize=True,
     )
-    return signal.with_values(mels[:, : signal.length])
+    return signal.with_values(fn.transpose(mels[: signal.length], perm=[1, 0]) if pipeline.fused_mel else mels)
 
 
 @translate.register
