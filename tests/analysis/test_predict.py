@@ -116,3 +116,10 @@ def test_more_readers_than_gzipped_shards_are_said():
     result = result_of(World(200, 10, 1, cpu_share=1), corpus=replace(CORPUS, shards=2, gzipped=True))
     said = [" ".join(predicted(result, workers=workers).beyond_measured) for workers in (2, 3)]
     assert ["2 gzipped shards" in words for words in said] == [False, True]
+
+
+def test_a_fit_to_one_short_trial_is_said():
+    result = result_of(World(100, 50, 2))
+    (rank,) = result.timings.ranks
+    trial = replace(result.timings, ranks=[replace(rank, blocks=rank.blocks[:1])], elapsed_seconds=3.0)
+    assert "short trials, 3.0 s in all" in predicted(replace(result, timings=trial)).beyond_measured[0]

@@ -8,6 +8,7 @@ import pytest
 
 from audiobench import InputError
 from audiobench.analysis.conclude import conclude
+from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.ranks.team import Team
 from audiobench.result.timings import ReadAhead
 from audiobench.timing import experiment
@@ -159,6 +160,6 @@ def test_a_generator_that_runs_out():
         feed = Feed(islice(simulation, batches), ReadAhead(0, 0))
         return experiment.run_experiment(feed, simulation.step, 30, lambda: simulation.clock, Team())
 
-    assert len(measure(300).ranks[0].blocks) >= experiment.MIN_BLOCKS
+    assert len(measure(300).ranks[0].blocks) >= MIN_BLOCKS
     with pytest.raises(InputError, match="ended after 30 batches"):
         measure(30)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from audiobench.analysis.load import SATURATED, Limit, Load, limit_of, load_of
-from audiobench.analysis.stall import STALL_LIMIT, estimate_stall
+from audiobench.analysis.stall import MIN_BLOCKS, STALL_LIMIT, estimate_stall
 from audiobench.analysis.units import count, ms
 from audiobench.result.answer import Setup, Summary
 from audiobench.result.timings import Timings
@@ -165,6 +165,11 @@ def predict(
     step_ms, end_to_end_ms = step_ms or model.step_ms, bounds[limit]
 
     beyond = []
+    if min(len(rank.blocks) for rank in timings.ranks) < MIN_BLOCKS:
+        beyond.append(
+            f"It rests on short trials, {timings.elapsed_seconds:.1f} s in all, and shares their noise. For a surer "
+            "figure, run that setting and predict from the result."
+        )
     if not model.step_ms / 4 <= step_ms <= 4 * model.step_ms:
         beyond.append(f"The measured step took {ms(model.step_ms)} ms. Its use of the host is taken to scale with it.")
     if workers > model.load.workers or (workers == 0) != (model.load.workers == 0):

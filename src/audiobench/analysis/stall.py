@@ -12,6 +12,7 @@ from audiobench.result.timings import Block, Timings
 
 STALL_LIMIT = 0.10  # MLPerf Storage asks for an accelerator that is busy 90% of the time
 LOOK_ALPHAS = (0.005, 0.01, 0.035)  # the three looks share one 5% chance of a wrong interval
+MIN_BLOCKS = 4  # of a whole measurement
 
 Totals = NDArray[np.float64]  # one sum per block
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from audiobench.analysis.load import load_of
-from audiobench.analysis.stall import LOOK_ALPHAS, estimate_stall
+from audiobench.analysis.stall import LOOK_ALPHAS, MIN_BLOCKS, estimate_stall
 from audiobench.analysis.steady import steady_indices
 from audiobench.budget import cores_per_rank
 from audiobench.errors import InputError
@@ -22,7 +22,6 @@ from audiobench.timing.plan import Pace, Plan, pause_spacing, plan_block, plan_s
 from audiobench.timing.rig import Rig
 from audiobench.timing.stream import ExhaustedError
 
-MIN_BLOCKS = 4
 EARLY_LOOKS = (0.3, 0.6)  # shares of the budget
 CLEAR_WIDTH = 0.03  # an early look ends the run only if the interval is this narrow
 LAST_LOOK = len(LOOK_ALPHAS) - 1
