@@ -20,12 +20,13 @@ PEERS: dict[str, Any] = {
 }
 BACKENDS = ("torch", "dali", "torch_fast")
 # From one process to the next, DALI takes 1,000 to 9,000 page faults a batch, which costs up to a fifth of its speed.
-COPIES = {"DALI": 4, "dali": 4}
+COPIES = {"DALI": 3, "dali": 3}
+FINALS, ROUNDS = 5, 4
 FLOOR = "floor: decoding and FFT alone"
 
 
 def on_corpus(name: str) -> dict[str, tuple[float, int]]:
-    """Each loader's audio seconds a second, and its workers. A heat picks those, and a fresh final gives the figure."""
+    """Each loader's audio seconds a second, and its workers. A heat picks those, and fresh finals give the figure."""
     folder = encoded(name)
     files = sorted(file for file in folder.iterdir() if file.suffix in (".wav", ".flac"))
 
@@ -40,8 +41,8 @@ def on_corpus(name: str) -> dict[str, tuple[float, int]]:
         heat = race({workers: entrant(loader, workers) for workers in WORKERS}, rounds=3, warm_batches=3)
         best[loader] = max(heat, key=heat.__getitem__)
     lanes = {(one, copy): entrant(one, best[one]) for one in best for copy in range(COPIES.get(one, 1))}
-    final = race(lanes, rounds=20)
-    return {one: (fmean(rate for (name, _), rate in final.items() if name == one), best[one]) for one in best}
+    finals = [pair for _ in range(FINALS) for pair in race(lanes, ROUNDS).items()]
+    return {one: (fmean(rate for (name, _), rate in finals if name == one), best[one]) for one in best}
 
 
 def main() -> dict[str, Any]:
