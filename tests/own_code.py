@@ -22,6 +22,31 @@ def first_bins(features, bins=8):
     return features[:bins]
 
 
+class Crop:
+    def __init__(self, most):
+        self.most = min(most, 10**9)
+
+    def __call__(self, signal):
+        return signal[:, : self.most]
+
+    def dali(self, node):
+        return node[: self.most]
+
+
+def stack_pairs(features):
+    return features[:, : features.shape[1] // 2 * 2].T.reshape(-1, 2 * len(features)).T
+
+
+class Previous:
+    """It keeps its input, as mixup does."""
+
+    last = None
+
+    def __call__(self, signal):
+        earlier, self.last = self.last, signal
+        return signal if earlier is None else earlier
+
+
 def jitter(features):
     return features + torch.rand(())
 

@@ -38,7 +38,8 @@ def test_each_stage_is_on_its_device(second_rank, words):
     assert defined.pipeline.device_id == 1
     assert [name for name in devices if devices[name] == "cpu"] == ["read", "decode", "downmix", "resample"]
     assert {"copy", "spectrogram", "mel", "log", "collate"} <= {name for name in devices if devices[name] == "gpu"}
-    assert [output.device for output in defined.pipeline._graph_out] == ["gpu", "cpu", "cpu", "cpu"]
+    features, *facts = (output.device for output in defined.pipeline._graph_out)
+    assert (features, set(facts)) == ("gpu", {"cpu"})
 
 
 def test_dali_cpu_only_copies_to_the_gpu(second_rank):

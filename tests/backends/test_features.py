@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 import audiobench
 from audiobench.backends.torch.decoders import find_decoder
@@ -140,3 +141,16 @@ def test_tiny_and_silent_clips_give_finite_features(any_backend, tmp_path):
     clips = features_by_id(any_backend, tmp_path)
     assert {name: clip.shape[1] for name, clip in clips.items()} == {"one.wav": 1, "frame.wav": 1, "silent.wav": 50}
     assert all(np.isfinite(clip).all() for clip in clips.values())
+
+
+def test_a_length_that_torchaudio_rounds_down(any_backend, tmp_path):
+    write_audio(tmp_path / "a.wav", 441_102 / 44_100, 44_100)
+    assert features_by_id(any_backend, tmp_path, "pipeline=waveform")["a.wav"].shape == (1, 160_038)
+
+
+def test_the_callers_autocast_changes_nothing(files):
+    plain = features_by_id("torch", files, "loader.workers=0")
+    with torch.autocast("cpu"):
+        inside = features_by_id("torch", files, "loader.workers=0")
+    for name in plain:
+        np.testing.assert_array_equal(inside[name], plain[name])

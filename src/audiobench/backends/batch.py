@@ -14,7 +14,7 @@ class Batch:
     ids: list[str]
     features: torch.Tensor  # [B, F, T], float32, zero past each clip's length
     lengths: torch.Tensor  # [B], int64, on the host: the valid frames of each clip
-    seconds: list[float]  # each clip's duration
+    seconds: list[float]  # of audio in each clip's features
     texts: list[str | None] = field(default_factory=list)  # each clip's transcript, if it has one
     collated: Any = None  # what loader.collate returned, if it is set; `features` is then empty
 

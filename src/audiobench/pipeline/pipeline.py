@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, TypeVar
 
 from audiobench.errors import InputError, suggestion
@@ -62,6 +62,19 @@ class Pipeline:
         """The length that it gives every clip, if it does."""
         stage = self.find(FixLength)
         return stage.samples / self.rate_hz if stage else None
+
+    @property
+    def retiming(self) -> set[str]:
+        """The stages that cut or stretch the audio when they change a clip's length.
+
+        One that changes the bins too is taken to change the frame rate, as stacking frames does.
+        """
+        earlier = takewhile(lambda stage: not isinstance(stage, FixLength), self.stages)
+        return {
+            stage.name
+            for stage in earlier
+            if isinstance(stage, random_stages.Speed) or (isinstance(stage, Custom) and not stage.bins_after)
+        }
 
     def kept_seconds(self, seconds: float) -> float:
         return min(seconds, self.fixed_seconds or seconds)

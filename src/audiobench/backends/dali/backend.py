@@ -120,16 +120,17 @@ class DaliBackend:
         return (clips[position] for position in positions if not delivered[position])
 
     def _to_batch(self, outputs: Any, clips: list[Clip]) -> Batch:
-        (padded, frames, samples, _), pipeline = outputs, self._job.pipeline
+        (padded, frames, samples, _, *retimings), pipeline = outputs, self._job.pipeline
         sample_counts = samples.as_array()[: len(clips)]
         if not sample_counts.all() or sample_counts.max() > audio.MAX_CLIP_SECONDS * pipeline.rate_hz:
             _name_bad_clip(clips)
+        seconds = math.prod((one.as_array()[: len(clips)] for one in retimings), start=sample_counts / pipeline.rate_hz)
         features = from_dlpack(padded.as_tensor())[: len(clips)]
         return Batch(
             ids=[clip.id for clip in clips],
             features=features if features.ndim == 3 else features[:, None],
             lengths=torch.tensor(frames.as_array()[: len(clips)], dtype=torch.int64),
-            seconds=list(map(pipeline.kept_seconds, (sample_counts / pipeline.rate_hz).tolist())),
+            seconds=list(map(pipeline.kept_seconds, seconds.tolist())),
             texts=[clip.text for clip in clips],
         )
 

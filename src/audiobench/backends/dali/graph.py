@@ -18,7 +18,7 @@ from audiobench.pipeline.pipeline import AUDIO_STAGES
 
 @dataclass(frozen=True)
 class Graph:
-    pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples and tags
+    pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples, tags, and each retiming
     source: readers.Source
     nodes: dict[str, readers.Node]  # each stage's output, in order
 
@@ -54,11 +54,14 @@ def define(
         if features_device(job) == "cuda":
             nodes["copy"] = source.audio.gpu()
             signal = signal.with_values(nodes["copy"])
+        retimings = []
         for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:
-            signal = translate(stage, job.pipeline, signal)
+            length, signal = signal.length, translate(stage, job.pipeline, signal)
             nodes[stage.name] = signal.values
+            if stage.name in job.pipeline.retiming:
+                retimings.append(signal.length / length)
         features = nodes["collate"] = fn.pad(signal.values, fill_value=0)
         if on_gpu and "copy" not in nodes:
             features = nodes["copy"] = features.gpu()
-        pipeline.set_outputs(*([nodes[until]] if until else [features, signal.length, samples, source.tag]))
+        pipeline.set_outputs(*([nodes[until]] if until else [features, signal.length, samples, source.tag, *retimings]))
     return Graph(pipeline, source, nodes)

@@ -11,13 +11,13 @@ from audiobench.backends.backend import Job
 from audiobench.backends.batch import Batch
 from audiobench.backends.torch.backend import TorchBackend
 from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, tuned
-from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate, translate
+from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.plain import decode_plain
 from audiobench.pipeline import stages
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import Pipeline
-from audiobench.pipeline.random_stages import Speed
 
 INT16_SCALE = np.float32(2**-15)
 
@@ -27,24 +27,21 @@ class FastPreprocessor(Preprocessor):
         super().__init__(job, pipeline, rng)
         self._samples, self._finished, self._held = Scratch(), Scratch(), 0
 
-    def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
+    def _batch(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge) -> Batch:
         self._held = 0
         examples = [self._keep(self._example(clip, encoded, done)) for clip, encoded in clips]
-        batch = collate(examples, self._collate, _batch_memory)
-        done("collate")
-        return batch
+        return collate(examples, self._collate, _batch_memory)
 
-    def _translate_all(self, later: Sequence[stages.Stage], rng: torch.Generator) -> dict[str, Transform]:
-        pipeline, transforms = self._pipeline, dict[str, Transform]()
-        for stage in (stage for stage in later if stage is not pipeline.fused_mel):
-            if isinstance(stage, stages.Spectrogram):
-                transforms[stage.name] = Spectra(stage, pipeline.fused_mel, pipeline)
-            elif isinstance(stage, Speed):
-                speeds = [self._new_resampler(int(factor * pipeline.rate_hz)) for factor in stage.factors]
-                transforms[stage.name] = _one_of(speeds, rng)
-            else:
-                transforms[stage.name] = tuned(stage) or translate(stage, pipeline, rng)
-        return transforms
+    def _own_stages(self) -> Sequence[stages.Stage]:
+        return [stage for stage in super()._own_stages() if stage is not self._pipeline.fused_mel]
+
+    def _translate(self, stage: stages.Stage, rng: torch.Generator) -> Transform:
+        if isinstance(stage, stages.Spectrogram):
+            return Spectra(stage, self._pipeline.fused_mel, self._pipeline)
+        transform = tuned(stage) or super()._translate(stage, rng)
+        if isinstance(stage, Custom):  # it may keep its input, as mixup does, so it gets no reused memory
+            return lambda signal: transform(signal.clone(memory_format=torch.contiguous_format))
+        return transform
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         plain = encoded and not clip.is_segment and clip.channel is None and decode_plain(encoded)
@@ -68,10 +65,6 @@ class FastPreprocessor(Preprocessor):
 
 class TorchFastBackend(TorchBackend):
     preprocessor = FastPreprocessor
-
-
-def _one_of(transforms: list[Transform], rng: torch.Generator) -> Transform:
-    return lambda signal: transforms[int(torch.randint(len(transforms), (), generator=rng))](signal)
 
 
 def _batch_memory(*shape: int) -> torch.Tensor:

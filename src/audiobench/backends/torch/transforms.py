@@ -42,28 +42,42 @@ class Preprocessor:
         self._pipeline, self._decoder = pipeline, find_decoder(job.backend.decoder)
         self._collate = job.collate.build() if job.collate else None
         self._resamplers: dict[int, Transform] = {}
-        self._transforms = self._translate_all(pipeline.stages[len(AUDIO_STAGES) :], rng)
+        self._retiming = pipeline.retiming
+        self._transforms = {stage.name: self._translate(stage, rng) for stage in self._own_stages()}
 
     def __call__(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge = lambda name: None) -> Batch:
-        batch = collate([self._example(clip, encoded, done) for clip, encoded in clips], self._collate)
+        with torch.autocast("cpu", enabled=False):  # even a forked worker inherits the caller's
+            batch = self._batch(clips, done)
         done("collate")
         return batch
 
-    def _translate_all(self, later: Sequence[stages.Stage], rng: torch.Generator) -> dict[str, Transform]:
-        return {stage.name: translate(stage, self._pipeline, rng) for stage in later}
+    def _batch(self, clips: Sequence[tuple[Clip, bytes | None]], done: Charge) -> Batch:
+        return collate([self._example(clip, encoded, done) for clip, encoded in clips], self._collate)
+
+    def _own_stages(self) -> Sequence[stages.Stage]:
+        """Those that are a transform each."""
+        return self._pipeline.stages[len(AUDIO_STAGES) :]
+
+    def _translate(self, stage: stages.Stage, rng: torch.Generator) -> Transform:
+        if isinstance(stage, random_stages.Speed):
+            speeds = [self._new_resampler(int(factor * self._pipeline.rate_hz)) for factor in stage.factors]
+            return lambda signal: speeds[int(torch.randint(len(speeds), (), generator=rng))](signal)
+        return translate(stage, self._pipeline, rng)
 
     def _example(self, clip: Clip, encoded: bytes | None, done: Charge) -> Example:
         signal, rate_hz = self._decode(clip, encoded)
-        seconds = self._pipeline.kept_seconds(signal.shape[1] / rate_hz)
+        seconds = signal.shape[1] / rate_hz
         done("decode")
         signal = signal.mean(0, keepdim=True) if len(signal) > 1 else signal
         done("downmix")
         signal = self._resampler(rate_hz)(signal)
         done("resample")
         for name, transform in self._transforms.items():
-            signal = transform(signal)
+            length, signal = signal.shape[1], transform(signal)
+            if name in self._retiming:
+                seconds *= signal.shape[1] / length
             done(name)
-        return Example(clip.id, signal, seconds, clip.text)
+        return Example(clip.id, signal, self._pipeline.kept_seconds(seconds), clip.text)
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         return self._decoder(clip, encoded)
@@ -82,7 +96,16 @@ class Preprocessor:
         return self._filter(rate_hz)
 
     def _filter(self, rate_hz: int) -> Transform:
-        return torchaudio.transforms.Resample(rate_hz, self._pipeline.rate_hz)  # type: ignore[no-any-return]
+        to_hz = self._pipeline.rate_hz
+        stock: Transform = torchaudio.transforms.Resample(rate_hz, to_hz)
+
+        def to_exact_length(signal: torch.Tensor) -> torch.Tensor:
+            length, output = -(-signal.shape[1] * to_hz // rate_hz), stock(signal)
+            if output.shape[1] < length:  # torchaudio works it out in float32, which cuts about one clip in 100 short
+                output = stock(torch.nn.functional.pad(signal, (0, rate_hz)))
+            return output[:, :length]
+
+        return to_exact_length
 
 
 def collate(
@@ -108,12 +131,6 @@ def translate(stage: stages.Stage, pipeline: Pipeline, rng: torch.Generator) -> 
     """Most stages are their batched form, on a batch of one."""
     transform = batched.translate(stage, pipeline, torch.device("cpu"))
     return lambda signal: transform(signal[None], torch.tensor(signal.shape[1:]), rng)[0]
-
-
-@translate.register
-def _speed(stage: random_stages.Speed, pipeline: Pipeline, rng: torch.Generator) -> Transform:
-    speeds = [torchaudio.transforms.Speed(pipeline.rate_hz, factor) for factor in stage.factors]
-    return lambda signal: speeds[int(torch.randint(len(speeds), (), generator=rng))](signal)[0]
 
 
 @translate.register
