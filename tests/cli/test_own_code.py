@@ -8,10 +8,13 @@ import pytest
 
 import audiobench
 from audiobench.cli.main import main
+from audiobench.config.compose import compose
+from audiobench.config.settings import settings_from
 from tests.helpers import QUICK, features_by_id
 
 SCALE = ["+pipeline.mine._target_=tests.own_code.Scale", "+pipeline.mine.factor=2", "+pipeline.mine._after_=resample"]
 FIRST_BINS = ["+pipeline.few._target_=tests.own_code.first_bins", "+pipeline.few._bins_=8"]
+CROP = ["+pipeline.crop._target_=tests.own_code.Crop", "+pipeline.crop._after_=resample"]
 COLLATE = "loader.collate._target_=tests.own_code.means"
 NET = ["model=custom", "model._target_=tests.own_code.Net"]
 
@@ -36,6 +39,42 @@ def test_a_run_with_the_users_parts(files, words):
     result = audiobench.load_result("out")
     assert ("few" in result.summary.stage_ms) == (FIRST_BINS[0] in words)
     assert ("The step is audiobench's" in Path("out/report.md").read_text()) == (NET[0] not in words)
+
+
+def seconds_by_id(*words):
+    with audiobench.build_loader(*words, "loader.workers=1") as loader:
+        return {name: seconds for batch in loader for name, seconds in zip(batch.ids, batch.seconds, strict=True)}
+
+
+def test_only_the_audio_that_a_stage_keeps_counts(any_backend, files):
+    seconds = seconds_by_id(f"backend={any_backend}", f"data.path={files}", *CROP, "+pipeline.crop.most=1600")
+    assert list(seconds.values()) == pytest.approx([0.1] * 11)
+
+
+def test_stacking_frames_cuts_no_audio(files):
+    stack = ["+pipeline.stack._target_=tests.own_code.stack_pairs", "+pipeline.stack._bins_=160"]
+    assert seconds_by_id(f"data.path={files}", *stack) == seconds_by_id(f"data.path={files}")
+
+
+@pytest.mark.parametrize(("most", "is_padded"), [("1600", False), ("inf", True)])
+def test_clips_cropped_alike_have_no_padding(files, most, is_padded):
+    assert run("run", files, *QUICK, *CROP, f"+pipeline.crop.most={most}") == 0
+    result = audiobench.load_result("out")
+    assert (result.summary.padding_share > 1e-6) == is_padded
+    assert str(result.config["pipeline"]["crop"]["most"]) == most
+
+
+def test_a_stage_may_keep_its_input(files):
+    words = ["+pipeline.mix._target_=tests.own_code.Previous", "pipeline=waveform", "loader.workers=0"]
+    stock, fast = (features_by_id(backend, files, *words) for backend in ("torch", "torch_fast"))
+    for name in stock:
+        np.testing.assert_array_equal(fast[name], stock[name])
+
+
+def test_a_model_in_a_config_file_is_used_unless_another_is_chosen(tmp_path):
+    (tmp_path / "mine.yaml").write_text("model: {_target_: tests.own_code.Net}\n")
+    for words, name in (([], "custom"), (["model=emulated"], "emulated")):
+        assert settings_from(compose(["--config-name=mine", *words], tmp_path)).model.name == name
 
 
 def test_a_collate_function_takes_the_place_of_padding(files):

@@ -13,7 +13,7 @@ from audiobench.cli.arguments import Arguments
 from audiobench.cli.jobs import Jobs, limit_seconds
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import repeating_command
-from audiobench.config.compose import redacted
+from audiobench.config.compose import fit_to_save
 from audiobench.config.sweep import Variant
 from audiobench.errors import InputError, redact
 from audiobench.machine import environment
@@ -111,5 +111,5 @@ class Contest:
         facts = next((vetted.environment for vetted in self._vetted.values()), None) or environment()
         result = conclude_comparison(self._rows, self._rounds, facts)
         return replace(
-            result, command=repeating_command(self._arguments, by_torchrun=True), config=redacted(self._config)
+            result, command=repeating_command(self._arguments, by_torchrun=True), config=fit_to_save(self._config)
         )

@@ -12,7 +12,7 @@ from audiobench.budget import usable_cores
 from audiobench.cli.arguments import Arguments
 from audiobench.cli.output import check_output_dir, publish
 from audiobench.cli.progress import Status
-from audiobench.config.compose import compose, redacted
+from audiobench.config.compose import compose, fit_to_save
 from audiobench.config.settings import Settings, settings_from
 from audiobench.errors import InputError, redact
 from audiobench.ranks.team import place_in_job
@@ -47,7 +47,7 @@ def on_every_rank(arguments: Arguments, work: Work) -> int:
         return 0
     publish(
         replace(
-            result, command=repeating_command(arguments, by_torchrun=settings.ranks is None), config=redacted(config)
+            result, command=repeating_command(arguments, by_torchrun=settings.ranks is None), config=fit_to_save(config)
         ),
         settings.output_dir,
     )

@@ -12,7 +12,7 @@ from audiobench.cli.arguments import Arguments
 from audiobench.cli.jobs import Jobs, limit_seconds
 from audiobench.cli.progress import Status
 from audiobench.cli.ranks import repeating_command
-from audiobench.config.compose import redacted
+from audiobench.config.compose import fit_to_save
 from audiobench.config.settings import Settings
 from audiobench.errors import JobError
 from audiobench.ranks.fresh import Outcome
@@ -92,7 +92,7 @@ class Tuner:
             budget=self._survey.budget,
             setup=setup,
             command=repeating_command(self._arguments, by_torchrun=True),
-            config=redacted(self._config),
+            config=fit_to_save(self._config),
             environment=self._survey.environment,
         )
         return replace(

@@ -3,6 +3,7 @@
 `@hydra.main` is avoided: it gives each rank its own output folder, and owns the process.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout keeps them at its top.
 CONFIG_ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 GROUPS = ("backend", "data", "pipeline", "model")
+OPTION_LABELS = ("backend.name", "data.layout", "pipeline.name", "model.name")
 CONFIG_NAME = "--config-name="  # it travels among the overrides
 PATH_KEYS = ("data.path", "data.cache_dir", "output_dir", "pack.to")
 
@@ -60,10 +62,8 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
         primary = _primary(names[-1], config_dir) if names else "config"
         keys = set(_keys(_resolve(primary, search + [str(choice.input_line) for choice in choices], resolve=False)))
         for override in overrides:
-            if override.is_add() or override.is_force_add():
-                keys.add(override.key_or_group)
-            elif override.key_or_group not in keys:
-                raise _unknown_key(override.key_or_group, keys, options)
+            _check_key(override, keys, options)
+            keys.add(override.key_or_group)
         return _resolve(primary, search + [str(override.input_line) for override in overrides], resolve=True)
 
 
@@ -80,17 +80,15 @@ def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
     return options
 
 
-def redacted(config: Any) -> Any:
-    """With no credentials in its URLs, and so fit to be saved."""
+def fit_to_save(config: Any) -> Any:
+    """With no credentials in its URLs, and with text for the numbers that JSON lacks."""
     if isinstance(config, dict):
-        return {key: redacted(value) for key, value in config.items()}
-    return (
-        list(map(redacted, config))
-        if isinstance(config, list)
-        else redact(config)
-        if isinstance(config, str)
-        else config
-    )
+        return {key: fit_to_save(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return list(map(fit_to_save, config))
+    if isinstance(config, float) and not math.isfinite(config):
+        return str(config)
+    return redact(config) if isinstance(config, str) else config
 
 
 def to_yaml(config: dict[str, Any]) -> str:
@@ -159,6 +157,21 @@ def _keys(config: dict[str, Any], prefix: str = "") -> Iterator[str]:
         yield f"{prefix}{key}"
         if isinstance(value, dict):
             yield from _keys(value, f"{prefix}{key}.")
+
+
+def _check_key(override: Override, keys: set[str], options: dict[str, dict[str, Path]]) -> None:
+    key = override.key_or_group
+    group = key.partition(".")[0]
+    if key in OPTION_LABELS and (option := str(override.value())) in options[group]:
+        raise InputError(f"{key} only labels the option that was chosen. Write {group}={option}.")
+    if key in keys:
+        return
+    if not (override.is_add() or override.is_force_add()):
+        raise _unknown_key(key, keys, options)
+    # Another option's key would be ignored. But a pipeline takes any stage, and a user's model any argument.
+    takes_any = group == "pipeline" or f"{group}._target_" in keys
+    if not takes_any and isinstance(error := _unknown_key(key, keys, options), OtherOptionError):
+        raise error
 
 
 def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> InputError:

@@ -111,12 +111,11 @@ class Settings(Section):
 def settings_from(config: dict[str, Any]) -> Settings:
     pipeline = pipeline_from(parse(dict[str, Any], config.get("pipeline"), "pipeline"))
     model, loader = (parse(dict[str, Any], config.get(group), group) for group in ("model", "loader"))
-    if "_target_" in model and model.get("name") in ("auto", "conformer_tiny", "conformer_large", "emulated"):
-        model = {
-            key: value for key, value in model.items() if key in ModelSettings.model_fields
-        }  # it overrides a file's
+    if "_target_" in model and model.get("name") in ("conformer_tiny", "conformer_large", "emulated"):
+        # A model that was chosen overrides a file's own.
+        model = {key: value for key, value in model.items() if key in ModelSettings.model_fields}
     elif "_target_" in model or model.get("name") == "custom":
-        arguments = {key: value for key, value in model.items() if (key, value) != ("name", "custom")}
+        arguments = {key: value for key, value in model.items() if key != "name" or value not in ("auto", "custom")}
         model = {"name": "custom", "target": Target.of("model", arguments)}
     collate = parse(dict[str, Any], loader.get("collate") or {}, "loader.collate")
     loader["collate"] = Target.of("loader.collate", collate) if collate.get("_target_") else None
