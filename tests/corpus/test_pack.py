@@ -23,7 +23,8 @@ def test_plain_webdataset_reads_every_clip_from_even_shards(corpus, files):
     assert sorted(one.get("wav") or one["flac"] for one in samples) == sorted(f.read_bytes() for f in files.iterdir())
     assert sorted(sum(one["__url__"] == tar for one in samples) for tar in tars) == [3, 4, 4]
     assert [one["__key__"] for one in samples] != sorted(one["__key__"] for one in samples)
-    assert len(features_by_id("torch", "out")) == len(features_by_id("torch", "out/manifest.jsonl")) == 11
+    ids = {file.stem for file in files.iterdir()}
+    assert set(features_by_id("torch", "out")) == set(features_by_id("torch", "out/manifest.jsonl")) == ids
 
 
 @pytest.mark.parametrize("indexed", [True, False])
@@ -56,6 +57,13 @@ def test_a_pack_with_a_shard_missing_is_refused(files, capsys):
     Path(packed(files, "out")[1]).unlink()
     assert main(["check", "data.path=out"]) == 2
     assert "says 8 shards, and 7 are there" in capsys.readouterr().err
+
+
+def test_a_later_format_is_refused(files, capsys):
+    packed(files, "out")
+    Path("out/pack.json").write_text('{"format_version":7,"shards":8}')
+    assert main(["check", "data.path=out"]) == 2
+    assert "format version 7" in capsys.readouterr().err
 
 
 def test_it_follows_its_seed(files):

@@ -12,7 +12,7 @@ from audiobench.cli.output import refuse_inside_corpus
 from audiobench.cli.progress import Status
 from audiobench.config.compose import compose
 from audiobench.config.settings import settings_from
-from audiobench.corpus.pack import Recipe, pack, refuse_used_folder
+from audiobench.corpus.pack import Recipe, pack, require_empty_folder
 from audiobench.errors import InputError
 from audiobench.opening import open_corpus
 from audiobench.report.text import printable
@@ -28,7 +28,7 @@ def main(arguments: Arguments) -> int:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("pack uses every core from one process. Run it without torchrun.")
     folder = Path(wanted.to).expanduser().resolve()
-    refuse_used_folder(folder)
+    require_empty_folder(folder)
     refuse_inside_corpus(settings.data.path, folder, "pack.to")
     with Status() as status:
         status.say("Reading the corpus")

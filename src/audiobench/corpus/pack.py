@@ -17,12 +17,12 @@ from pathlib import Path
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips, is_audio
 from audiobench.corpus.encode import Codec, as_file
+from audiobench.corpus.layouts.tarred import PACK_FILE, PACK_VERSION
 from audiobench.corpus.probe import bad_clip
 from audiobench.corpus.write import add_member
 from audiobench.errors import InputError
 from audiobench.result.answer import BadClip
 
-FORMAT_VERSION = 1
 SHARD_BYTES = 2**28
 SHARD_MULTIPLE = 8  # so that 1, 2, 4 or 8 readers get equally many
 MAX_KEY_CHARACTERS = 80  # a USTAR name holds 100
@@ -49,7 +49,7 @@ class Recipe:
 
 def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[float], object]) -> Packed:
     """It is written under a hidden name, and takes its own only once it is whole."""
-    refuse_used_folder(folder)
+    require_empty_folder(folder)
     total = len(catalog.clips)
     shards = recipe.shards or min(
         total, SHARD_MULTIPLE * math.ceil((catalog.size_bytes + 1) / SHARD_BYTES / SHARD_MULTIPLE)
@@ -68,7 +68,7 @@ def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[flo
     return packed
 
 
-def refuse_used_folder(folder: Path) -> None:
+def require_empty_folder(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is never overwritten. Choose another pack.to.")
 
@@ -104,13 +104,13 @@ class _Packer:
         bad = known_bad + sorted(self._bad, key=lambda clip: clip.id)
         size_bytes = sum(tar.stat().st_size for tar in self._folder.glob("*.tar"))
         facts = {
-            "format_version": FORMAT_VERSION,
+            "format_version": PACK_VERSION,
             "clips": len(self._done),
             "shards": shards,
             "seed": self._recipe.seed,
         }
         facts_text = json.dumps(facts | {"skipped": [vars(clip) for clip in bad]}, indent=1)
-        (self._folder / "pack.json").write_text(facts_text + "\n")
+        (self._folder / PACK_FILE).write_text(facts_text + "\n")
         return Packed(len(self._done), shards, math.fsum(self._done), size_bytes, bad)
 
     def _write_shard(self, number: int, positions: Sequence[int]) -> Path:

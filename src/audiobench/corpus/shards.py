@@ -14,6 +14,7 @@ from audiobench.corpus.text import GZIP_MAGIC, transcript_in
 from audiobench.errors import InputError
 
 MAX_TRANSCRIPT_BYTES = 2**20
+MAX_RUN_CLIPS = 1024
 
 
 def is_tar(path: str) -> bool:
@@ -32,14 +33,14 @@ def open_tar(path: str, gzipped: bool) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot read the shard {path}: {error.strerror or error}.") from None
 
 
-def runs(clips: Iterable[Clip], most: int = 1024) -> Iterator[list[Clip]]:
+def runs(clips: Iterable[Clip]) -> Iterator[list[Clip]]:
     """Split wherever the next clip is not in the same or the next member of a tar, so that each run is one read."""
     run: list[Clip] = []
     for clip in clips:
         last = run[-1] if run else clip
         assert clip.member and last.member
         step = clip.member.position - last.member.position
-        if clip.path != last.path or step not in (0, 1) or (step and len(run) >= most):
+        if clip.path != last.path or step not in (0, 1) or (step and len(run) >= MAX_RUN_CLIPS):
             yield run
             run = []
         run.append(clip)

@@ -38,7 +38,9 @@ def read_tarred(manifests: Sequence[str], tars: Sequence[str], *, whole: bool) -
         if recording := next(
             filter(None, (recordings.get((shard, name)) or anywhere.get(name) for name in names)), None
         ):
-            return _clip(row, recording.path, recording.size_bytes)._replace(member=recording.member)
+            clip = _clip(row, recording.path, recording.size_bytes)._replace(member=recording.member)
+            # A clip that `pack` wrote has one id, whether it is found through its tar or through the manifest.
+            return clip._replace(id=segment_id(recording.id, clip.offset_seconds)) if "source_id" in row else clip
         if whole or "shard_id" in row:
             raise InputError(f"no tar of this set holds {_written(row)} (shard_id {shard}). Is a tar missing?")
         return None

@@ -1,7 +1,7 @@
 """Which kind of tarred set some tars belong to: webdataset, NeMo or Shar."""
 
+import json
 import random
-import re
 from collections.abc import Iterable
 from itertools import chain, groupby
 
@@ -12,6 +12,8 @@ from audiobench.corpus.layouts.wanted import Found, Wanted
 from audiobench.corpus.shards import clips_in, is_tar
 from audiobench.corpus.text import rows_of
 from audiobench.errors import InputError
+
+PACK_FILE, PACK_VERSION = "pack.json", 1
 
 
 def is_shar(row: dict[str, object]) -> bool:
@@ -61,10 +63,17 @@ def read_tars(tars: list[str], wanted: Wanted, *, whole: bool) -> Found:
 
 
 def _require_whole_pack(home: str, shards: int) -> None:
-    if storage.size_of(facts := storage.join(home, "pack.json")) is not None:
-        written = re.search(rb'"shards": (\d+)', storage.read_file(facts))
-        if written and shards < int(written[1]):
-            raise InputError(f"{facts} says {int(written[1])} shards, and {shards} are there. Copy the whole set.")
+    if storage.size_of(file := storage.join(home, PACK_FILE)) is None:
+        return
+    try:
+        facts = json.loads(storage.read_file(file))
+        version, written = int(facts["format_version"]), int(facts["shards"])
+    except (ValueError, LookupError, TypeError, OverflowError):
+        return  # another program's file of that name
+    if version > PACK_VERSION:
+        raise InputError(f"{file} has format version {version}, and this audiobench reads {PACK_VERSION}. Upgrade it.")
+    if shards < written:
+        raise InputError(f"{file} says {written} shards, and {shards} are there. Copy the whole set.")
 
 
 def _nemo_manifests(home: str, tars: list[str], is_whole: bool) -> list[str]:
