@@ -78,7 +78,7 @@ def load_of(timings: Timings, setup: Setup | None) -> Load:
     has_children = any(usage.children_cpu_ms for usage in usages) or any(one.processes for one in seen)
     return Load(
         workers=workers,
-        in_threads=setup.is_dali or setup.pool == "thread" if setup else bool(seen) and not has_children,
+        in_threads=setup.has_threads if setup else bool(seen) and not has_children,
         cores=rank.cores,
         loader_ms=loader_ms,
         cpu_ms=own_cpu_ms + others_cpu_ms,

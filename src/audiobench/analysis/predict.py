@@ -36,8 +36,8 @@ class Model:
     def loader_ms(self, workers: int, cores: float | None = None) -> float:
         return max(self._loader_bounds(workers, cores or self.load.cores).values())
 
-    def end_to_end_ms(self, workers: int, step_ms: float | None = None, cores: float | None = None) -> float:
-        return max(self.bounds(workers, step_ms, cores).values())
+    def end_to_end_ms(self, workers: int, step_ms: float | None = None) -> float:
+        return max(self.bounds(workers, step_ms).values())
 
     def bounds(self, workers: int, step_ms: float | None = None, cores: float | None = None) -> dict[Any, float]:
         """The least time per step that each limit allows."""

@@ -11,7 +11,7 @@ from audiobench.result.answer import Verdict
 from audiobench.result.timings import Block, Timings
 
 STALL_LIMIT = 0.10  # MLPerf Storage asks for an accelerator that is busy 90% of the time
-LOOK_ALPHAS = (0.005, 0.01, 0.035)  # the three looks share one 5% chance of a wrong interval
+LOOK_ALPHAS = (0.005, 0.01, 0.035)  # three looks share a 5% chance of a wrong interval. Saved timings index it
 MIN_BLOCKS = 4  # of a whole measurement
 
 Totals = NDArray[np.float64]  # one sum per block

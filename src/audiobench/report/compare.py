@@ -125,7 +125,7 @@ def _facts(row: Row) -> tuple[str, ...]:
     setup, summary = row.setup, row.summary
     assert setup and summary and row.parity
     low, high = summary.stall_interval
-    workers = count(setup.workers, "thread" if setup.is_dali or setup.pool == "thread" else "worker")
+    workers = count(setup.workers, "thread" if setup.has_threads else "worker")
     return (
         f"{setup.reader}, {workers}, features on {setup.features_on}, {sections.describe_batches(setup)}",
         f"{ms(summary.step_ms)} ms",

@@ -43,7 +43,7 @@ def experiment_rows(result: Result) -> list[tuple[str, str, str]]:
     summary, setup = result.summary, result.setup
     work = model = throughput = ""
     if setup and summary.preprocess_ms is not None:
-        workers = count(setup.workers, "thread" if setup.is_dali or setup.pool == "thread" else "worker")
+        workers = count(setup.workers, "thread" if setup.has_threads else "worker")
         work = f"{workers}; on one, a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(summary.stage_ms)}"
         model = setup.model
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:

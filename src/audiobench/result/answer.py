@@ -72,6 +72,10 @@ class Setup:
     def is_dali(self) -> bool:
         return self.backend.startswith("dali")
 
+    @property
+    def has_threads(self) -> bool:
+        return self.is_dali or self.pool == "thread"
+
 
 @dataclass(frozen=True)
 class Summary:

@@ -150,7 +150,7 @@ def load_result(path: str | os.PathLike[str]) -> AnyResult:
         raise InputError(f"{file} is not valid JSON: {error}.") from None
     if not isinstance(data, dict) or "format_version" not in data:
         raise InputError(f"{file} is not an audiobench result: it has no format_version.")
-    if data["format_version"] != FORMAT_VERSION:
+    if data["format_version"] != FORMAT_VERSION:  # it is the first, so there is no earlier one to migrate
         raise InputError(
             f"{file} has format version {data['format_version']!r}, and this audiobench reads {FORMAT_VERSION}. "
             "Upgrade audiobench."
@@ -158,7 +158,7 @@ def load_result(path: str | os.PathLike[str]) -> AnyResult:
     try:
         return parse(_KINDS.get(str(data.get("kind")), Result), data)
     except InputError as error:
-        raise InputError(f"{file} is damaged: {error}") from None
+        raise InputError(f"{file} is damaged, or from a later audiobench: {error}") from None
 
 
 def _to_json(result: _Saved) -> str:
