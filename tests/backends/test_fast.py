@@ -17,8 +17,12 @@ from audiobench.backends.torch.lanes import LANES
 from audiobench.backends.torch.spectra import FilterBank
 from audiobench.corpus.audio import decode
 from audiobench.corpus.catalog import BadClipError, Clip
-from audiobench.corpus.plain import decode_plain
+from audiobench.corpus.plain import decode_plain, decode_plain_clip
 from tests.helpers import assert_same_features, features_by_id, noise, write_audio
+
+
+def plainly(encoded):
+    return decode_plain(io.BytesIO(encoded))
 
 
 @given(
@@ -50,10 +54,10 @@ def test_the_compiled_fft_is_numpys(points, window_share, hop, length, vectors):
 def test_a_wav_is_viewed_as_libsndfile_reads_it_or_not_at_all(channels, damage, more_bytes):
     soundfile.write(file := io.BytesIO(), noise(0.001).reshape(-1, 1).repeat(channels, 1), 16_000, format="WAV")
     sound = file.getvalue()
-    assert decode_plain(sound)
+    assert plainly(sound)
     encoded = bytes(damage.get(at, byte) for at, byte in enumerate(sound))
     for one in (encoded, (encoded + bytes(4))[: len(sound) + more_bytes]):
-        if view := decode_plain(one):
+        if view := plainly(one):
             samples, rate_hz = soundfile.read(io.BytesIO(one), dtype="int16", always_2d=True)
             assert (view[0].tolist(), view[1]) == (samples.tolist(), rate_hz)
 
@@ -69,17 +73,32 @@ def test_a_plain_flac_is_decoded_to_the_bit(channels, frames, gain, level):
     tone = np.sin(np.arange(frames) / 9)[:, None] + rng.normal(0, 0.05, (frames, channels))
     samples = (32767 * (gain * tone).clip(-1, 1)).astype(np.int16)
     soundfile.write(file := io.BytesIO(), samples, 22_050, format="FLAC", compression_level=level)
-    decoded, rate_hz = decode_plain(file.getvalue())
+    decoded, rate_hz = plainly(file.getvalue())
     assert (decoded.tolist(), rate_hz) == (samples.tolist(), 22_050)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac"])
+@pytest.mark.parametrize(
+    ("offset", "duration", "is_quick"),
+    [(0, 1, True), (0, 0.9973, True), (0, 7, True), (0, 0.5, False), (0.1, 1, False)],
+)
+def test_a_duration_that_covers_most_of_a_file_keeps_the_quick_way(tmp_path, name, offset, duration, is_quick):
+    path = write_audio(tmp_path / name, 1, 44_100, channels=2)
+    clip = Clip(name, str(path), offset_seconds=offset, duration_seconds=duration)
+    for encoded in (None, path.read_bytes()):
+        decoded = decode_plain_clip(clip, encoded)
+        assert bool(decoded) == is_quick
+        if decoded:
+            np.testing.assert_array_equal(decoded[0], decode(clip, encoded, "int16")[0])
 
 
 def test_a_damaged_flac_is_never_decoded_to_other_samples():
     soundfile.write(file := io.BytesIO(), noise(0.6, channels=2) / 50, 16_000, format="FLAC")
     sound = file.getvalue()
-    samples, _ = decode_plain(sound)
+    samples, _ = plainly(sound)
     for at in [*range(26, 200), *range(200, len(sound), 61)]:  # before 26 lie the stated rate and length
         for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :]):
-            assert (decoded := decode_plain(damaged)) is None or np.array_equal(decoded[0], samples)
+            assert (decoded := plainly(damaged)) is None or np.array_equal(decoded[0], samples)
 
 
 def test_a_damaged_flac_fares_the_same_when_decoded_quickly():

@@ -1,43 +1,77 @@
-"""Quicker ways to the samples of a sound, whole, 16-bit WAV or FLAC. Any other file is left to `audio.decode`."""
+"""Quicker ways to the samples of a sound 16-bit WAV or FLAC. Any other file is left to `audio.decode`."""
 
 import io
 import struct
 import wave
 from contextlib import suppress
+from typing import BinaryIO
 
 import miniaudio
 import numpy as np
 from numpy.typing import NDArray
 
+from audiobench.corpus import storage
 from audiobench.corpus.audio import MAX_CLIP_SECONDS, MAX_RATE_HZ, MIN_RATE_HZ
+from audiobench.corpus.catalog import Clip
+
+LEAST_SHARE = 0.8  # of its recording, for which a clip is worth decoding all of that
 
 Decoded = tuple[NDArray[np.int16], int]  # samples as [frames, channels], and their rate
 
 
-def decode_plain(encoded: bytes) -> Decoded | None:
-    """The samples may be a view of `encoded`."""
-    with suppress(wave.Error, EOFError, RuntimeError, struct.error, miniaudio.DecodeError):
-        return _wav(encoded) if encoded.startswith(b"RIFF") else _flac(encoded) if encoded.startswith(b"fLaC") else None
-    return None
-
-
-def _wav(encoded: bytes) -> Decoded | None:
-    with wave.open(file := io.BytesIO(encoded)) as wav:
-        channels, width, rate_hz, frames, *_ = wav.getparams()
-        if width == 2 and _is_usual(rate_hz, frames) and file.tell() + 2 * frames * channels == len(encoded):
-            return np.frombuffer(encoded, "<i2", offset=file.tell()).reshape(frames, channels), rate_hz
-    return None
-
-
-def _flac(encoded: bytes) -> Decoded | None:
-    """miniaudio passes over a frame whose checksum fails, and says nothing. So damage shows as too few samples."""
-    (info,) = struct.unpack_from(">Q", encoded, 18)  # of STREAMINFO: rate, channels - 1, bits - 1, frames
-    rate_hz, channels, bits, frames = info >> 44, (info >> 41) % 8 + 1, (info >> 36) % 32 + 1, info % 2**36
-    if bits != 16 or not _is_usual(rate_hz, frames):
+def decode_plain_clip(clip: Clip, encoded: bytes | None) -> Decoded | None:
+    """Manifests give whole files a duration too, which makes them segments, and leaves them unread until now."""
+    if clip.offset_seconds or clip.channel is not None or (encoded is None and storage.is_remote(clip.path)):
         return None
-    samples = np.frombuffer(miniaudio.flac_read_s16(encoded).samples, np.int16)
+    with (
+        suppress(OSError, ValueError),
+        storage.open_file(clip.path) if encoded is None else io.BytesIO(encoded) as file,
+    ):
+        return decode_plain(file, clip.duration_seconds)
+    return None
+
+
+def decode_plain(file: BinaryIO, seconds: float | None = None) -> Decoded | None:
+    """Its first `seconds`, or all. Only the header is read, unless those are most of it."""
+    decode = {b"RIFF": _wav, b"fLaC": _flac}.get(file.read(4))
+    file.seek(0)
+    with suppress(wave.Error, EOFError, RuntimeError, struct.error, miniaudio.DecodeError):
+        if decoded := decode and decode(file, seconds):
+            samples, rate_hz = decoded
+            return samples[: _wanted(rate_hz, len(samples), seconds)], rate_hz
+    return None
+
+
+def _wav(file: BinaryIO, seconds: float | None) -> Decoded | None:
+    with wave.open(file) as wav:
+        (channels, width, rate_hz, frames, *_), start = wav.getparams(), file.tell()
+    if width != 2 or not _is_usual(rate_hz, frames, seconds):
+        return None
+    if len(encoded := _whole(file)) != start + 2 * frames * channels:
+        return None
+    return np.frombuffer(encoded, "<i2", offset=start).reshape(frames, channels), rate_hz
+
+
+def _flac(file: BinaryIO, seconds: float | None) -> Decoded | None:
+    """miniaudio passes over a frame whose checksum fails, and says nothing. So damage shows as too few samples."""
+    (info,) = struct.unpack_from(">Q", file.read(26), 18)  # of STREAMINFO: rate, channels - 1, bits - 1, frames
+    rate_hz, channels, bits, frames = info >> 44, (info >> 41) % 8 + 1, (info >> 36) % 32 + 1, info % 2**36
+    if bits != 16 or not _is_usual(rate_hz, frames, seconds):
+        return None
+    samples = np.frombuffer(miniaudio.flac_read_s16(_whole(file)).samples, np.int16)
     return (samples.reshape(frames, channels), rate_hz) if len(samples) == frames * channels else None
 
 
-def _is_usual(rate_hz: int, frames: int) -> bool:
-    return MIN_RATE_HZ <= rate_hz <= MAX_RATE_HZ and 0 < frames <= MAX_CLIP_SECONDS * rate_hz
+def _whole(file: BinaryIO) -> bytes:
+    """Of a BytesIO, this makes no copy."""
+    file.seek(0)
+    return file.read()
+
+
+def _wanted(rate_hz: int, frames: int, seconds: float | None) -> int:
+    return int(min(frames, seconds * rate_hz)) if seconds else frames
+
+
+def _is_usual(rate_hz: int, frames: int, seconds: float | None) -> bool:
+    is_in_limits = MIN_RATE_HZ <= rate_hz <= MAX_RATE_HZ and 0 < frames <= MAX_CLIP_SECONDS * rate_hz
+    return is_in_limits and _wanted(rate_hz, frames, seconds) >= LEAST_SHARE * frames

@@ -14,7 +14,7 @@ from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, tuned
 from audiobench.backends.torch.transforms import Charge, Example, Preprocessor, Transform, collate
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
-from audiobench.corpus.plain import decode_plain
+from audiobench.corpus.plain import decode_plain_clip
 from audiobench.pipeline import stages
 from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import Pipeline
@@ -44,8 +44,7 @@ class FastPreprocessor(Preprocessor):
         return transform
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
-        plain = encoded and not clip.is_segment and clip.channel is None and decode_plain(encoded)
-        samples, rate_hz = plain or audio.decode(clip, encoded, "quick")
+        samples, rate_hz = decode_plain_clip(clip, encoded) or audio.decode(clip, encoded, "quick")
         if samples.dtype != np.int16:
             return torch.from_numpy(samples).T, rate_hz
         signal = self._samples.take(*samples.T.shape)
