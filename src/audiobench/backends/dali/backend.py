@@ -21,7 +21,7 @@ from audiobench.backends.batch import Batch
 from audiobench.backends.dali.external import Inputs, external_inputs
 from audiobench.backends.dali.graph import Graph, define, features_device
 from audiobench.backends.dali.operators import dali_form
-from audiobench.backends.dali.readers import EXTERNAL, reader_name
+from audiobench.backends.dali.readers import EXTERNAL, NEMO, reader_name
 from audiobench.backends.plan import Strand
 from audiobench.backends.threads import in_threads
 from audiobench.corpus import audio
@@ -147,10 +147,12 @@ def _time_batches(job: Job, strand: Strand, until: str) -> list[float]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The external source node")  # a beginning of the graph leaves inputs unused
         pipeline = _build(job, strand, external_inputs(strand, job.pipeline.rate_hz, endless=True), 0, until).pipeline
-    marks = [time.perf_counter()]
+    # That reader decodes in threads of its own, behind which the later stages would take no wall time.
+    now = time.process_time if reader_name(job) == NEMO and job.device.type == "cpu" else time.perf_counter
+    marks = [now()]
     for _ in strand.batches * 2:
         pipeline.run()  # returns only when the GPU has finished
-        marks.append(time.perf_counter())
+        marks.append(now())
     return list(np.diff(marks).reshape(2, -1).min(axis=0) * 1e3)
 
 

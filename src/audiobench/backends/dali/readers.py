@@ -20,7 +20,7 @@ from audiobench.corpus.catalog import Clips
 from audiobench.errors import InputError
 
 Node = Any  # a DALI DataNode
-EXTERNAL = "external_source"
+EXTERNAL, NEMO = "external_source", "readers.nemo_asr"
 MAX_INDEXES = 4096
 
 
@@ -42,7 +42,7 @@ def reader_name(job: Job) -> str:
     if job.catalog.layout == "tarred":
         return "readers.webdataset"
     # decoders.audio cannot seek, so a segment would cost its whole recording.
-    return "readers.nemo_asr" if any(clip.is_segment for clip in job.catalog.examples) else "readers.file"
+    return NEMO if any(clip.is_segment for clip in job.catalog.examples) else "readers.file"
 
 
 def _native_obstacle(job: Job) -> str | None:
@@ -72,7 +72,7 @@ def read(job: Job, strand: Strand, inputs: Iterator[Inputs], scratch: Path, deco
     buffer = min(strand.window, len(strand.clips)) if job.batching.buckets == 1 else 0
     clips = strand.clips if buffer else strand.clips.take([position for batch in strand.batches for position in batch])
     common = {"pad_last_batch": True}  # with copies, and not with clips of the next lap
-    if name == "readers.nemo_asr":
+    if name == NEMO:
         audio, tag = fn.readers.nemo_asr(
             manifest_filepaths=[_write_manifest(clips, scratch)],
             read_sample_rate=False,
