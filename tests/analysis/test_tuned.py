@@ -6,7 +6,7 @@ import pytest
 
 from audiobench.analysis.trials import readings
 from audiobench.analysis.tuned import trial_rows, tuning_findings
-from audiobench.report.tune import tune_lines
+from audiobench.report.tune import trial_table, tune_lines
 from audiobench.result.saved import TuneResult
 from audiobench.result.tuning import BatchTrial, Budget, Setting
 from benchmarks.simulation import ENVIRONMENT, Simulation, World
@@ -55,3 +55,9 @@ def test_memory_is_blamed_only_if_more_workers_were_not_tried(tried, said):
 def test_a_batch_that_never_fits_is_the_headline():
     result = tuned([World(20, 50, 1)], cores=2, batch_trials=[BatchTrial(1, "out_of_memory", "out of memory")])
     assert tune_lines(result)[0].startswith("No batch size")
+
+
+def test_a_corrected_pace_corrects_the_wait_beside_it():
+    result = tuned([World(100, 60, 1)], cores=2, step_is_fixed=True)
+    (row,) = trial_table(replace(result, trials=[replace(result.trials[0], pace_ms=80.0)]))
+    assert row[3:5] == ("80 ms", "25%")

@@ -149,7 +149,9 @@ def test_a_lucky_trial_loses_the_run_off():
 
     budget = replace(BUDGET, cores=1, physical_cores=1)
     assert search(lucky, budget=budget)[0].pool == "thread"
-    assert search(lucky, budget=budget, in_turns=in_turns)[0].pool == "process"
+    best, searching = search(lucky, budget=budget, in_turns=in_turns)
+    assert best.pool == "process"
+    assert 88.5 < searching.readings[best].pace_ms <= 100  # and not the lucky trial's 88
 
 
 @pytest.mark.parametrize("step_ms", [2, 15, 50])

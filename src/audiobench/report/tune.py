@@ -9,10 +9,11 @@ from audiobench.analysis.units import count, ms, percent, size, times
 from audiobench.report import sections
 from audiobench.report.prediction import LIMITS, needs_line, prediction_section
 from audiobench.report.text import code_block, escape, table
+from audiobench.result.answer import Summary
 from audiobench.result.saved import TuneResult
 from audiobench.result.tuning import Confirmation
 
-TRIALS_HEADER = ("Workers", "Pool", "Prefetch", "Step", "Waits", "Memory", "Limit")
+TRIALS_HEADER = ("Workers", "Pool", "Prefetch", "Together", "Waits", "Memory", "Limit")
 
 
 def tune_lines(result: TuneResult) -> tuple[str, str]:
@@ -21,7 +22,8 @@ def tune_lines(result: TuneResult) -> tuple[str, str]:
         return "Tuning was interrupted.", "These are the trials so far. Nothing in them is confirmed."
     if summary is None:
         return "No setting could be measured.", "See why below."
-    waits = f"In a short trial of that setting, training waited {percent(summary.stall_share)} of the time."
+    share = _wait_share(result, summary, result.chosen.pace_ms if result.chosen else None)
+    waits = f"Going by short trials, training waits {percent(share)} of the time with that setting."
     too_large = any(finding.code == "batch_too_large" for finding in result.findings)
     if too_large and not any(word.startswith("loader.batch_") for word in result.recommended):
         return (
@@ -44,7 +46,8 @@ def trial_table(result: TuneResult) -> list[tuple[str, ...]]:
         queue = (setting.pool, str(setting.prefetch)) if setting.workers else ("", "")
         lead = (f"{setting.workers} ({note})" if note else str(setting.workers), *queue)
         if trial.summary and trial.pace_ms and trial.limit:
-            figures = (f"{ms(trial.pace_ms)} ms", percent(trial.summary.stall_share), size(trial.memory_bytes or 0))
+            waits = percent(_wait_share(result, trial.summary, trial.pace_ms))
+            figures = (f"{ms(trial.pace_ms)} ms", waits, size(trial.memory_bytes or 0))
             rows.append((*lead, *figures, LIMITS.get(trial.limit, trial.limit)))
         else:
             rows.append((*lead, "failed", "", "", ""))
@@ -82,7 +85,7 @@ def tune_parts(result: TuneResult, folder: Path) -> list[str]:
         parts += ["## Trials", "![Speed and memory against workers](report-scaling.png)"]
         parts += [table(TRIALS_HEADER, trial_table(result)), needs_line(result.summary)]
         parts += [
-            "Each trial is a short run in a fresh process. The steps of close ones are corrected by timing them in "
+            "Each trial is a short run in a fresh process. The times of close ones are corrected by timing them in "
             "turns. Memory is that of one rank's workers and their queue."
         ]
     if rows := batch_table(result):
@@ -110,6 +113,11 @@ def tune_parts(result: TuneResult, folder: Path) -> list[str]:
     ]
     parts += ["## Budget", table(["Item", "Value"], shares)]
     return [*parts, *sections.environment_section(result.environment, result.command)]
+
+
+def _wait_share(result: TuneResult, summary: Summary, pace_ms: float | None) -> float:
+    """From the corrected pace, if the step's time is known at any length. A real one varies too much between trials."""
+    return 1 - summary.step_ms / pace_ms if pace_ms and result.setup.step_is_fixed else summary.stall_share
 
 
 def _gain(confirmation: Confirmation) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import geometric_mean
 from typing import Any, TypeVar
 
 from audiobench.analysis.predict import MAX_WORKERS, TOLERANCE
@@ -197,7 +198,9 @@ class Search:
         close = [one for one in sorted(tried, key=paces.__getitem__) if paces[one] <= NOISE * anchor_ms]
         field = list(dict.fromkeys([leader or self.best(), *close]))[:RUN_OFF_SETTINGS]
         if len(field) > 1 and not self.readings[self.best()].is_fed and (speeds := self.judged(field, run_off)):
-            scale_ms = anchor_ms * (speeds[0] if leader else 1)
+            # Every trial is a witness of the fastest one's pace. The best trial alone would be the luckiest.
+            witnesses_ms = [paces[one] * speed for one, speed in zip(field, speeds, strict=True)]
+            scale_ms = witnesses_ms[0] if leader else geometric_mean(witnesses_ms)
             self._settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
             self._read()
 
