@@ -29,6 +29,12 @@ def test_the_fields_that_other_programs_read(saved):
     }
 
 
+def test_a_result_prints_its_verdict_and_findings():
+    result = example_result()
+    assert str(result).startswith("Data loading is the bottleneck: training waits 38%")
+    assert result.findings[0].message in str(result)
+
+
 def test_another_result_is_never_overwritten(saved):
     before = saved.read_bytes()
     with pytest.raises(audiobench.InputError, match="never overwritten"):

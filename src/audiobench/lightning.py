@@ -11,8 +11,10 @@ from audiobench.timing.watching import Tally
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
-else:
+elif find_spec("lightning") or find_spec("pytorch_lightning"):
     Callback = import_module("lightning.pytorch" if find_spec("lightning") else "pytorch_lightning").Callback
+else:
+    raise ModuleNotFoundError("audiobench.lightning needs Lightning: pip install lightning", name="lightning")
 
 __all__ = ["WatchCallback"]
 

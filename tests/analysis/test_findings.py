@@ -21,7 +21,7 @@ def result_of(world, cores, cpu_ms, **setup):
     [
         (World(200, 50, 2), 16, 200, "too_few_workers", ["loader.workers=4"], "2.0x faster (predicted)"),
         (World(200, 50, 2), 3, 200, "too_few_workers", ["loader.workers=3"], "1.4x faster (predicted)"),
-        (World(200, 50, 2), 2, 200, "cpu_limit", [], "about 5 cores"),
+        (World(200, 50, 2), 2, 200, "cpu_limit", [], "about 5.0 cores"),
         (World(200, 50, 2), 2, 10, "waiting_for_io", ["loader.workers=4"], "storage"),
         (World(50, 50), 8, 50, "too_few_workers", ["loader.workers=1"], "training thread"),
         (World(20, 50, 2, handover_ms=15), 8, 20, "hand_over", ["backend.pool=thread"], "spends 15 ms taking"),
@@ -51,6 +51,12 @@ def test_the_costliest_stage_is_named(stage, code):
     assert result.findings[1].code == code
     assert result.findings[1].message.startswith("90% of preprocessing")
     assert result.summary.preprocess_ms == 200
+
+
+@pytest.mark.parametrize(("reader", "overrides"), [("soundfile", []), ("torchcodec", ["backend.decoder=soundfile"])])
+def test_a_slow_decoder_is_blamed_before_the_codec(reader, overrides):
+    finding = result_of(World(200, 50, 2), 2, 200, reader=reader).findings[1]
+    assert (finding.code, finding.overrides, "FLAC" in finding.message) == ("costly_decode", overrides, not overrides)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +99,11 @@ def test_a_loader_that_keeps_up_gets_no_advice():
     [
         ({"emulated": "sleep"}, "emulated by a sleep"),
         ({"backend": "dali"}, "DALI computed the features on the CPU"),
+        ({"reader": "readers.nemo_asr"}, "decodes in as many of its own"),
         ({"clips_read": 101}, "Clips were repeated"),
         ({"corpus": replace(CORPUS, path=None)}, "synthetic"),
         ({"corpus": replace(CORPUS, converted_from_clips=5000)}, "converted sample: 100 of 5,000"),
+        ({"corpus": replace(CORPUS, cut_from_segments=True)}, "data=auto"),
         ({"corpus": replace(CORPUS, source_bytes=2**40)}, "larger than memory"),
     ],
 )

@@ -35,6 +35,7 @@ def test_every_option_gives_valid_settings(word):
         ("+backend.reader=native", "belongs to backend=dali"),
         ("pipeline.name=whisper", "Write pipeline=whisper."),
         ("model.name=emulated", "Write model=emulated."),
+        ("what_if.workers=4", "audiobench report"),
         ("loader.workers=-1", "loader.workers=-1 is not valid"),
         ("loader.batch_size=true", "loader.batch_size=True is not valid"),
         ("measure.seconds=inf", "finite"),

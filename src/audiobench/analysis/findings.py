@@ -90,11 +90,17 @@ def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
     name = max(costs, key=costs.__getitem__)
     lead = f"{percent(costs[name] / sum(costs.values()))} of preprocessing is"
     codecs = sorted(COMPRESSED_FORMATS.intersection(setup.corpus.formats))
+    if name == "decode" and setup.reader.endswith("torchcodec"):
+        advice = "soundfile is often quicker than torchcodec, most of all on WAV."
+        return [Finding("costly_decode", f"{lead} decoding. {advice}", ["backend.decoder=soundfile"])]
     if name == "decode" and codecs:
-        advice = "16-bit WAV costs far less to decode, and takes more space."
-        return [Finding("costly_decode", f"{lead} decoding {' and '.join(codecs).upper()}. {advice}")]
+        names = " and ".join(codecs).upper()
+        what = f"decoding, and some clips are {names}" if "wav" in setup.corpus.formats else f"decoding {names}"
+        advice = "16-bit WAV, as from audiobench pack pack.format=wav, costs far less to decode, and takes more space."
+        return [Finding("costly_decode", f"{lead} {what}. {advice}")]
     if name == "resample":
-        return [Finding("costly_resample", f"{lead} resampling. Store the audio at the rate that you train on.")]
+        advice = "Store the audio at the rate that you train on, as audiobench pack does with pack.rate_hz."
+        return [Finding("costly_resample", f"{lead} resampling. {advice}")]
     if name == "read" and setup.corpus.layout == "local":
         return [Finding("costly_read", f"{lead} reading files. Shards need far fewer opens.", ["data=tarred"])]
     if name == "features" and setup.features_on == "cpu":

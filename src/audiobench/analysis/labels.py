@@ -43,6 +43,8 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
         said.append(f"Features were computed by the training process, on the {where}, and count as loading.")
     if setup.reader == "external_source":
         said.append("Besides DALI's threads, up to as many in Python read the clips, and decode segments to cut them.")
+    elif setup.reader == "readers.nemo_asr":
+        said.append("Besides DALI's threads, its NeMo reader decodes in as many of its own.")
     if corpus.out_of_range:
         said.append(f"loader.min_seconds and max_seconds left out {count(corpus.out_of_range, 'clip')}.")
     if corpus.path is None:
@@ -52,6 +54,11 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
         said.append(
             f"This is a converted sample: {corpus.clips:,} of {count(corpus.converted_from_clips, 'clip')}, as "
             f"{layout} on the cache folder's storage."
+        )
+    if corpus.cut_from_segments:
+        said.append(
+            "Your clips have offsets or durations, and the sample's are whole files, which can be quicker to read. "
+            "To time them as they are: data=auto."
         )
     if corpus.unread_shards:
         said.append(f"To start at once, it looked into only some shards, and left {corpus.unread_shards:,} unread.")

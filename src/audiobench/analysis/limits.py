@@ -86,5 +86,5 @@ def why_not_more_workers(model: Model, setup: Setup | None) -> Finding:
         "cpu_limit",
         f"The limit is the CPU: a batch costs {ms(load.cpu_ms)} ms of it, and more workers will not help on "
         f"{count(round(load.cores, 1), 'core')} per rank. Keeping up would take about "
-        f"{count(math.ceil(model.cores_needed(model.step_ms) - 0.05), 'core')} (predicted), or less work per batch.",
+        f"{ms(model.cores_needed(model.step_ms))} cores (predicted), or less work per batch.",
     )

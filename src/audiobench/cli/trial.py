@@ -142,6 +142,7 @@ def open_trial(settings: Settings, status: Status, sampling: Sampling) -> Iterat
                 unread_shards=source.unread_shards,
                 bad=source.bad,
                 gzipped=any(clip.member and clip.member.gzipped for clip in timed.examples),
+                cut_from_segments=bool(sample) and any(clip.is_segment for clip in source.examples),
             )
             trainer = build_trainer(settings, device)
             yield Trial(team, device, loader, trainer, corpus, loader._split_by(), settings, sample)

@@ -176,6 +176,8 @@ def _check_key(override: Override, keys: set[str], options: dict[str, dict[str, 
 
 def _unknown_key(key: str, keys: set[str], options: dict[str, dict[str, Path]]) -> InputError:
     group = key.partition(".")[0]
+    if group == "what_if":
+        return InputError(f"{key} predicts from a saved result: audiobench report outputs/x/result.json {key}=...")
     packaged = {option: file for option, file in options.get(group, {}).items() if file.is_relative_to(CONFIG_ROOT)}
     if owners := [
         name for name, file in packaged.items() if key in _keys(yaml.safe_load(file.read_text()), f"{group}.")

@@ -8,6 +8,7 @@ from audiobench.analysis.labels import labels
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
 from audiobench.report import sections
+from audiobench.report.headline import describe_stall
 from audiobench.report.text import escape, table
 from audiobench.result.rows import Ratio, Row
 from audiobench.result.saved import CompareResult
@@ -24,7 +25,7 @@ def recommendation_lines(result: CompareResult) -> tuple[str, str]:
         loading = f"is {times(best.preprocessing.value)} as fast" if best.preprocessing.differs else "is no different"
         return (
             f"Use {name_of(best)}: it trains {times(best.training.value)} as fast as {name_of(baseline)}.",
-            f"Its preprocessing {loading}, and training then waits {percent(best.summary.stall_share)} of the time.",
+            f"Its preprocessing {loading}, and training then waits {describe_stall(best.summary)}.",
         )
     scope = "with this model, " if all(row.model == baseline.model for row in others) else ""
     margin = "even 3%" if any(row.training and row.training.interval[0] > 1 for row in others) else "measurably"

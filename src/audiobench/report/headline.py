@@ -5,15 +5,21 @@ from statistics import fmean
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.units import count, ms, percent, times
 from audiobench.report.sections import describe_storage
+from audiobench.result.answer import Summary
 from audiobench.result.saved import Result
 
 NAMED_STAGES = 4
 
 
+def describe_stall(summary: Summary) -> str:
+    low, high = summary.stall_interval
+    return f"{percent(summary.stall_share)} of the time ({percent(low)[:-1]}-{percent(high)})"
+
+
 def verdict_lines(result: Result) -> tuple[str, str]:
     summary = result.summary
     low, high = summary.stall_interval
-    amount = f"{percent(summary.stall_share)} of the time ({percent(low)[:-1]}-{percent(high)})"
+    amount = describe_stall(summary)
     starves = f"This loader starves any step under {ms(summary.starves_under_ms)} ms."
     copy_ms = fmean(ms for block in result.timings.ranks[0].blocks for ms in block.together.copy_ms)
     if copy_ms > 0.1 * summary.loader_ms:
@@ -31,7 +37,7 @@ def verdict_lines(result: Result) -> tuple[str, str]:
             f"Data loading is not the bottleneck: training waits {amount}.",
             f"A perfect loader would train at most {times(1 / (1 - max(0.0, high)))} faster. {starves}",
         )
-    why = f"That is too near the {percent(STALL_LIMIT)} mark to call."
+    why = f"That range holds the {percent(STALL_LIMIT)} mark, so it cannot be called."
     return (
         f"Inconclusive: training loses {amount}.",
         f"{why if low <= STALL_LIMIT <= high else 'See why below.'} {starves}",
@@ -44,7 +50,8 @@ def experiment_rows(result: Result) -> list[tuple[str, str, str]]:
     work = model = throughput = ""
     if setup and summary.preprocess_ms is not None:
         workers = count(setup.workers, "thread" if setup.has_threads else "worker")
-        work = f"{workers}; on one, a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(summary.stage_ms)}"
+        who = f"{workers}; on one," if setup.workers else "no workers;"
+        work = f"{who} a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(summary.stage_ms)}"
         model = setup.model
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"

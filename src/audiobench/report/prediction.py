@@ -20,12 +20,14 @@ LIMITS = {
 
 def prediction_lines(prediction: Prediction) -> list[str]:
     """The prediction, and then its caveats."""
-    rate = prediction.audio_seconds_per_second
+    rate, limit = prediction.audio_seconds_per_second, LIMITS[prediction.limit]
+    if prediction.limit == "model" and prediction.stall_share >= 0.03:
+        limit = "what loading adds to the step: the hand-over, the copy and contention"
     return [
         f"Predicted, not measured: with a {ms(prediction.step_ms)} ms step, {count(prediction.ranks, 'rank')} of "
         f"{count(prediction.workers, 'worker')}, and {count(round(prediction.cores, 1), 'core')} a host, a step takes "
         f"{ms(prediction.end_to_end_ms)} ms and training waits {percent(prediction.stall_share)} of the time"
-        f"{f' ({ms(rate)} audio-s/s)' if rate else ''}. The limit is {LIMITS[prediction.limit]}.",
+        f"{f' ({ms(rate)} audio-s/s)' if rate else ''}. The limit is {limit}.",
         *prediction.beyond_measured,
     ]
 
@@ -45,6 +47,6 @@ def needs_line(summary: Summary) -> str:
     storage = f" and {ms(needs['megabytes_per_second'])} MB/s" if "megabytes_per_second" in needs else ""
     workers = count(needs["workers"], "worker") if "workers" in needs else "another loader (more workers will not do)"
     return (
-        f"To feed this step, each GPU needs {workers}, {ms(needs['cores'])} cores (one is the training process's)"
-        f"{storage} (predicted). The break-even step is {ms(summary.starves_under_ms)} ms."
+        f"To feed this step, each GPU is predicted to need {workers}, {ms(needs['cores'])} cores (one is the training "
+        f"process's){storage}. The break-even step is {ms(summary.starves_under_ms)} ms."
     )

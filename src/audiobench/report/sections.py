@@ -66,7 +66,8 @@ def describe_parity(parity: Parity) -> str:
 def findings_section(findings: list[Finding]) -> list[str]:
     parts = ["## Findings"]
     for finding in findings:
-        parts.append(f"**{escape(finding.code.replace('_', ' ').capitalize())}.** {escape(finding.message)}")
+        title = " ".join(word.upper() if word in ("cpu", "gil", "io") else word for word in finding.code.split("_"))
+        parts.append(f"**{escape(title[:1].upper() + title[1:])}.** {escape(finding.message)}")
         if finding.overrides:
             parts += ["Try:", code_block(shlex.join(finding.overrides))]
     return parts if findings else [*parts, "Nothing to change."]

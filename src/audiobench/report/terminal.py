@@ -22,6 +22,11 @@ _COLOURS = {"data_bound": "red", "compute_bound": "green", "inconclusive": "yell
 
 
 def show(result: AnyResult, console: Console) -> None:
+    if isinstance(result, Result | TuneResult) and result.prediction:
+        lead, *caveats = prediction_lines(result.prediction)
+        _show_wrapped("", lead, console, "bold")
+        _show_labels(caveats, console)
+        console.print("As it was measured:")
     match result:
         case Result():
             _show_run(result, console)
@@ -36,10 +41,6 @@ def show(result: AnyResult, console: Console) -> None:
         case WatchResult():
             _show_wrapped("", str(result.watched), console, "bold")
             _show_labels(UNSEEN, console)
-    if isinstance(result, Result | TuneResult) and result.prediction:
-        lead, *caveats = prediction_lines(result.prediction)
-        _show_wrapped("", lead, console, "bold")
-        _show_labels(caveats, console)
 
 
 def _show_run(result: Result, console: Console) -> None:

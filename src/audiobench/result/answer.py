@@ -39,6 +39,7 @@ class CorpusFacts:
     unread_shards: int = 0  # that a timed run did not look into
     bad: list[BadClip] = field(default_factory=list)  # left out
     gzipped: bool = False
+    cut_from_segments: bool = False  # it is a converted sample, of clips that had an offset, a duration or a channel
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,12 @@ class Result(_Saved):
     prediction: Prediction | None = None
     timings: Timings = field(repr=False)
 
+    def __str__(self) -> str:
+        """The verdict and the findings, in words."""
+        from audiobench.report.headline import verdict_lines
+
+        return "\n".join([*verdict_lines(self), *(f"- {finding.message}" for finding in self.findings)])
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckResult(_Saved):
@@ -147,7 +153,8 @@ def load_result(path: str | os.PathLike[str]) -> AnyResult:
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
     except ValueError as error:
-        raise InputError(f"{file} is not valid JSON: {error}.") from None
+        hint = f" Give the {RESULT_FILE} beside it." if file.name == REPORT_FILE else ""
+        raise InputError(f"{file} is not valid JSON: {error}.{hint}") from None
     if not isinstance(data, dict) or "format_version" not in data:
         raise InputError(f"{file} is not an audiobench result: it has no format_version.")
     if data["format_version"] != FORMAT_VERSION:  # it is the first, so there is no earlier one to migrate

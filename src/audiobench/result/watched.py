@@ -23,6 +23,6 @@ class Watched:
             return "No steps have been watched yet."
         return (
             f"The loop waited for its loader {self.wait_share:.1%} of the time: {self.wait_ms:,.1f} ms of each "
-            f"{self.wait_ms + self.step_ms:,.1f} ms step, over {self.steps:,} steps. The longest wait was "
+            f"{self.wait_ms + self.step_ms:,.1f} ms iteration, over {self.steps:,} steps. The longest wait was "
             f"{self.longest_wait_ms:,.0f} ms."
         )
