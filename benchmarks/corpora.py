@@ -33,9 +33,10 @@ ENCODINGS = {
 def encoded(name: str, clips: int = 256) -> Path:
     """A folder of files, made once into the user's cache."""
     extension, container, subtype, rate_hz = ENCODINGS[name]
+    source = builtin_folder("local", None)  # not in `fill`, which holds the cache's lock
 
     def fill(folder: Path) -> None:
-        for number, file in enumerate(sorted(builtin_folder("local", None).rglob("*.flac"))[:clips]):
+        for number, file in enumerate(sorted(source.rglob("*.flac"))[:clips]):
             samples, own_hz = soundfile.read(file, dtype="float32")
             if rate_hz != own_hz:  # with room noise in the new band, or it would compress better than a recording
                 samples = soxr.resample(samples, own_hz, rate_hz)
