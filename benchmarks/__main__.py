@@ -6,6 +6,8 @@ from datetime import datetime
 from importlib import import_module
 from pathlib import Path
 
+import psutil
+
 from audiobench.machine import environment
 
 NAMES = ("accuracy", "coverage", "reference", "speed", "choices", "steadiness", "comparison", "tuning", "suggesting",
@@ -23,7 +25,10 @@ def main(names: list[str]) -> int:
     figures = {}
     for name in names or NAMES:
         print(f"\n## {name}\n")
+        psutil.cpu_times_percent()  # the next call counts from here
         figures[name] = import_module(f"benchmarks.{name}").main()
+        figures[name]["stolen_share"] = stolen = psutil.cpu_times_percent().steal / 100
+        print(f"The hypervisor withheld {stolen:.1%} of the cores' time.")
         print({True: "Target met.", False: "TARGET MISSED.", None: "No target."}[figures[name]["met"]], flush=True)
         path.write_text(json.dumps({"environment": machine, **figures}, indent=1))
     print(f"\nSaved {path}")

@@ -67,6 +67,9 @@ def on_workload(name: str, words: list[str]) -> list[float]:
 def main() -> dict[str, Any]:
     print("| Workload | Step | Workers | Ranks | Cores | Predicted ms | Measured ms | Error |\n" + "| --- " * 8 + "|")
     with workloads() as named:
-        errors = [error for name in SETTINGS for error in on_workload(name, named[name])]
-    print(f"\nError over {len(errors)} settings: median {median(errors):.1%}, worst {max(errors):.1%}.")
+        groups = {name: list(on_workload(name, named[name])) for name in SETTINGS}
+    errors = [error for group in groups.values() for error in group]
+    print("\n| Workload | Settings | Median error | Worst |\n" + "| --- " * 4 + "|")
+    for name, group in {**groups, "All": errors}.items():
+        print(f"| {name} | {len(group)} | {median(group):.1%} | {max(group):.1%} |")
     return {"errors": errors, "met": median(errors) <= 0.05 and max(errors) <= 0.15}
