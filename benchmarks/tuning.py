@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -18,7 +19,8 @@ from benchmarks.race import built, race
 from benchmarks.workloads import tuner_for, workloads
 
 WORKERS, PREFETCH = range(1, 9), (1, 2, 4, 8)
-FINALISTS, RUN_OFF_ROUNDS, JUDGING_ROUNDS = 3, 3, 24
+FINALISTS, RUN_OFF_ROUNDS = 3, 3
+RACES, RACE_ROUNDS = 4, 12  # in one race, two copies of a setting differ by up to 8%
 
 
 def sweep(tuner: Tuner, result: TuneResult) -> tuple[Setting, float]:
@@ -51,7 +53,8 @@ def on_workload(words: list[str]) -> dict[str, Any]:
     loops = {
         one: partial(built, *words, *overrides_between(given, one), step_ms=step_ms) for one in (best, chosen, rule)
     }
-    rates = race(loops, JUDGING_ROUNDS, warm_batches=32)
+    races = [race(loops, RACE_ROUNDS, warm_batches=32) for _ in range(RACES)]
+    rates = {one: fmean(found[one] for found in races) for one in loops}
     return {
         "chosen": _name(chosen),
         "best": _name(best),

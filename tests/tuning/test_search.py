@@ -154,6 +154,32 @@ def test_a_lucky_trial_loses_the_run_off():
     assert 88.5 < searching.readings[best].pace_ms <= 100  # and not the lucky trial's 88
 
 
+def test_a_setting_that_sat_out_the_run_off_cannot_win(monkeypatch):
+    """The run-off takes the luck out of the best trial, which leaves the slowest within 3% of it."""
+    paces_ms, judged = {5: 100, 4: 104, 3: 104.5, 2: 105, 1: 105.5}, []
+    monkeypatch.setattr(Search, "_workers_and_pools", lambda _: (Setting(one, "process", 2) for one in paces_ms))
+    monkeypatch.setattr(Search, "_queues", lambda _: ())
+
+    def in_turns(settings, judge):
+        judged.extend(one.workers for one in settings)
+        return judge([lambda: 1 for _ in settings], 10)
+
+    best, _ = search(lambda one: World(paces_ms[one.workers] * one.workers, 2), in_turns=in_turns)
+    assert (judged, best.workers) == ([5, 4, 3, 2], 2)
+
+
+@pytest.mark.parametrize(("best", "fills"), [((2, "process"), True), ((8, "process"), False), ((2, "thread"), False)])
+def test_idle_cores_are_filled_only_by_adding_processes(monkeypatch, best, fills):
+    monkeypatch.setattr(Search, "_workers_and_pools", lambda _: [Setting(*best, 2)])
+
+    def world_of(setting):
+        crowding = setting.workers / 2
+        return World(250 * crowding, 2, cpu_share=0.9 / crowding)
+
+    _, searching = search(world_of, budget=Budget(1, 2, 2, 10**12, 10**12))
+    assert any(one.workers == 4 for one in searching.repeats) == fills
+
+
 @pytest.mark.parametrize("step_ms", [2, 15, 50])
 def test_brief_turns_see_each_loaders_steady_state(step_ms):
     """A full queue, left from the wait for its turn, would hide the slow loaders."""

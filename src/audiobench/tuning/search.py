@@ -61,6 +61,7 @@ class Search:
         self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
         self.readings: dict[Setting, Reading] = {}
         self._settled_ms: dict[Setting, float] = {}  # paces that a run-off has corrected
+        self._left_out: set[Setting] = set()  # of a run-off: their one trial is no match for a corrected pace
 
     def run(self) -> Setting | None:
         """None if nothing could be measured."""
@@ -91,7 +92,8 @@ class Search:
         return usual_seconds([one for some in self.repeats.values() for one in some])
 
     def best(self, pool: str | None = None) -> Setting:
-        among = {one: reading for one, reading in self.readings.items() if pool in (None, one.pool)}
+        standing = (one for one in self.readings if one not in self._left_out)
+        among = {one: self.readings[one] for one in standing if pool in (None, one.pool)}
         fastest_ms = min(reading.pace_ms for reading in among.values())
         # One that keeps the model fed is as good as any, even if its steps happened to be slow.
         good = [one for one, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms]
@@ -177,9 +179,11 @@ class Search:
 
     def _fill_cores(self) -> Iterator[Setting]:
         """Batches come in order, so workers idle behind a late one. More of them, with deeper queues, fill the gaps."""
-        best, cores = self.best(), math.ceil(self.space.budget.cores)
-        if self.readings[best].model.limit == "cpu" and self._leaves_gaps(best) and not self._is_dali:
-            yield self._affordable(replace(best, workers=2 * cores, prefetch=max(8, best.prefetch)))
+        best, workers = self.best(), 2 * math.ceil(self.space.budget.cores)
+        if best.pool == "thread" or self._is_dali or best.workers > workers:  # more threads would only contend
+            return
+        if self.readings[best].model.limit == "cpu" and self._leaves_gaps(best):
+            yield self._affordable(replace(best, workers=workers, prefetch=max(8, best.prefetch)))
 
     def _leaves_gaps(self, setting: Setting) -> bool:
         """Whether the step waits, for more than the hand-over, while a core is idle."""
@@ -202,6 +206,7 @@ class Search:
             witnesses_ms = [paces[one] * speed for one, speed in zip(field, speeds, strict=True)]
             scale_ms = witnesses_ms[0] if leader else geometric_mean(witnesses_ms)
             self._settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
+            self._left_out |= set(tried) - set(field)
             self._read()
 
     def _affordable(self, setting: Setting) -> Setting:
