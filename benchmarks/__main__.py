@@ -10,7 +10,8 @@ import psutil
 
 from audiobench.host.environment import environment
 
-NAMES = ("accuracy", "advice", "coverage", "reference", "speed", "formats", "icefall", "stores", "choices",
+NAMES = ("accuracy", "advice", "coverage", "reference", "speed", "host_cost", "endurance", "fidelity",
+         "formats", "icefall", "stores", "choices",
          "steadiness", "comparison", "regressions", "planning", "tuning", "suggesting", "prediction",
          "profiling", "footprint", "watching", "padding", "scale", "splitting", "example", "gpu")  # fmt: skip
 

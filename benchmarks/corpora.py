@@ -1,9 +1,10 @@
 """The built-in corpus in other codecs and rates, and behind a slow server."""
 
+import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -34,14 +35,23 @@ ENCODINGS = {
 }
 
 
-def encoded(name: str, clips: int = 256) -> Path:
-    """A folder of files, made once into the user's cache."""
+def real_speech() -> list[Path]:
+    """The 16 kHz recordings under AUDIOBENCH_CORPORA, if that is set."""
+    files = sorted(Path(folder, "speech").iterdir()) if (folder := os.environ.get("AUDIOBENCH_CORPORA")) else []
+    return [one for one in files if one.suffix in (".wav", ".flac") and soundfile.info(one).samplerate == 16_000]
+
+
+def encoded(name: str, clips: int = 256, speech: Sequence[Path] = ()) -> Path:
+    """A folder of files, made once into the user's cache. With `speech`, each clip is as long a stretch of that."""
     extension, container, subtype, rate_hz = ENCODINGS[name]
     source = builtin_folder("local", None)  # not in `fill`, which holds the cache's lock
 
     def fill(folder: Path) -> None:
+        spoken = [soundfile.read(one, dtype="float32")[0] for one in speech]
         for number, file in enumerate(sorted(source.rglob("*.flac"))[:clips]):
             samples, own_hz = soundfile.read(file, dtype="float32")
+            if spoken:
+                samples = np.concatenate(spoken).take(number * own_hz + np.arange(len(samples)), mode="wrap")
             if rate_hz != own_hz:  # with room noise in the new band, or it would compress better than a recording
                 samples = soxr.resample(samples, own_hz, rate_hz)
                 samples += np.random.default_rng(number).normal(0, 3e-4, len(samples)).astype(np.float32)
@@ -51,7 +61,9 @@ def encoded(name: str, clips: int = 256) -> Path:
                 for start in range(0, len(samples), rate_hz):
                     out.write(samples[start : start + rate_hz].clip(-1, 1))
 
-    return cached_folder(None, f"benchmark-{extension}-{rate_hz}-{clips}", fill)
+    return cached_folder(
+        None, f"benchmark-{extension}-{rate_hz}-{clips}" + f"-speech-{len(speech)}" * bool(speech), fill
+    )
 
 
 class Link:

@@ -1,18 +1,23 @@
-"""Log-mel loaders as each library's own documentation writes them, with no code of audiobench's. All are endless."""
+"""Log-mel loaders as each library's own documentation writes them, with no code of audiobench's. All are endless.
+
+They keep their workers from one epoch to the next, or else have no epochs.
+"""
 
 import io
-import wave
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import miniaudio
 import numpy as np
+import scipy.fft
 import soundfile
+import soxr
 import torch
 import torchaudio
+from threadpoolctl import threadpool_limits
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 RATE_HZ, HOP = 16_000, 160
 Seconds = Iterator[float]  # the audio in each batch, as it comes
@@ -31,15 +36,15 @@ class _Features:
         return ((features - features.mean(1, keepdim=True)) / (features.std(1, keepdim=True) + 1e-5)).T
 
 
-class _Clips(Dataset[torch.Tensor]):
-    def __init__(self, files: list[Path], load: Callable[[Path], tuple[torch.Tensor, int]]) -> None:
-        self._files, self._load, self._features = files, load, _Features(soundfile.info(files[0]).samplerate)
+class _Clips(Dataset[Any]):
+    def __init__(self, files: list[Path], prepare: Callable[[Path], Any]) -> None:
+        self._files, self._prepare = files, prepare
 
     def __len__(self) -> int:
         return len(self._files)
 
-    def __getitem__(self, index: int) -> torch.Tensor:
-        return self._features(self._load(self._files[index])[0])
+    def __getitem__(self, index: int) -> Any:
+        return self._prepare(self._files[index])
 
 
 def _read(file: Path | io.BytesIO) -> tuple[torch.Tensor, int]:
@@ -52,10 +57,60 @@ def _pad(clips: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def plain_torchaudio(files: list[Path], batch_size: int, workers: int, *, own_load: bool = False) -> Seconds:
-    dataset = _Clips(files, torchaudio.load if own_load else _read)
-    sampler = RandomSampler(dataset, num_samples=10**9)
-    for _, lengths in DataLoader(dataset, batch_size, sampler=sampler, num_workers=workers, collate_fn=_pad):
-        yield int(lengths.sum()) * HOP / RATE_HZ
+    features, load = _Features(soundfile.info(files[0]).samplerate), torchaudio.load if own_load else _read
+    return _epochs(_Clips(files, lambda file: features(load(file)[0])), batch_size, workers)
+
+
+def _epochs(dataset: Dataset[Any], batch_size: int, workers: int, collate: Callable[..., Any] = _pad) -> Seconds:
+    loader = DataLoader(dataset, batch_size, True, num_workers=workers, collate_fn=collate, persistent_workers=True)
+    while True:
+        for _, lengths in loader:
+            yield int(lengths.sum()) * HOP / RATE_HZ
+
+
+def tuned_numpy(files: list[Path], batch_size: int, workers: int) -> Seconds:
+    """Int16 reads, scipy.fft in blocks that stay in the cache, and a mel product."""
+    filters = torchaudio.functional.melscale_fbanks(257, 0, RATE_HZ / 2, 80, RATE_HZ, "slaney", "slaney").numpy()
+    window, block = np.hanning(400).astype(np.float32), np.zeros((128, 512), np.float32)
+
+    def features(file: Path) -> torch.Tensor:
+        is_pcm = file.suffix in (".wav", ".flac")
+        samples, rate_hz = soundfile.read(file, dtype="int16" if is_pcm else "float32")
+        samples = samples * np.float32(2**-15) if is_pcm else samples
+        samples = samples if rate_hz == RATE_HZ else soxr.resample(samples, rate_hz, RATE_HZ)
+        padded = np.pad(samples, 200)
+        padded[201:-200] -= np.float32(0.97) * samples[:-1]
+        frames = np.lib.stride_tricks.sliding_window_view(padded, 400)[::HOP][: len(samples) // HOP]
+        bands = np.empty((len(frames), 80), np.float32)
+        for start in range(0, len(frames), len(block)):
+            count = len(part := frames[start : start + len(block)])
+            np.multiply(part, window, out=block[:count, :400])
+            parts = np.square(scipy.fft.rfft(block[:count]).view(np.float32))
+            np.matmul(parts[:, ::2] + parts[:, 1::2], filters, out=bands[start : start + count])
+        np.log(np.add(bands, np.float32(2**-24), out=bands), out=bands)
+        bands -= bands.mean(0)
+        bands /= np.sqrt(np.einsum("tf,tf->f", bands, bands) / (len(bands) - 1)) + np.float32(1e-5)
+        return torch.from_numpy(bands)
+
+    threadpool_limits(1)
+    return _epochs(_Clips(files, features), batch_size, workers)
+
+
+def whisper_extractor(files: list[Path], batch_size: int, workers: int, *, by_batch: bool) -> Seconds:
+    """Hugging Face's WhisperFeatureExtractor, in the workers."""
+    from transformers import WhisperFeatureExtractor
+
+    extract = partial(WhisperFeatureExtractor(), sampling_rate=RATE_HZ, return_tensors="pt")
+
+    def prepare(file: Path) -> Any:
+        samples = soundfile.read(file, dtype="float32")[0]
+        return samples if by_batch else extract(samples).input_features[0], len(samples) // HOP
+
+    def collate(clips: list[Any]) -> Any:
+        values, lengths = map(list, zip(*clips, strict=True))
+        return extract(values).input_features if by_batch else default_collate(values), torch.tensor(lengths)
+
+    return _epochs(_Clips(files, prepare), batch_size, workers, collate)
 
 
 def plain_dali(files: list[Path], batch_size: int, workers: int) -> Seconds:
@@ -86,12 +141,12 @@ def lhotse_on_the_fly(files: list[Path], batch_size: int, workers: int) -> Secon
     from lhotse.dataset import DynamicCutSampler, OnTheFlyFeatures
 
     class Features(Dataset[Any]):
-        extract = OnTheFlyFeatures(Fbank())
+        extract = OnTheFlyFeatures(Fbank(), use_batch_extract=False)  # its default is several times slower
 
         def __getitem__(self, cuts: Any) -> Any:
             return self.extract(cuts)
 
-    cuts = CutSet.from_cuts(Recording.from_file(file).to_cut() for file in files)
+    cuts = CutSet.from_cuts(Recording.from_file(file).to_cut() for file in dict.fromkeys(files))
     cuts = cuts if cuts[0].sampling_rate == RATE_HZ else cuts.resample(RATE_HZ)
     sampler = DynamicCutSampler(cuts.repeat(), max_cuts=batch_size)
     for _, lengths in DataLoader(Features(), sampler=sampler, batch_size=None, num_workers=workers):
@@ -116,27 +171,3 @@ def datasets_streaming(files: list[Path], batch_size: int, workers: int, *, deco
     )
     for _, lengths in loader:
         yield int(lengths.sum()) * HOP / RATE_HZ
-
-
-def floor(files: list[Path], batch_size: int, workers: int) -> Seconds:
-    """Only the quickest decoding, and as many FFTs on frames that are in the cache. Nothing is handed over."""
-
-    class Work(Dataset[float]):
-        frames = torch.randn(256, 512)
-
-        def __len__(self) -> int:
-            return len(files)
-
-        def __getitem__(self, index: int) -> float:
-            if files[index].suffix == ".flac":
-                decoded = miniaudio.flac_read_s16(files[index].read_bytes())
-                samples, rate_hz = decoded.samples, decoded.sample_rate
-            else:
-                with wave.open(str(files[index])) as wav:
-                    samples, rate_hz = np.frombuffer(wav.readframes(wav.getnframes()), "<i2"), wav.getframerate()
-            for left in range(len(samples) * RATE_HZ // rate_hz // HOP, 0, -len(self.frames)):
-                torch.fft.rfft(self.frames[:left])
-            return float(len(samples) / rate_hz)
-
-    sampler = RandomSampler(Work(), num_samples=10**9)
-    yield from DataLoader(Work(), batch_size, sampler=sampler, num_workers=workers, collate_fn=sum)

@@ -4,12 +4,14 @@ import os
 import signal
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import islice
 from multiprocessing import get_context, set_start_method
 from multiprocessing.connection import Connection
-from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import psutil
 
 import audiobench
 
@@ -28,8 +30,37 @@ def built(*overrides: str, step_ms: float = 0.0) -> Generator[float, None, None]
             yield sum(batch.seconds)
 
 
+def in_epochs(*overrides: str, on_host: bool = False) -> Generator[float, None, None]:
+    """One of audiobench's loaders, as a training script iterates it. `on_host` leaves out the device's part."""
+    with audiobench.build_loader("device=cpu", *overrides) as loader:
+        if on_host:
+            loader.backend.to_device = lambda batch, done=None: batch  # type: ignore[method-assign]
+        while True:
+            yield from (sum(batch.seconds) for batch in loader)
+
+
+class Turn(NamedTuple):
+    audio_seconds: float
+    seconds: float
+    cpu_seconds: float  # of all its processes
+
+
+def total(turns: Iterable[Turn]) -> Turn:
+    return Turn(*map(sum, zip(*turns, strict=True)))
+
+
 def race(entrants: Mapping[K, Entrant], rounds: int, seconds: float = 0.5, warm_batches: int = 6) -> dict[K, float]:
-    """Audio seconds a second. Stopped, a loader cannot refill its queue, so each turn goes on in its steady state."""
+    """Audio seconds a second."""
+    return {
+        name: one.audio_seconds / one.seconds
+        for name, one in in_turns(entrants, rounds, seconds, 1, warm_batches).items()
+    }
+
+
+def in_turns(
+    entrants: Mapping[K, Entrant], rounds: int, seconds: float, multiple: int, warm_batches: int
+) -> dict[K, Turn]:
+    """A turn is a `multiple` of so many batches. Stopped, a loader cannot refill its queue, and so stays steady."""
     context = get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.peers", "audiobench.experiments.preload"])
     with ExitStack() as stack:
@@ -44,14 +75,14 @@ def race(entrants: Mapping[K, Entrant], rounds: int, seconds: float = 0.5, warm_
             ours.recv()
             os.killpg(process.pid, signal.SIGSTOP)
             lanes[name] = process.pid, ours
-        turns: dict[K, list[tuple[float, float]]] = {name: [] for name in lanes}
+        turns: dict[K, list[Turn]] = {name: [] for name in lanes}
         for number in range(rounds):
             for name, (group, pipe) in list(lanes.items())[:: -1 if number % 2 else 1]:
-                pipe.send(seconds)
+                pipe.send((seconds, multiple))
                 os.killpg(group, signal.SIGCONT)
                 turns[name].append(pipe.recv())
                 os.killpg(group, signal.SIGSTOP)
-    return {name: fmean(audio for audio, _ in some) / fmean(wall for _, wall in some) for name, some in turns.items()}
+    return {name: total(some) for name, some in turns.items()}
 
 
 def _lane(entrant: Entrant, pipe: Connection, warm_batches: int) -> None:
@@ -63,10 +94,15 @@ def _lane(entrant: Entrant, pipe: Connection, warm_batches: int) -> None:
         next(batches)
     pipe.send(None)
     while True:
-        seconds, audio, start = pipe.recv(), 0.0, time.perf_counter()
+        (seconds, multiple), audio, cpu_start, start = pipe.recv(), 0.0, _cpu_seconds(), time.perf_counter()
         while time.perf_counter() - start < seconds:
-            audio += next(batches)
-        pipe.send((audio, time.perf_counter() - start))
+            audio += sum(islice(batches, multiple))
+        pipe.send(Turn(audio, time.perf_counter() - start, _cpu_seconds() - cpu_start))
+
+
+def _cpu_seconds() -> float:
+    """With the workers that are alive, and those that have ended."""
+    return sum(sum(one.cpu_times()[:4]) for one in (psutil.Process(), *psutil.Process().children()))
 
 
 def _end(group: int) -> None:

@@ -61,7 +61,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "torch_fast", "torch_device", "dali"])
+@pytest.fixture(params=["torch", "torch_fast", "torch_device", "torch_fast backend.features=device", "dali"])
 def any_backend(request):
     """Each translation of the stages."""
     if request.param == "dali":

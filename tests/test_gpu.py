@@ -64,7 +64,7 @@ def test_random_stages_run_on_the_gpu(any_backend, files):
 
 def test_icefalls_stages_run_on_the_gpu(any_backend, files):
     words = ["pipeline=icefall", "pipeline.spec_augment.time_warp=5", "+pipeline.pad_to=16", "device=cuda"]
-    with audiobench.build_loader(f"backend={any_backend}", f"data.path={files}", *words) as loader:
+    with audiobench.build_loader(*f"backend={any_backend}".split(), f"data.path={files}", *words) as loader:
         (batch,), parity = loader, check_parity(loader)
     assert (batch.features.device, batch.features.shape[2] % 16, parity.passed) == (GPU, 0, True)
     assert batch.features.isfinite().all()
@@ -95,12 +95,12 @@ def test_the_default_comparison(files):
         == 0
     )
     rows = audiobench.load_result("out").rows
-    assert len(rows) == 10
+    assert len(rows) == 12
     assert all(row.status == "measured" or "needs NVIDIA DALI" in row.reason for row in rows)
 
 
 def test_features_are_on_the_gpu_and_outlive_the_next_batch(backend, corpus):
-    with audiobench.build_loader(f"backend={backend}", f"data.path={corpus}", "loader.batch_size=1") as loader:
+    with audiobench.build_loader(*f"backend={backend}".split(), f"data.path={corpus}", "loader.batch_size=1") as loader:
         pairs = [(batch, batch.features.cpu()) for batch in loader]
     for batch, features_then in pairs:
         assert (batch.features.device, batch.lengths.device.type) == (GPU, "cpu")
@@ -121,7 +121,16 @@ def test_placement_on_a_real_gpu():
 @pytest.mark.parametrize("model", ["conformer_tiny", "emulated"])
 def test_a_whole_run(backend, files, model):
     assert (
-        main([f"backend={backend}", f"data.path={files}", f"model={model}", "measure.seconds=2", "output_dir=out"]) == 0
+        main(
+            [
+                *f"backend={backend}".split(),
+                f"data.path={files}",
+                f"model={model}",
+                "measure.seconds=2",
+                "output_dir=out",
+            ]
+        )
+        == 0
     )
     result = audiobench.load_result("out")
     assert result.environment["gpu"] == torch.cuda.get_device_name()
@@ -145,7 +154,7 @@ def test_ddp_over_nccl_beside_the_gloo_side_group(files):
 def test_two_gpus_over_nccl(backend, shards):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    words = ["ranks=2", f"backend={backend}", f"data.path={shards}", "measure.seconds=2", "output_dir=out"]
+    words = ["ranks=2", *f"backend={backend}".split(), f"data.path={shards}", "measure.seconds=2", "output_dir=out"]
     subprocess.run([sys.executable, "-m", "audiobench", *words], check=True, timeout=300)
     assert [rank.device for rank in audiobench.load_result("out").timings.ranks] == ["cuda:0", "cuda:1"]
 
@@ -181,3 +190,27 @@ def test_a_plan_measures_the_gpus_backends(files):
     assert main(["plan", *words]) == 0
     costs = audiobench.load_result("out").evidence.costs
     assert {one.setup.features_on for one in costs if one.laps and one.backend == "torch_device"} == {"cuda"}
+
+
+@pytest.mark.parametrize("features", ["host", "device"])
+def test_shared_buffers_are_pinned_and_no_copy_waits_or_is_overwritten(files, features):
+    words = [
+        "backend=torch_fast",
+        f"data.path={files}",
+        "loader.batch_size=1",
+        "loader.workers=1",
+        "loader.shuffle=false",
+    ]
+    with audiobench.build_loader(*words, "device=cpu") as loader:
+        expected = [batch.features for batch in loader]
+    with audiobench.build_loader(*words, "device=cuda", f"backend.features={features}") as loader:
+        list(loader)  # which loads the kernels, and pins the buffers
+        torch.cuda._sleep(10**9)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            kept = [batch.features for batch in loader]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert next(iter(loader.timing_feed().batches)).features.is_pinned()
+    for ours, theirs in zip(kept, expected, strict=True):
+        assert_same_features(ours.cpu().numpy(), theirs.numpy())

@@ -16,7 +16,7 @@ TOTAL_SECONDS = 455  # which leaves time to import torch before, and to stop the
 REHEARSAL_SLOWNESS = 4  # two cores stand in for a GPU and its host
 
 # name: the most seconds that it may take. The comparisons share what the others leave.
-STEPS = {"host": 40, "parity": 60, "readers": 50, "first_command": 90, "stall": 120, "ranks": 90}
+STEPS = {"host": 40, "parity": 60, "readers": 50, "device_features": 50, "first_command": 90, "stall": 120, "ranks": 90}
 COMPARISONS = {"compare_conformer": 0.55, "compare_20_ms": 1.0}  # name: its share of the time that is left
 
 

@@ -33,6 +33,7 @@ Cases = dict[str, Callable[[], Found]]
 
 AUDIOBENCH = [sys.executable, "-m", "audiobench"]
 BACKENDS = "backend=torch,torch_fast,torch_device,dali,dali_cpu"
+DEVICE_SHARE = 0.02
 EMULATED = "model=emulated model.step_ms=20"
 
 
@@ -72,6 +73,9 @@ class Steps:
             ("external_source", "loader.batch_seconds=200"),
         ]
         return {reader: partial(self._dali, reader, word) for reader, word in setups}
+
+    def device_features(self) -> Cases:
+        return {"`backend.features=device`": self._device_features}
 
     def first_command(self) -> Cases:
         return {"`backend=dali data=tarred`": partial(self._run, [*AUDIOBENCH, "backend=dali", "data=tarred"], 1)}
@@ -121,6 +125,18 @@ class Steps:
             "parity": asdict(parity),
         }
 
+    def _device_features(self) -> Found:
+        """Its share of the model's step. The comparisons set it against DALI."""
+        words = ["backend=torch_fast", "backend.features=device", f"device={self.device}"]
+        with audiobench.build_loader(*words) as loader:
+            parity = check_parity(loader)
+        self._launch([*AUDIOBENCH, *words, self._conformer, "measure.seconds=5", f"output_dir={self.folder / 'run'}"])
+        result = audiobench.load_result(self.folder / "run")
+        assert isinstance(result, Result)
+        share = result.summary.stall_ms["device"] / result.summary.step_ms
+        found = f"{describe_parity(parity)}; {share:.1%} of the step, and the aim is {DEVICE_SHARE:.0%} on a GPU"
+        return {"passed": parity.passed and (share < DEVICE_SHARE or self.device == "cpu"), "found": found}
+
     def _launch(self, command: list[str]) -> str:
         """The command's output. One that runs out of time is stopped early enough to read what it saved."""
         status, log = run_until(command, self.deadline - time.time() - GRACE_SECONDS - 2)
@@ -157,7 +173,14 @@ class Steps:
 
     def _compare(self, model: str) -> Found:
         """Three rounds, or as many as there is time for."""
-        words = [BACKENDS, "data=local,tarred", *model.split(), "measure.seconds=6", "compare.repeats=3"]
+        words = [
+            BACKENDS,
+            "backend.features=host,device",
+            "data=local,tarred",
+            *model.split(),
+            "measure.seconds=6",
+            "compare.repeats=3",
+        ]
         log = self._launch([*AUDIOBENCH, "compare", *words, f"device={self.device}", f"output_dir={self.folder / 'c'}"])
         result = audiobench.load_result(self.folder / "c")
         assert isinstance(result, CompareResult)

@@ -1,3 +1,4 @@
 # The same features as torch, from kernels that are tuned for one CPU core.
 name: torch_fast
-pool: process  # or thread
+pool: process   # or thread
+features: host  # or device: workers only decode, and the training device does the rest

@@ -16,6 +16,10 @@ class PlacementError(RuntimeError):
     """Something is not on its rank's device. The message gives the rank, the thing, both devices and the fix."""
 
 
+class WorkerError(RuntimeError):
+    """A loader's worker has died, or does not answer. The message gives the worker, and the likely cause."""
+
+
 class SetupWarning(UserWarning):
     """The installation or the launch is likely to cause trouble. The message says what to do."""
 
@@ -26,6 +30,9 @@ class JobError(Exception):
     def __init__(self, message: str, status: int, traceback: str = "") -> None:
         super().__init__(message)
         self.status, self.traceback = status, traceback
+
+
+EXPLAINED = (InputError, PlacementError, WorkerError, JobError)
 
 
 def exit_status(error: BaseException) -> int:

@@ -12,13 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import audiobench
-from audiobench.backends.torch import kernels
+from audiobench.backends.torch import fast, kernels
 from audiobench.backends.torch.lanes import LANES
-from audiobench.backends.torch.spectra import FilterBank
+from audiobench.backends.torch.spectra import FilterBank, Logarithm
 from audiobench.corpus.audio import decode
 from audiobench.corpus.catalog import BadClipError, Clip
+from audiobench.corpus.decoding import mp3, opus
 from audiobench.corpus.decoding.plain import decode_plain, decode_plain_clip
 from audiobench.corpus.storage.sources import Source
+from tests.support.codecs import by_libsndfile
 from tests.support.helpers import assert_same_features, features_by_id, noise, write_audio
 
 
@@ -125,10 +127,10 @@ def test_clips_of_every_kind_in_one_batch(tmp_path, pipeline):
     write_audio(tmp_path / "tiny.wav", 0.004)
     for subtype in ("PCM_U8", "PCM_16", "PCM_24", "FLOAT"):
         soundfile.write(tmp_path / f"{subtype}.wav", noise(0.3), 16_000, subtype)
-    stock, fast = (features_by_id(backend, tmp_path, f"pipeline={pipeline}") for backend in ("torch", "torch_fast"))
-    assert stock.keys() == fast.keys()
+    stock, tuned = (features_by_id(backend, tmp_path, f"pipeline={pipeline}") for backend in ("torch", "torch_fast"))
+    assert stock.keys() == tuned.keys()
     for name in stock:
-        assert_same_features(fast[name], stock[name])
+        assert_same_features(tuned[name], stock[name])
 
 
 @pytest.mark.parametrize("words", [["loader.workers=0"], ["loader.workers=1"], ["backend.pool=thread"]])
@@ -147,3 +149,75 @@ def test_nothing_is_cached(tmp_path):
         write_audio(tmp_path / "a.wav", 0.5, seed=1)
         (second,) = loader
     assert not np.allclose(first.features.cpu(), second.features.cpu())
+
+
+@given(st.lists(st.floats(0, 1e15), min_size=1, max_size=40), st.sampled_from([(0, 2**-24, 1), (1e-10, 0, 0.4343)]))
+def test_the_compiled_logarithm_is_numpys(samples, log):
+    samples, out = np.array(samples, np.float32), np.empty((1, 3 * LANES), np.float32)
+    FilterBank(np.ones(1), 2, 1, np.eye(1, 2), None, Logarithm(*log))(samples, out)
+    power = np.pad(samples.astype(float) ** 2, (0, out.size - len(samples)))
+    np.testing.assert_allclose(out[0], log[2] * np.log(power.clip(min=log[0]) + log[1]), rtol=3e-7, atol=3e-7)
+
+
+@pytest.mark.parametrize("fixed", [0, 150, 900, 16_000])
+@pytest.mark.parametrize("padding", ["zero", "reflect"])
+def test_a_fixed_length_in_the_kernel_is_padded_at_its_own_end(tmp_path, fixed, padding):
+    for samples in (1, 199, 800, 899, 2000):
+        write_audio(tmp_path / f"{samples}.wav", samples / 16_000)
+    words = ["pipeline=whisper", f"pipeline.spectrogram.padding={padding}", "loader.workers=0"]
+    words += [f"pipeline.fix_length.samples={fixed}" if fixed else "~pipeline.fix_length"]
+    stock, tuned = (features_by_id(backend, tmp_path, *words) for backend in ("torch", "torch_fast"))
+    for name in stock:
+        assert_same_features(tuned[name], stock[name])
+
+
+@pytest.mark.parametrize("seconds", [0.013, 1, 2.337])
+@pytest.mark.parametrize(("rate_hz", "channels"), [(8000, 1), (16_000, 1), (24_000, 2), (48_000, 2)])
+@pytest.mark.parametrize("codec", ["opus", "mp3"])
+def test_the_systems_decoders_give_libsndfiles_samples(codec, rate_hz, channels, seconds):
+    encoded = lossy(codec, seconds, rate_hz, channels)
+    (samples, own_hz), expected = plainly(encoded), decode(Clip("a", Source("a")), encoded)
+    assert (samples.shape, own_hz) == (expected[0].shape, expected[1])
+    np.testing.assert_allclose(samples, expected[0], atol=1e-5)
+
+
+def lossy(codec, seconds, rate_hz=16_000, channels=1):
+    if not {"opus": opus, "mp3": mp3}[codec].library():
+        pytest.skip(f"the system has no library for {codec}")
+    kind = ("OGG", "OPUS") if codec == "opus" else ("MP3", None)
+    return by_libsndfile(*kind, noise(seconds, rate_hz, channels), rate_hz)
+
+
+@pytest.mark.parametrize("codec", ["opus", "mp3"])
+def test_a_damaged_lossy_file_is_decoded_as_by_libsndfile_or_left_to_it(codec):
+    sound = lossy(codec, 2.1)
+    for at in [*range(0, 120, 3), *range(120, len(sound), 211)]:
+        for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :]):
+            if decoded := plainly(damaged):
+                np.testing.assert_allclose(decoded[0], decode(Clip("a", Source("a")), damaged)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_missing_library_is_named_and_soundfile_serves(tmp_path, monkeypatch):
+    (tmp_path / "a.opus").write_bytes(lossy("opus", 1))
+    with_library = features_by_id("torch_fast", tmp_path, "loader.workers=0")
+    monkeypatch.setattr(opus, "library", lambda: None)
+    monkeypatch.setitem(fast.QUICKER_DECODERS, "opus", (opus.library, "libopus0"))
+    assert (
+        "apt install libopus0"
+        in audiobench.build_loader("backend=torch_fast", f"data.path={tmp_path}").backend.notes[0]
+    )
+    assert_same_features(features_by_id("torch_fast", tmp_path, "loader.workers=0")["a.opus"], with_library["a.opus"])
+
+
+@pytest.mark.parametrize(("subtype", "dtype"), [("PCM_16", torch.int16), ("PCM_24", torch.float32)])
+def test_workers_pack_int16_only_where_that_loses_nothing(tmp_path, subtype, dtype):
+    write_audio(tmp_path / "a.flac", 0.5, 48_000)
+    write_audio(tmp_path / "b.wav", 0.3, 44_100)
+    soundfile.write(tmp_path / "c.wav", noise(0.25), 16_000, subtype)
+    on_device = "torch_fast backend.features=device"
+    with audiobench.build_loader(*f"backend={on_device}".split(), f"data.path={tmp_path}", "device=cpu") as loader:
+        (packed,) = loader.backend.batches(loader.plan_epoch(), 0, endless=False)
+    assert (packed.features.dtype, packed.features.shape) == (dtype, (24_000 + 13_230 + 4000,))
+    stock, ours = (features_by_id(backend, tmp_path, "pipeline=waveform") for backend in ("torch", on_device))
+    for name in ("a.flac", "b.wav", "c.wav"):
+        np.testing.assert_allclose(ours[name], stock[name], atol=1e-5)

@@ -53,7 +53,9 @@ def test_each_way_of_reading_gives_the_same_features(corpus, words):
 
 def test_whisper_cuts_a_long_clip_and_counts_what_it_kept(any_backend, tmp_path):
     write_audio(tmp_path / "long.wav", 31)
-    with audiobench.build_loader(f"backend={any_backend}", f"data.path={tmp_path}", "pipeline=whisper") as loader:
+    with audiobench.build_loader(
+        *f"backend={any_backend}".split(), f"data.path={tmp_path}", "pipeline=whisper"
+    ) as loader:
         (batch,) = loader
     assert (batch.features.shape, batch.lengths.tolist(), batch.seconds) == ((1, 80, 3000), [3000], [30])
 

@@ -21,7 +21,7 @@ CLIPS = 40
 
 def built(backend, path, *words):
     workers = f"loader.workers={int(backend == 'dali')}"
-    return audiobench.build_loader(f"backend={backend}", f"data.path={path}", "device=cpu", workers, *words)
+    return audiobench.build_loader(*f"backend={backend}".split(), f"data.path={path}", "device=cpu", workers, *words)
 
 
 def clips_of(backend, path, *words):

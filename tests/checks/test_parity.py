@@ -25,7 +25,7 @@ def mixed(tmp_path_factory):
 
 def judge(backend, path, *words):
     loader = audiobench.build_loader(
-        f"backend={backend}",
+        *f"backend={backend}".split(),
         f"data.path={path}",
         "device=cpu",
         *words,

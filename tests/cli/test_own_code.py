@@ -49,7 +49,7 @@ def seconds_by_id(*words):
 
 
 def test_only_the_audio_that_a_stage_keeps_counts(any_backend, files):
-    seconds = seconds_by_id(f"backend={any_backend}", f"data.path={files}", *CROP, "+pipeline.crop.most=1600")
+    seconds = seconds_by_id(*f"backend={any_backend}".split(), f"data.path={files}", *CROP, "+pipeline.crop.most=1600")
     assert list(seconds.values()) == pytest.approx([0.1] * 11)
 
 

@@ -74,6 +74,7 @@ def both_ways(data, is_exact=True, **segment):
     header = audio.header(clip, None)
     assert header.frames / header.rate_hz == pytest.approx(len(samples) / rate, abs=0.06)
     assert (plain := decode_plain_clip(clip, data)) is None or len(plain[0]) == len(samples)
+    assert plain is None or plain[0].dtype == np.int16 or np.allclose(plain[0], samples, atol=1e-5)
     return samples, rate
 
 

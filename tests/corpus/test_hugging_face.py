@@ -77,7 +77,7 @@ def write(path, rows=4, **columns):
 def test_every_backend_gives_the_ids_texts_and_features_of_the_files(written, any_backend, kind):
     files = {text: features for _, text, features in epoch(written / "files", "loader.workers=0")}
     ids = dict(zip(TEXTS, (clip.id for clip in discover(str(written / kind)).clips), strict=True))
-    came = epoch(written / kind, f"backend={any_backend}", "loader.workers=1")
+    came = epoch(written / kind, *f"backend={any_backend}".split(), "loader.workers=1")
     assert sorted((text, name) for name, text, _ in came) == sorted(ids.items())
     for _, text, features in came:
         assert_same_features(features, files[text])
@@ -222,14 +222,14 @@ def test_a_bad_row_is_named_or_skipped(backend):
     holed = flac[:9000] + bytes(9000) + flac[18_000:]  # its header does not show it
     path = write("t.parquet", audio=[wav_bytes(), None, holed, wav_bytes()], text=list("abcd"))
     with pytest.raises(InputError, match=r"row [12] of .*t\.parquet"):
-        epoch(path, f"backend={backend}", "loader.workers=1")
-    came = epoch(path, f"backend={backend}", "loader.workers=1", "data.on_error=skip")
+        epoch(path, *f"backend={backend}".split(), "loader.workers=1")
+    came = epoch(path, *f"backend={backend}".split(), "loader.workers=1", "data.on_error=skip")
     assert sorted(text for _, text, _ in came) == ["a", "d"]
 
 
 @pytest.mark.slow
 def test_run_check_and_pack(written, backend):
-    words = [*QUICK, f"backend={backend}", f"data.path={written / 'hub'}"]
+    words = [*QUICK, *f"backend={backend}".split(), f"data.path={written / 'hub'}"]
     assert main([*words, "output_dir=run"]) == main(["check", *words, "output_dir=check"]) == 0
     assert audiobench.load_result("check").contents.transcripts == CLIPS
     assert "30 clips, wav" in Path("run/report.md").read_text()

@@ -77,7 +77,7 @@ def test_len_is_that_of_the_running_epoch(files):
 def test_a_resumed_epoch_has_the_same_clips_and_augmentation(any_backend, corpus, monkeypatch):
     if any_backend == "dali":
         monkeypatch.setattr("audiobench.backends.dali.backend.MAX_GRAPH_CLIPS", 4)
-    words = [*RANDOM, f"backend={any_backend}", "loader.workers=2"]
+    words = [*RANDOM, *f"backend={any_backend}".split(), "loader.workers=2"]
     with built(corpus, *words) as loader, built(corpus, *words) as again:
         loader.set_epoch(3)
         batches, states = zip(*((batch, json.dumps(loader.state_dict())) for batch in loader), strict=True)

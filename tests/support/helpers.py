@@ -47,7 +47,9 @@ def write_manifest(path, rows):
 
 def features_by_id(backend, path, *overrides):
     """One epoch, as each clip's unpadded features."""
-    with audiobench.build_loader(f"backend={backend}", f"data.path={path}", "device=cpu", *overrides) as loader:
+    with audiobench.build_loader(
+        *f"backend={backend}".split(), f"data.path={path}", "device=cpu", *overrides
+    ) as loader:
         return {
             name: features[:, :length].cpu().numpy()
             for batch in loader
@@ -76,6 +78,7 @@ def plant_fault(set_attribute, backend, stage_name, change):
         return
     module, name = {
         "torch": ("torch.transforms", "translate"),
+        "torch_fast backend.features=device": ("torch.device", "translate"),
         "torch_device": ("torch.device", "translate"),
         "dali": ("dali.graph", "translate"),
     }[backend]

@@ -205,7 +205,7 @@ class Plan:
         stored = ["shards" if cost.store == "auto" else f"{cost.store} in shards"] * cost.is_packed
         return Choice(
             name=" on ".join([cost.backend] * is_other + stored) or "as it is",
-            overrides=[f"backend={cost.backend}"] * is_other
+            overrides=f"backend={cost.backend}".split() * is_other
             + ["data=tarred"] * cost.is_packed
             + [f"data.store={cost.store}"],
             way=way,

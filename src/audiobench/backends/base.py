@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from audiobench.backends.batch import Batch, Example, collate
 from audiobench.backends.job import Job
+from audiobench.backends.processes import from_data_loader
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
-from audiobench.backends.workers import Batches, from_data_loader, from_threads
+from audiobench.backends.workers import Batches, from_threads
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError
@@ -46,12 +47,13 @@ class Backend:
     features_on_device = False  # it computes them on the GPU, where there is one
     has_cpu_form = True  # with no GPU, it is still a loader that one would use
     takes_features = False  # clips that are stored features, and not audio
+    reuses_memory = False  # from one batch to the next, for the files that it reads too
     pipelines: Iterable[Any] = ()  # the DALI pipelines that are running, for the placement check
 
     def __init__(self, job: Job) -> None:
         if job.collate and not self.takes_collate:
             raise InputError(
-                f"backend={job.backend.name} pads its own batches, and cannot take loader.collate. Use backend=torch."
+                f"backend={job.backend.label} pads its own batches, and cannot take loader.collate. Use backend=torch."
             )
         if job.catalog.features and not self.takes_features:
             raise InputError(f"backend={job.backend.name} does not read stored features. Use a torch backend.")
@@ -99,6 +101,9 @@ class Backend:
         ) as rest:
             yield from islice(rest, 0 if is_ours else delivered, None)
 
+    def stop_idle_workers(self) -> None:
+        """Those that it keeps between epochs, if it keeps any."""
+
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         """What is left to do in the training thread: the copy, and any stages that run after it."""
         if self.job.device.type == "cuda":
@@ -117,8 +122,13 @@ class Backend:
         finally:
             torch.set_num_threads(threads)
         # The fastest lap is the least disturbed. But training meets each clip for the first time, as the first lap did.
-        fastest = {name: min(lap[name] for lap in (first, *again)) for name in first} | {"read": first["read"]}
+        fastest = {name: min(lap[name] for lap in (first, *again)) for name in first}
+        fastest |= {} if self.reuses_memory else {"read": first["read"]}
         costly = {name: ms for name, ms in first.items() if ms > FIRST_SIGHT_RATIO * max(lap[name] for lap in again)}
+        if self.reuses_memory:  # these are slow at first only for the fresh pages that a worker takes once
+            costly = {
+                name: ms for name, ms in costly.items() if name != "read" and (name != "collate" or self.job.collate)
+            }
         spared_ms = sum(ms - fastest[name] for name, ms in costly.items())
         return {name: ms / len(batches) for name, ms in (fastest | costly).items()}, spared_ms / len(batches)
 

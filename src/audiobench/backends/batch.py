@@ -43,14 +43,17 @@ class Example:
 def collate(
     examples: Sequence[Example],
     own: Callable[[list[Example]], Any] | None = None,
-    zeros: Callable[..., torch.Tensor] = torch.zeros,
+    empty: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] | None = None,
     multiple: int = 1,
 ) -> Batch:
     """The examples, padded into one batch. The user's `own` function takes the place of the padding."""
     lengths = [example.features.shape[1] for example in examples]
-    features = zeros(len(examples), len(examples[0].features), 0 if own else max(lengths) + -max(lengths) % multiple)
+    shape = len(examples), len(examples[0].features), 0 if own else max(lengths) + -max(lengths) % multiple
+    features = empty(shape, torch.float32) if empty else torch.zeros(shape)
     for row, example, length in () if own else zip(features, examples, lengths, strict=True):
         row[:, :length] = example.features
+        if empty:
+            row[:, length:] = 0
     ids, seconds = [one.id for one in examples], [one.seconds for one in examples]
     texts = [one.text for one in examples]
     return Batch(ids, features, torch.tensor(lengths), seconds, texts, own(list(examples)) if own else None)

@@ -59,3 +59,4 @@ class Job:
     cache: str = "auto"
     collate: Target | None = None
     pin_memory: bool = True
+    timeout_seconds: float = math.inf  # for which a worker may do nothing

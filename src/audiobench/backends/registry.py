@@ -40,6 +40,10 @@ def backend_class(settings: BackendSettings) -> type[Backend]:
     if name not in _BACKENDS:
         raise InputError(f"backend.name={name} is not valid without a _target_. {suggestion(name, _BACKENDS)}")
     module_name, class_name, remedy = _BACKENDS[name]
+    if settings.features == "device":
+        if name != "torch_fast":
+            raise InputError(f"backend.features=device is for backend=torch_fast, and not for backend={name}.")
+        module_name, class_name = "torch.packed", "PackedBackend"
     try:
         module = import_module(f"audiobench.backends.{module_name}")
     except (ImportError, OSError) as error:

@@ -1,24 +1,22 @@
-"""Making batches in workers: a DataLoader's processes, or threads."""
+"""What a worker does, and workers that are threads."""
 
-import gc
 import random
-import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from audiobench.backends.batch import Batch
 from audiobench.backends.job import Job
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
 from audiobench.errors import InputError
-from audiobench.host.signals import holding_interrupts
+from audiobench.host.resources import require_shared_memory
+from audiobench.nested import arrays_in
 
 T = TypeVar("T")
 
@@ -35,7 +33,10 @@ class Batches(IterableDataset[Batch | InputError]):
     def __iter__(self) -> Iterator[Batch | InputError]:
         worker = get_worker_info()
         try:
-            yield from self.of_worker(worker.id if worker else 0)
+            for batch in self.of_worker(worker.id if worker else 0):
+                if worker:  # its queue's thread would only print the failure, and lose the batch
+                    require_shared_memory(sum(one.nbytes for _, one in arrays_in(batch) if _is_private(one)))
+                yield batch
         except InputError as error:  # not raised, since a DataLoader would bury its message in a traceback
             yield error
 
@@ -50,6 +51,10 @@ class Batches(IterableDataset[Batch | InputError]):
                 for reseed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                     reseed(seed ^ 1)
             yield preprocess(clips)
+
+
+def _is_private(array: object) -> bool:
+    return isinstance(array, torch.Tensor) and not array.is_shared()
 
 
 def batch_seed(*place: int) -> int:
@@ -73,51 +78,6 @@ def from_threads(dataset: Batches, job: Job) -> Generator[Batch, None, None]:
         yield from in_threads(pinned, job.prefetch, prepare)
     finally:
         torch.set_num_threads(callers_threads)  # `prepare` also changed the default of threads yet to start
-
-
-def from_data_loader(dataset: Batches, job: Job) -> Generator[Batch, None, None]:
-    on_gpu = job.device.type == "cuda"
-    loader = DataLoader(
-        dataset,
-        batch_size=None,
-        num_workers=job.workers,
-        prefetch_factor=job.prefetch if job.workers else None,
-        pin_memory=on_gpu and job.pin_memory,
-        worker_init_fn=_start_worker,
-        generator=torch.Generator().manual_seed(dataset.seed),  # or it would draw from the user's global one
-    )
-    iterator: Iterable[Batch | InputError] = ()
-    try:
-        # The pinning thread takes the current device, and would otherwise open a context on GPU 0.
-        with torch.cuda.device(job.device) if on_gpu else nullcontext(), _not_collecting(), holding_interrupts():
-            iterator = iter(loader)
-        for item in iterator:
-            if isinstance(item, InputError):
-                raise item
-            yield item
-    finally:
-        # Dropping the iterator does this too, but a traceback can keep it alive.
-        getattr(iterator, "_shutdown_workers", lambda: None)()
-
-
-@contextmanager
-def _not_collecting() -> Iterator[None]:
-    """A forked worker that collects an inherited DALI pipeline or loader crashes. So it is born with no collector."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _start_worker(worker: int) -> None:
-    gc.freeze()  # what it inherited
-    gc.enable()
-    # Ctrl-C can cut the hand-over of a batch short. The thread that serves it here would print that through this hook.
-    printing = sys.excepthook
-    sys.excepthook = lambda kind, *rest: None if issubclass(kind, ConnectionError | EOFError) else printing(kind, *rest)
 
 
 def in_threads(

@@ -44,7 +44,7 @@ def check_parity(loader: Loader) -> Parity:
         gate.judge()
     except _Diverged as diverged:
         stage, how = diverged.args
-        detail = f"backend={loader.job.backend.name} diverges from the reference at {stage}: {how}."
+        detail = f"backend={loader.job.backend.label} diverges from the reference at {stage}: {how}."
     return Parity(stage is None, stage, detail, len(gate.clips), gate.errors, gate.resample_db)
 
 

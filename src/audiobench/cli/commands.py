@@ -169,7 +169,10 @@ def variants(arguments: Arguments) -> list[Variant]:
 
         # Another backend's keys would be refused here, and the layouts do not depend on them.
         words = [word for word in arguments.words if not word.lstrip("+~").startswith("backend.")]
-        axes = default_axes(settings_from(compose(words, arguments.config_dir))) | axes
+        usual = default_axes(settings_from(compose(words, arguments.config_dir)))
+        if "backend" in axes:  # the keys of the others do not apply
+            usual.pop("backend.features", None)
+        axes = usual | axes
     return [replace(one, settings=_checked(one.settings)) for one in expand(axes, arguments.config_dir)]
 
 

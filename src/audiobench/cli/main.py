@@ -9,7 +9,7 @@ from pathlib import Path
 from audiobench.cli.arguments import help_text, parse_arguments
 from audiobench.cli.progress import print_error
 from audiobench.distributed.launcher import find_place
-from audiobench.errors import InputError, JobError, PlacementError, SetupWarning, exit_status
+from audiobench.errors import EXPLAINED, JobError, SetupWarning, exit_status
 from audiobench.host.signals import catching_interrupts, signal_behind
 
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if not isinstance(error, JobError) and (number := signal_behind(error)):
                 print_error(JobError("" if find_place().launcher else "interrupted.", 128 + number))
                 return 128 + number
-            if not isinstance(error, JobError | InputError | PlacementError):
+            if not isinstance(error, EXPLAINED):
                 raise
             print_error(error)
             return exit_status(error)

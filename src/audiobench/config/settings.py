@@ -29,9 +29,15 @@ class BackendSettings(Section):
     name: str
     target: InstanceOf[Target] | None = None
     pool: Literal["process", "thread"] = "process"
+    features: Literal["host", "device"] = "host"
     decoder: Literal["soundfile", "torchcodec"] = "soundfile"
     reader: Literal["auto", "native", "external"] = "auto"
     dont_use_mmap: Literal["auto"] | bool = "auto"
+
+    @property
+    def label(self) -> str:
+        """What follows `backend=` in the overrides that choose it."""
+        return self.name + " backend.features=device" * (self.features == "device")
 
 
 class DataSettings(Section):

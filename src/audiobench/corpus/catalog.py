@@ -106,6 +106,16 @@ class Clips(Sequence[Clip]):
         """`parts`, which are all parts of these clips, one after another."""
         return Clips(self._records, self._types, np.concatenate([self._rows[:0], *(part._rows for part in parts)]))
 
+    def is_part_of(self, whole: "Clips") -> bool:
+        return self._records is whole._records
+
+    def detached(self) -> "Clips":
+        """Small enough to send to a process that has the whole that they are part of. There they are `attached`."""
+        return Clips(bytearray(), [], self._rows)
+
+    def attached(self, whole: "Clips") -> "Clips":
+        return Clips(whole._records, whole._types, self._rows)
+
     def with_seconds(self, seconds: ArrayLike) -> "Clips":
         return self._with("seconds", seconds)
 

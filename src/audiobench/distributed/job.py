@@ -14,7 +14,7 @@ from audiobench.distributed.gloo import connecting_gloo
 from audiobench.distributed.group import RankGroup, current_group, fresh_prefix, meet
 from audiobench.distributed.launcher import find_place, meeting_point
 from audiobench.distributed.watchdog import Failure, Watchdog
-from audiobench.errors import InputError, JobError, PlacementError, exit_status
+from audiobench.errors import InputError, JobError, PlacementError, WorkerError, exit_status
 from audiobench.host.signals import signal_behind
 
 MIN_JOIN_SECONDS = 120  # importing torch from a network file system can take this long
@@ -62,8 +62,8 @@ def _account_for(error: BaseException, rank: int, watchdog: Watchdog) -> Failure
         with suppress(RuntimeError):
             return watchdog.recorded()
         return None
-    if isinstance(error, InputError):
-        return watchdog.report(f"rank {rank}: {error}", 2)
+    if isinstance(error, InputError | WorkerError):
+        return watchdog.report(f"rank {rank}: {error}", exit_status(error))
     if isinstance(error, PlacementError | JobError):
         return watchdog.report(str(error), exit_status(error), getattr(error, "traceback", ""))
     # When one rank goes, the collectives of all the others break, and that is not their fault.

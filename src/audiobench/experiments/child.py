@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from audiobench.errors import InputError, JobError, PlacementError, SetupWarning, exit_status
+from audiobench.errors import EXPLAINED, JobError, SetupWarning, exit_status
 from audiobench.host.signals import catching_interrupts, holding_interrupts, signal_behind
 
 PRELOAD = "audiobench.experiments.preload"
@@ -87,6 +87,6 @@ def _failure(error: BaseException) -> Outcome:
         return Outcome(None, error.status, str(error), error.traceback)
     if signal_behind(error):
         return Outcome(None, 1)
-    if isinstance(error, InputError | PlacementError):
+    if isinstance(error, EXPLAINED):
         return Outcome(None, exit_status(error), str(error))
     return Outcome(None, 1, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))

@@ -29,17 +29,17 @@ NOT_REACHED = "The comparison stopped before it was timed."
 
 
 def default_axes(settings: Settings) -> dict[str, list[str]]:
-    """Every backend and layout that makes sense here. Two backends differ from the others only on a GPU."""
-    names = "torch torch_fast torch_device dali dali_cpu" if wants_gpu(settings.device) else "torch torch_fast dali"
+    """Every backend and layout that makes sense here. Three ways differ from the others only on a GPU."""
+    has_gpu = wants_gpu(settings.device)
+    names = "torch torch_fast torch_device dali dali_cpu" if has_gpu else "torch torch_fast dali"
+    features = {"backend.features": ["backend.features=host", "backend.features=device"]} if has_gpu else {}
     if recipe := settings.recipe_reading:  # its own way first, as the baseline. With no GPU, features are left out
-        backends = dict.fromkeys(
-            [settings.backend.name, "torch_device", "dali", *["torch_fast"] * wants_gpu(settings.device)]
-        )
+        backends = dict.fromkeys([settings.backend.name, "torch_device", "dali", *["torch_fast"] * has_gpu])
         layouts = ["data=local", "data=tarred"][:: -1 if recipe.is_tarred else 1]
-        return {"backend": [f"backend={name}" for name in backends], "data": layouts}
+        return {"backend": [f"backend={name}" for name in backends], **features, "data": layouts}
     own = settings.data.path and columnar_layout(settings.data.path, wanted_of(settings))
     layouts = [f"data={layout}" for layout in (own, "local", "tarred") if layout]
-    return {"backend": [f"backend={name}" for name in names.split()], "data": layouts}
+    return {"backend": [f"backend={name}" for name in names.split()], **features, "data": layouts}
 
 
 def compare(runner: Runner, variants: list[Variant]) -> None:

@@ -23,6 +23,8 @@ from audiobench.result.plans import Cost, Evidence, Recorded
 
 BUDGETS, STEP_SHARE = 4.5, 0.2  # of measure.seconds: for all the costs, and for the step
 LEAST_TURNS, MOST_TURNS = 2, 12
+OTHER_BACKENDS = (BackendSettings(name="torch_fast"), BackendSettings(name="dali"))
+GPU_BACKENDS = (BackendSettings(name="torch_fast", features="device"),)
 
 
 def plan(runner: Runner, start: StartingPoint) -> None:
@@ -78,15 +80,17 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
     if not (kind.has_cpu_form or has_gpu or settings.recipe_reading):
         if not is_recorded:
             raise InputError(
-                f"backend={settings.backend.name} computes its features on a GPU, and there is none here.\n"
+                f"backend={settings.backend.label} computes its features on a GPU, and there is none here.\n"
                 "Give plan a result that was saved on one, or add pipeline=waveform backend=torch to plan for the rest."
             )
         settings = settings.changed({"backend": BackendSettings(name="torch")})
     settings = settings.changed({"model": ModelSettings(name="emulated"), "loader.workers": 1})
     runner.progress("Converting a sample to each store", 0.0)
     found: Surveyed = runner.run(survey_corpus, settings).unwrap()
-    names = dict.fromkeys([settings.backend.name, "torch_fast", "dali", *["torch_device"] * has_gpu])
-    wanted = {name: list(_wanted(settings, name, found)) for name in names}
+    backends = {settings.backend.label: settings.backend}
+    for other in (*OTHER_BACKENDS, *GPU_BACKENDS * has_gpu):
+        backends.setdefault(other.label, other)
+    wanted = {label: list(_wanted(settings.changed({"backend": one}), found)) for label, one in backends.items()}
 
     def goes_on(turns: int, spent_s: float) -> bool:
         share = (time.monotonic() - start_s + spent_s / max(1, turns)) / (BUDGETS * settings.measure.seconds)
@@ -103,9 +107,9 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
         for cost in outcomes[name].value or [replace(one, reason=outcomes[name].reason) for one, _ in own]
     ]
     if not (costs[0].laps or is_recorded):
-        first = outcomes[settings.backend.name]
+        first = outcomes[settings.backend.label]
         raise JobError(costs[0].reason or "", first.status or (1 if costs[0].parity else 2), first.traceback)
-    return found, costs + [Cost(settings.backend.name, store, True, why) for store, why in found.reasons.items()]
+    return found, costs + [Cost(settings.backend.label, store, True, why) for store, why in found.reasons.items()]
 
 
 def _is_same(first: CorpusFacts, second: CorpusFacts) -> bool:
@@ -113,11 +117,10 @@ def _is_same(first: CorpusFacts, second: CorpusFacts) -> bool:
     return (first.layout, first.clips, first.formats) == (second.layout, second.clips, second.formats)
 
 
-def _wanted(settings: Settings, backend: str, found: Surveyed) -> Iterator[Wanted]:
+def _wanted(settings: Settings, found: Surveyed) -> Iterator[Wanted]:
     """The corpus as it is, and then the sample in each store."""
     corpus, warm = found.survey.setup.corpus, {"data.cache": "warm"}
-    if backend != settings.backend.name:
-        settings = settings.changed({"backend": BackendSettings(name=backend)})
+    backend = settings.backend.label
     yield Cost(backend, "auto", False), settings.changed(found.as_it_is | warm)
     for store, changes in found.packed.items():
         if store != "auto" or corpus.layout != "tarred" or corpus.gzipped:

@@ -119,7 +119,7 @@ class Trial:
         costs = find_costs(self.loader) if with_costs else Costs({}, 0.0, 0.0, 0.0, [])
         has_threads = backend.traits.native_threads or job.backend.pool == "thread" or not job.workers
         return Setup(
-            backend=job.backend.name,
+            backend=job.backend.label,
             reader=backend.reader,
             notes=list(backend.notes),
             traits=backend.traits,

@@ -19,7 +19,17 @@ from audiobench.result.timings import Timings
 
 NOTABLE_SHARE = 0.03  # of the end-to-end time
 OTHER_THAN_FEATURES = ("read", "decode", "downmix", "resample", "speed", "reverb", "mix_noise", "collate", "copy")
-TUNED_STAGES = ("resample", "speed", "preemphasis", "spectrogram", "kaldi_spectrogram", "mel", "log", "normalise")
+TUNED_STAGES = (
+    "resample",
+    "speed",
+    "preemphasis",
+    "spectrogram",
+    "kaldi_spectrogram",
+    "mel",
+    "log",
+    "normalise",
+    "dynamic_range",
+)
 COMPRESSED_FORMATS = {"flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "webm", "wma"}
 TUNABLE_SHARE = 0.3  # of preprocessing: with less in the tuned stages, another backend is not worth the change
 _NO_WORKERS = " More workers will not help."
@@ -155,8 +165,10 @@ def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
         return [Finding("costly_read", f"{lead} reading files. Shards need far fewer opens.", ["data=tarred"])]
     if name == "features" and setup.features_on == "cpu":
         has_gpu = timings.ranks[0].device != "cpu"
-        advice = "The GPU can do that." if has_gpu else "On a machine with a GPU, DALI or torch_device does that there."
-        to_gpu = [setup.traits.features_on_gpu] if has_gpu and setup.traits.features_on_gpu else []
+        advice = (
+            "The GPU can do that." if has_gpu else "With a GPU, torch_fast's backend.features=device does that there."
+        )
+        to_gpu = setup.traits.features_on_gpu.split() if has_gpu and setup.traits.features_on_gpu else []
         return [Finding("costly_features", f"{lead} computing features. {advice}", to_gpu)]
     return []
 

@@ -2,13 +2,20 @@
 
 import math
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from audiobench.errors import InputError
+
 _CGROUPS, _CPUS = Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
+SHARED_MEMORY = Path("/dev/shm")
+MORE_SHARED_MEMORY = (
+    "Enlarge it, as with docker run --shm-size=8g; or lower loader.workers, or set backend.pool=thread."
+)
 
 
 def usable_cores() -> float:
@@ -27,6 +34,15 @@ def total_memory_bytes() -> int:
 
 def free_memory_bytes() -> int:
     return min([psutil.virtual_memory().available, *(free for _, free in cgroup_memory(_membership(), _CGROUPS))])
+
+
+def require_shared_memory(size_bytes: int) -> None:
+    """A process that writes to more of it than there is dies of a bus error."""
+    if SHARED_MEMORY.is_dir() and (usage := shutil.disk_usage(SHARED_MEMORY)).total and usage.free < size_bytes:
+        raise InputError(
+            f"Workers hand batches over in {SHARED_MEMORY}, which is too small: the next takes {size_bytes / 1e6:,.1f} "
+            f"MB, and {usage.free / 1e6:,.1f} of its {usage.total / 1e6:,.1f} are free.\n{MORE_SHARED_MEMORY}"
+        )
 
 
 def host_id() -> str:

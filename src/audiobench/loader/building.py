@@ -86,7 +86,7 @@ def _job(settings: Settings, cores: float, catalog: Catalog | None = None) -> Jo
     pipeline = pipeline_from(settings.pipeline)
     pipeline = (on_stored(pipeline, catalog.features) if catalog.features else pipeline).with_data(data.cache_dir)
     batching, workers = _batching(wanted, catalog, pipeline), _workers(settings, cores)
-    options = (data.on_error == "skip", data.cache, wanted.collate, wanted.pin_memory)
+    options = (data.on_error == "skip", data.cache, wanted.collate, wanted.pin_memory, settings.timeout_seconds)
     return Job(settings.backend, catalog, pipeline, device, batching, workers, wanted.prefetch, *options)
 
 

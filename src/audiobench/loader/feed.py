@@ -28,6 +28,7 @@ class Feed:
     # A built-in loader is timed on a sample of its clips, and its restart on the epochs that training would get.
     real_epochs: Iterable[Any] | None = None
     distinct_batches: int | None = None  # that the sample makes
+    stop_idle_workers: Callable[[], object] = lambda: None  # that the real epochs have left
 
     @property
     def is_sample(self) -> bool:

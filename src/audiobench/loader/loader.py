@@ -140,7 +140,7 @@ class Loader:
             "clips": f"{len(clips)}/{zlib.crc32(ascii(list(ids)).encode()):08x}",
             "seed": self._seed,
             "world_size": self._world_size,
-            "backend": job.backend.name,
+            "backend": job.backend.label,
             "loader.workers": self.backend.plans,
             "loader.batch_size": job.batching.size,
             "loader.batch_seconds": job.batching.seconds,
@@ -213,6 +213,10 @@ class Loader:
     def close(self) -> None:
         for batches in list(self._running):
             batches.close()
+        self.backend.stop_idle_workers()
+
+    def __del__(self) -> None:
+        self.backend.stop_idle_workers()
 
     def __enter__(self) -> "Loader":
         return self
@@ -225,6 +229,7 @@ class Loader:
             return
         job, rank, world_size = self._follow(now)
         if (job.device, job.workers) != (self.job.device, self.job.workers):
+            self.backend.stop_idle_workers()
             self.backend = open_backend(job)
         self._place, self._rank, self._world_size = now, rank, world_size
         self._steps, self._measurement = (-1, 0), None

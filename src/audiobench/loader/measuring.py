@@ -96,7 +96,7 @@ class Measuring:
         else:
             feed = replace(self.feed(in_passes=is_long), epoch_batches=math.ceil(scale * batches))
             feed = replace(feed, distinct_batches=math.ceil(self.distinct_clips / batch_clips))
-        return replace(feed, real_epochs=real_epochs)
+        return replace(feed, real_epochs=real_epochs, stop_idle_workers=self._backend.stop_idle_workers)
 
     def endless_plan(self) -> list[WorkerPlan]:
         """A small corpus is repeated until each worker has a whole window, as it would of a large one."""

@@ -32,4 +32,6 @@ def time_restarts(runner: BlockRunner, pace: Pace, has_time: Callable[[], bool])
                 break
             runner.await_idle_loader(pace.refill_ms)  # as at an epoch's end, the workers have nothing in hand
             stream.end_epoch()
-        return stream.restarts_ms(first_round, pace.step_ms)
+        restarts_ms = stream.restarts_ms(first_round, pace.step_ms)
+    feed.stop_idle_workers()
+    return restarts_ms

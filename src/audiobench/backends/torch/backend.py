@@ -10,11 +10,12 @@ from audiobench.backends.torch.decoders import find_decoder
 from audiobench.backends.torch.transforms import Preprocessor
 from audiobench.result.answer import Traits
 
+ON_DEVICE = "backend=torch_fast backend.features=device"
 _SHARD_READERS = {"tarred": "webdataset and ", "parquet": "pyarrow and ", "arrow": "pyarrow and "}
 
 
 class TorchBackend(Backend):
-    traits = Traits(features_on_gpu="backend=torch_device", tuned_stages="backend=torch_fast")
+    traits = Traits(features_on_gpu=ON_DEVICE, tuned_stages="backend=torch_fast")
 
     takes_features = True
 

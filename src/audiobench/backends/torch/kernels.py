@@ -5,22 +5,25 @@ All of them release the GIL.
 
 import math
 from functools import singledispatch
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
-import torchaudio
+from numpy.typing import NDArray
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks
 
-from audiobench.backends.torch.batched import reflected
 from audiobench.backends.torch.lanes import LANES
-from audiobench.backends.torch.spectra import FilterBank
+from audiobench.backends.torch.resampling import BandedFilter, Polyphase
+from audiobench.backends.torch.spectra import INT16_SCALE, MIRROR, REFLECT, ZERO, FilterBank, Floats, Framing, Logarithm
 from audiobench.backends.torch.transforms import Transform
+from audiobench.compiling import summing
 from audiobench.pipeline import stages
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.stage import Signal, Stage
 
-BLOCK_SAMPLES = 2**17  # that are resampled at a time, and so stay in the cache
-BAND_COLUMNS = 16  # a vector register of floats
+PADDINGS = {"zero": ZERO, "reflect": REFLECT, "mirror": MIRROR}
 
 
 class Scratch:
@@ -37,86 +40,64 @@ class Scratch:
         return self._memory[after:end].view(shape)
 
 
-class Banded:
-    """A matrix whose columns each have a short run of values, as a few narrow, dense pieces."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        self.columns = matrix.shape[1]
-        self._pieces = []
-        for first in range(0, self.columns, BAND_COLUMNS):
-            piece = matrix[:, first : first + BAND_COLUMNS]
-            piece = piece * (piece.abs() > 1e-12 * matrix.abs().max())  # or subnormal products would crawl
-            used = piece.any(1).nonzero()
-            rows = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(0, 1)
-            self._pieces.append((rows, slice(first, first + BAND_COLUMNS), piece[rows].contiguous()))
-
-    def multiply(self, values: Tensor, out: Tensor) -> None:
-        """`out = values @ matrix`."""
-        for rows, columns, piece in self._pieces:
-            torch.mm(values[:, rows], piece, out=out[:, columns])
-
-
 class Resampler:
-    """torchaudio's own filter, as a banded product in place of a strided convolution."""
+    """It gives torchaudio's samples, and takes int16 too."""
 
     def __init__(self, from_hz: int, to_hz: int) -> None:
-        stock = torchaudio.transforms.Resample(from_hz, to_hz)
-        self._step, self._phases, self._edge = from_hz // stock.gcd, to_hz // stock.gcd, stock.width
-        # Enough periods to a row that no piece reaches past the next row's start, which would force a copy.
-        span = BAND_COLUMNS * self._step / self._phases + 2 * self._edge + 2
-        unit = BAND_COLUMNS // math.gcd(BAND_COLUMNS, self._phases) if self._phases < 4 * BAND_COLUMNS else 1
-        self._periods = math.ceil(span / self._step / unit) * unit
-        matrix = torch.zeros(self._periods * self._step + 2 * self._edge, self._periods, self._phases)
-        for period in range(self._periods):
-            matrix[period * self._step :][: stock.kernel.shape[2], period] = stock.kernel[:, 0].T
-        self._filter, self._padded, self._out = Banded(matrix.flatten(1)), Scratch(), Scratch()
+        self._polyphase, self._out = Polyphase(from_hz, to_hz), Scratch()
+        self._filter = BandedFilter(self._polyphase)
 
     def __call__(self, signal: Tensor) -> Tensor:
-        length, stride = -(-signal.shape[1] * self._phases // self._step), self._periods * self._step
-        rows = -(-length // self._filter.columns)
-        padded = _zero_padded(signal[0], self._edge, rows * stride + 2 * self._edge, self._padded)
-        out, windows = self._out.take(rows, self._filter.columns), padded.unfold(0, stride + 2 * self._edge, stride)
-        block = max(64, BLOCK_SAMPLES // stride)
-        for start in range(0, rows, block):
-            self._filter.multiply(windows[start : start + block], out[start : start + block])
-        return out.view(1, -1)[:, :length]
+        out = self._out.take(1, self._filter.room(signal.shape[1]))
+        self._filter(signal.numpy()[0], out.numpy()[0])
+        return out[:, : self._polyphase.length(signal.shape[1])]
 
 
 class Spectra:
-    """The spectrogram, and the mel bands if they follow it."""
+    """The spectrogram, with the stages around it that `fused_stages` names. It takes int16 too."""
 
-    def __init__(self, stage: stages.Spectrogram, mel: stages.Mel | None, pipeline: Pipeline) -> None:
-        filters = torch.eye(bins := stage.gives(Signal()).bins)
+    def __init__(self, stage: stages.Spectrogram, pipeline: Pipeline) -> None:
+        filters, mel = torch.eye(bins := stage.gives(Signal()).bins), pipeline.fused_mel
         if mel and mel.scale == "kaldi":
             filters = torch.from_numpy(mel.kaldi_filters(bins, pipeline.rate_hz))
         elif mel:
             span_hz = (mel.min_hz, mel.max_hz or pipeline.rate_hz / 2)
             filters = melscale_fbanks(bins, *span_hz, mel.n_mels, pipeline.rate_hz, "slaney", mel.scale).T
-        emphasis = stage.preemphasis if isinstance(stage, stages.KaldiSpectrogram) else None
-        self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters.numpy(), emphasis)
-        self._stage, self._bands, self._padded, self._out = stage, len(filters), Scratch(), Scratch()
+        first, emphasis = (stage.n_fft - stage.win_length) // 2 - stage.n_fft // 2, None
+        if isinstance(stage, stages.KaldiSpectrogram):
+            first, emphasis = -stage.edge, stage.preemphasis
+        self._framing, log = Framing(first, PADDINGS[stage.padding]), None
+        for fused in fused_stages(pipeline):
+            if isinstance(fused, stages.Preemphasis):
+                self._framing = self._framing._replace(preemphasis=fused.coefficient)
+            elif isinstance(fused, stages.FixLength):
+                self._framing = self._framing._replace(length=fused.samples)
+            elif isinstance(fused, stages.Log):
+                log = Logarithm(fused.floor, fused.offset, 1 / math.log(10) if fused.base == 10 else 1)
+        self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters.numpy(), emphasis, log)
+        self._stage, self._bands, self._out = stage, len(filters), Scratch()
 
     def __call__(self, signal: Tensor) -> Tensor:
-        stage, samples, edge = self._stage, signal[0], self._stage.n_fft // 2
-        padded = _zero_padded(samples, edge, len(samples) + 3 * edge, self._padded)
-        first = (stage.n_fft - stage.win_length) // 2
-        if isinstance(stage, stages.KaldiSpectrogram):
-            first, own, count = edge - stage.edge, samples.numpy(), min(len(samples), edge)
-            padded.numpy()[edge - count : edge] = own[:count][::-1]
-            padded.numpy()[edge + len(own) :][: min(len(own), 2 * edge)] = own[::-1][: 2 * edge]
-        elif stage.padding == "reflect":
-            places = torch.cat([torch.arange(-edge, 0), torch.arange(len(samples), len(samples) + edge)])
-            padded[places + edge] = samples[reflected(places, torch.tensor(len(samples)))]
-        frames = stage.length(len(samples))
+        frames = self._stage.length(self._framing.length or signal.shape[1])
         out = self._out.take(self._bands, frames + -frames % LANES)
-        self._bank(padded.numpy()[first:], out.numpy())
+        self._bank(signal.numpy()[0], out.numpy(), self._framing)
         return out[:, :frames]
 
 
-def _zero_padded(samples: Tensor, before: int, length: int, scratch: Scratch) -> Tensor:
-    padded, end = scratch.take(length), min(length, before + len(samples))
-    padded[:before], padded[before:end], padded[end:] = 0, samples[: end - before], 0
-    return padded
+def fused_stages(pipeline: Pipeline) -> list[Stage]:
+    """Those that the spectrogram's kernel does on its way: the one before it, the mel bands and their logarithm."""
+    fused: list[Stage] = [pipeline.fused_mel] if pipeline.fused_mel else []
+    for one, after in pairwise(pipeline.stages):
+        if isinstance(one, stages.Preemphasis | stages.FixLength) and isinstance(after, stages.Spectrogram):
+            fused.append(one)
+        elif one is pipeline.fused_mel and isinstance(after, stages.Log):
+            fused.append(after)
+    return fused
+
+
+def to_floats(samples: NDArray[Any], out: Floats) -> None:
+    """From float32, or from int16, which libsndfile would convert one by one."""
+    np.multiply(samples, INT16_SCALE if samples.dtype == np.int16 else np.float32(1), out=out)
 
 
 @singledispatch
@@ -152,12 +133,43 @@ def _log(stage: stages.Log) -> Transform:
 
 
 @tuned.register
+def _dynamic_range(stage: stages.DynamicRange) -> Transform:
+    scratch = Scratch()
+
+    def limit(values: Tensor) -> Tensor:
+        out = torch.clamp(values, min=float(values.amax()) - stage.below_peak, out=scratch.take(*values.shape))
+        return out.add_(stage.shift).mul_(stage.scale)
+
+    return limit
+
+
+@tuned.register
 def _normalise(stage: stages.Normalise) -> Transform:
     scratch = Scratch()
 
     def normalise(values: Tensor) -> Tensor:
-        centred = torch.sub(values, values.mean(1, keepdim=True), out=scratch.take(*values.shape))
-        deviation = torch.linalg.vector_norm(centred, dim=1, keepdim=True) / math.sqrt(max(1, values.shape[1] - 1))
-        return centred.mul_(deviation.add_(stage.epsilon).reciprocal_())
+        values, out = values if values.stride(1) == 1 else values.contiguous(), scratch.take(*values.shape)
+        stretch = values.as_strided([(len(values) - 1) * values.stride(0) + values.shape[1]], [1])
+        _normalise_rows(stretch.numpy(), values.stride(0), stage.epsilon, out.numpy())
+        return out
 
     return normalise
+
+
+@summing
+def _normalise_rows(values: Floats, stride: int, epsilon: float, out: Floats) -> None:
+    """The rows lie `stride` apart. Sums are of doubles, in which a constant row has no rounding to be scaled up."""
+    for band in range(len(out)):
+        row, result = values[band * stride : band * stride + out.shape[1]], out[band]
+        total, squares = 0.0, 0.0
+        for at in range(len(row)):
+            total += row[at]
+        mean = np.float32(total / len(row))
+        for at in range(len(row)):
+            squares += (row[at] - mean) * (row[at] - mean)
+        scale = np.float32(1 / (math.sqrt(squares / max(1, len(row) - 1)) + epsilon))
+        for at in range(len(row)):
+            result[at] = (row[at] - mean) * scale
+
+
+_normalise_rows(np.zeros(1, np.float32), 1, 1.0, np.empty((1, 1), np.float32))  # now, so that forked workers inherit it

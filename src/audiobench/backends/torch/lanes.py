@@ -6,13 +6,15 @@ Nothing here checks bounds.
 import operator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 8  # an AVX2 register; LLVM splits it where registers are narrower
+# An AVX-512 register, or else an AVX2 one, which LLVM splits where registers are narrower. Numba's cache is by CPU.
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+MANTISSA_BITS, ROOT_HALF_BITS = 23, 0x3F3504F3  # of a float32
 
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_VECTOR, _INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
 class _Lanes(types.Type):
@@ -24,9 +26,9 @@ _lanes = _Lanes()
 register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), _VECTOR.as_pointer())
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [at]), _VECTOR.as_pointer())
 
 
 @intrinsic
@@ -34,7 +36,7 @@ def load(typing: Any, array: Any, at: Any) -> Any:
     """`array[at : at + LANES]`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+        return builder.load(_address(context, builder, signature.args[0], *arguments), align=4)
 
     return _lanes(array, types.intp), build
 
@@ -42,7 +44,7 @@ def load(typing: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _address(context, builder, signature.args[0], *arguments[:2]), align=4)
 
     return types.void(array, types.intp, _lanes), build
 
@@ -53,9 +55,50 @@ def spread(typing: Any, value: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        return builder.shuffle_vector(first, first, _INDICES(None))
 
     return _lanes(types.float32), build
+
+
+@intrinsic
+def store_transposed(typing: Any, out: Any, to: Any, array: Any, at: Any, stride: Any, scale: Any) -> Any:
+    """The square whose row `r` is `scale * array[at + r * stride :]`, column by column, from `out[to]` on."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def address(array: int, step: Any, times: int) -> Any:
+            at = builder.add(arguments[array + 1], builder.mul(step, step.type(times)))
+            return _address(context, builder, signature.args[array], arguments[array], at)
+
+        rows = [builder.load(address(2, arguments[4], row), align=4) for row in range(LANES)]
+        rows, half = [builder.fmul(row, arguments[5]) for row in rows], LANES // 2
+        zips = [_INDICES([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            rows = [builder.shuffle_vector(rows[row], rows[row + half], one) for row in range(half) for one in zips]
+        for column, values in enumerate(rows):
+            builder.store(values, address(0, arguments[4].type(LANES), column), align=4)
+
+    return types.void(out, types.intp, array, types.intp, types.intp, _lanes), build
+
+
+@intrinsic
+def at_least(typing: Any, values: Any, least: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *arguments), arguments[1], arguments[0])
+
+    return _lanes(_lanes, _lanes), build
+
+
+@intrinsic
+def split_power(typing: Any, values: Any) -> Any:
+    """Of positive, normal floats: the `m` and `e` of `m * 2**e`, with `m` from the root of a half to that of two."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits, shift = builder.bitcast(arguments[0], _INDICES), _INDICES([MANTISSA_BITS] * LANES)
+        exponent = builder.ashr(builder.sub(bits, _INDICES([ROOT_HALF_BITS] * LANES)), shift)
+        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), _VECTOR)
+        return context.make_tuple(builder, signature.return_type, [mantissa, builder.sitofp(exponent, _VECTOR)])
+
+    return types.UniTuple(_lanes, 2)(_lanes), build
 
 
 def _define(function: Any, instruction: str) -> None:
@@ -68,5 +111,5 @@ def _define(function: Any, instruction: str) -> None:
         return getattr(builder, instruction)(*arguments, flags=("contract",))
 
 
-for _function, _instruction in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):
-    _define(_function, _instruction)
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _instruction)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from audiobench.backends.torch.kernels import Scratch
-from audiobench.backends.torch.spectra import Floats, compiled
+from audiobench.backends.torch.spectra import Floats
+from audiobench.compiling import compiled
 from audiobench.pipeline.random_stages import SpecAugment
 
 

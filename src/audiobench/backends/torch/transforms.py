@@ -90,7 +90,7 @@ class Preprocessor:
         to_hz = self._pipeline.rate_hz
         if rate_hz == to_hz:
             return lambda signal: signal
-        if rate_hz * to_hz / math.gcd(rate_hz, to_hz) ** 2 > MAX_KERNEL_TAPS:
+        if not has_filter(rate_hz, to_hz):
             return lambda signal: torch.from_numpy(resample(signal.T.numpy(), rate_hz, to_hz)).T
         return self._filter(rate_hz)
 
@@ -105,6 +105,10 @@ class Preprocessor:
             return output[:, :length]
 
         return to_exact_length
+
+
+def has_filter(from_hz: int, to_hz: int) -> bool:
+    return from_hz * to_hz / math.gcd(from_hz, to_hz) ** 2 <= MAX_KERNEL_TAPS
 
 
 @singledispatch

@@ -8,7 +8,7 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
@@ -66,6 +66,27 @@ class Stream(NamedTuple):
     is_sized: bool = True  # its header gives its true length
 
 
+class OggPage(NamedTuple):
+    flags: int
+    position: int
+    serial: int
+    number: int
+    sizes: bytes  # of its segments
+    body: bytes
+
+
+def ogg_pages(data: bytes) -> Iterator[OggPage]:
+    """Of a file that holds nothing else."""
+    at = 0
+    while at < len(data):
+        if not data.startswith(b"OggS\0", at) or at + 27 > len(data):
+            raise DamageError("it is damaged or cut short")
+        flags, position, serial, number = struct.unpack_from("<BqII", data, at + 5)
+        body, end = at + 27 + data[at + 26], at + _page_size(data, at)
+        yield OggPage(flags, position, serial, number, data[at + 27 : body], data[body:end])
+        at = end
+
+
 def kind_of(data: Data) -> str | None:
     """None if it starts as no audio does."""
     return _kind_and_start(data)[0]
@@ -76,7 +97,7 @@ def streams_in(data: Data, *, verify: bool = False) -> list[Stream]:
     kind, start = _kind_and_start(data)
     try:
         if kind == "ogg":
-            return _ogg_pages(data[:], start) if verify else _ogg(data, start)
+            return _ogg_streams(data[:], start) if verify else _ogg(data, start)
         if kind in _SPLITTERS:
             return _SPLITTERS[kind](data, start)
         end = start + _STATED_ENDS[kind](data) if kind in _STATED_ENDS else 0
@@ -184,10 +205,10 @@ def _ogg(data: Data, start: int) -> list[Stream]:
     is_own_page = len(last) > 27 and last[14:18] == data[start + 14 : start + 18] and _page_size(last, 0) == len(last)
     if is_own_page and tail.find(b"OggS\0\2", start + 1) < 0:
         return [Stream(0, len(data))]
-    return _ogg_pages(data[:], start)
+    return _ogg_streams(data[:], start)
 
 
-def _ogg_pages(data: bytes, at: int) -> list[Stream]:
+def _ogg_streams(data: bytes, at: int) -> list[Stream]:
     """A live stream has no end mark, so a last page that is whole is enough."""
     starts, flags = [0], 2
     while at < len(data):

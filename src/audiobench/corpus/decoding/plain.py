@@ -1,22 +1,25 @@
-"""Quicker ways to the samples of a sound 16-bit WAV or FLAC. Any other file is left to `audio.decode`."""
+"""Quicker ways to the samples of a sound MP3, Opus, or 16-bit WAV or FLAC. Any other file is left to `audio.decode`."""
 
 import io
 import struct
 import wave
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import miniaudio
 import numpy as np
+import soundfile
 from numpy.typing import NDArray
 
 from audiobench.corpus.catalog import Clip
-from audiobench.corpus.decoding.containers import is_one_stream
+from audiobench.corpus.decoding import mp3, opus
+from audiobench.corpus.decoding.containers import DamageError, is_one_stream, kind_of
 from audiobench.corpus.decoding.spans import MAX_CLIP_SECONDS, MAX_RATE_HZ, MIN_RATE_HZ
 
 LEAST_SHARE = 0.8  # of its recording, for which a clip is worth decoding all of that
+MAX_LOSSY_BYTES_PER_SECOND = 64_000  # Opus's highest bit rate, which is above MP3's
 
-Decoded = tuple[NDArray[np.int16], int]  # samples as [frames, channels], and their rate
+Decoded = tuple[NDArray[Any], int]  # samples as [frames, channels], and their rate
 
 
 def decode_plain_clip(clip: Clip, encoded: bytes | None) -> Decoded | None:
@@ -35,9 +38,10 @@ def decode_plain_clip(clip: Clip, encoded: bytes | None) -> Decoded | None:
 
 def decode_plain(file: BinaryIO, seconds: float | None = None) -> Decoded | None:
     """Its first `seconds`, or all. Only the header is read, unless those are most of it."""
-    decode = {b"RIFF": _wav, b"fLaC": _flac}.get(file.read(4))
+    magic = file.read(4)
+    decode = _mp3 if magic.startswith((b"ID3", b"\xff")) else {b"RIFF": _wav, b"fLaC": _flac, b"OggS": _opus}.get(magic)
     file.seek(0)
-    with suppress(wave.Error, EOFError, RuntimeError, struct.error, miniaudio.DecodeError):
+    with suppress(wave.Error, EOFError, RuntimeError, struct.error, miniaudio.DecodeError, DamageError):
         if decoded := decode and decode(file, seconds):
             samples, rate_hz = decoded
             return samples[: _wanted(rate_hz, len(samples), seconds)], rate_hz
@@ -62,6 +66,32 @@ def _flac(file: BinaryIO, seconds: float | None) -> Decoded | None:
         return None
     samples = np.frombuffer(miniaudio.flac_read_s16(encoded).samples, np.int16)
     return (samples.reshape(frames, channels), rate_hz) if len(samples) == frames * channels else None
+
+
+def _mp3(file: BinaryIO, seconds: float | None) -> Decoded | None:
+    """Only with the header that gives its length."""
+    if not mp3.library() or _is_far_longer(file, seconds):
+        return None
+    if kind_of(encoded := _whole(file)) != "mp3" or not is_one_stream(encoded):
+        return None
+    with soundfile.SoundFile(io.BytesIO(encoded)) as sound:
+        rate_hz, frames, channels = sound.samplerate, sound.frames, sound.channels
+    if not _is_usual(rate_hz, frames, seconds):
+        return None
+    return None if (samples := mp3.decode(encoded, frames, channels)) is None else (samples, rate_hz)
+
+
+def _opus(file: BinaryIO, seconds: float | None) -> Decoded | None:
+    if b"OpusHead" not in file.read(36) or not opus.library() or _is_far_longer(file, seconds):
+        return None
+    if not ((parsed := opus.parse(_whole(file))) and _is_usual(parsed.rate_hz, parsed.frames, seconds)):
+        return None
+    return None if (samples := opus.decode(parsed)) is None else (samples, parsed.rate_hz)
+
+
+def _is_far_longer(file: BinaryIO, seconds: float | None) -> bool:
+    """Going by its size, so that a long recording is not read for its first segment."""
+    return bool(seconds and file.seek(0, io.SEEK_END) > MAX_LOSSY_BYTES_PER_SECOND * (1 + seconds))
 
 
 def _whole(file: BinaryIO) -> bytes:

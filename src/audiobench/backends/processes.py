@@ -1,0 +1,157 @@
+"""Workers that are a DataLoader's processes: starting them, noticing that one has failed, and stopping them."""
+
+import gc
+import signal
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from audiobench.backends.batch import Batch
+from audiobench.backends.job import Job
+from audiobench.backends.workers import Batches
+from audiobench.errors import InputError, WorkerError
+from audiobench.host.resources import MORE_SHARED_MEMORY, SHARED_MEMORY
+from audiobench.host.signals import holding_interrupts
+
+POLL_SECONDS = 0.5
+DYING_SECONDS = 0.2  # a worker's sockets close a moment before it can be seen to have ended
+LIKELY_CAUSES = {
+    "SIGKILL": "That is how the system ends a process when memory runs out. Lower loader.workers or the batch size.",
+    "SIGBUS": f"Most likely {SHARED_MEMORY} is full. {MORE_SHARED_MEMORY}",
+    "SIGSEGV": "Most likely a decoder crashed on a damaged clip, which audiobench check would name.",
+}
+
+
+def from_data_loader(dataset: Batches, job: Job) -> Generator[Batch, None, None]:
+    with closing(Processes(dataset, job, dataset.seed, pins=job.pin_memory)) as processes:
+        yield from processes.epoch()
+
+
+class Processes:
+    """If they are `kept`, each call of `epoch` after the first iterates the dataset again in the same processes."""
+
+    def __init__(self, dataset: IterableDataset[Any], job: Job, seed: int, *, pins: bool, kept: bool = False) -> None:
+        self._job = job
+        self._iterator: Any = None
+        self._loader = DataLoader(
+            dataset,
+            batch_size=None,
+            num_workers=job.workers,
+            prefetch_factor=job.prefetch if job.workers else None,
+            pin_memory=job.device.type == "cuda" and pins,
+            persistent_workers=kept,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator().manual_seed(seed),  # or it would draw from the user's global one
+        )
+
+    def epoch(self) -> Iterator[Any]:
+        job, device = self._job, self._job.device
+        if self._iterator is not None:
+            iter(self._loader)
+        else:
+            # The pinning thread takes the current device, and would otherwise open a context on GPU 0.
+            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+            with on_device, _not_collecting(), holding_interrupts():
+                iterator: Any = iter(self._loader)
+                self._iterator = iterator
+                if job.workers:
+                    # Torch's own handler would raise wherever the training thread happens to be.
+                    torch._C._remove_worker_pids(id(iterator))
+                    iterator._worker_pids_set = False
+                    iterator._try_get_data = partial(self._await_item, iterator._try_get_data)
+        for item in iter(self._iterator.__next__, None):
+            if isinstance(item, InputError):
+                raise item
+            yield item
+
+    def close(self) -> None:
+        """Dropping the iterator would stop them too, but a traceback can keep it alive."""
+        iterator, self._iterator, self._loader._iterator = self._iterator, None, None
+        if workers := getattr(iterator, "_workers", None):
+            vars(iterator).pop("_try_get_data", None)
+            for worker in workers:
+                if _status(worker.pid) == psutil.STATUS_STOPPED:  # it would take no other signal
+                    worker.kill()
+            iterator._shutdown_workers()
+
+    def _await_item(self, try_get: Callable[[float], tuple[bool, Any]], timeout: float = 0.0) -> tuple[bool, Any]:
+        """In place of the iterator's own wait. A worker that uses CPU time is only slow, and has all the time it needs.
+
+        Polls are counted, and not seconds, so that a job can be suspended.
+        """
+        workers, idle_polls, used = self._iterator._workers, 0, None
+        while True:
+            try:
+                if (got := try_get(POLL_SECONDS))[0]:
+                    return got
+            except (RuntimeError, OSError, EOFError):
+                for worker in workers:
+                    worker.join(DYING_SECONDS / len(workers))
+                _require_alive(workers)
+                raise
+            _require_alive(workers)
+            awaited = self._iterator._task_info.get(self._iterator._rcvd_idx, ())[:1] or range(len(workers))
+            used, before = [_cpu_seconds(workers[number].pid) for number in awaited], used
+            idle_polls = idle_polls + 1 if used == before else 1
+            if idle_polls * POLL_SECONDS >= self._job.timeout_seconds:
+                number = max(awaited, key=lambda one: _status(workers[one].pid) == psutil.STATUS_STOPPED)
+                raise self._silent(number, workers[number])
+
+    def _silent(self, number: int, worker: Any) -> WorkerError:
+        cause = "It is waiting for storage or for a lock. If it may wait longer, raise timeout_seconds."
+        cause = "A signal or a debugger has stopped it." if _status(worker.pid) == psutil.STATUS_STOPPED else cause
+        worker.kill()
+        return WorkerError(f"{_named(number, worker)} has done nothing for {self._job.timeout_seconds:g} s.\n{cause}")
+
+
+def _require_alive(workers: list[Any]) -> None:
+    for number, worker in enumerate(workers):
+        if (status := worker.exitcode) and status > 0:
+            raise WorkerError(f"{_named(number, worker)} exited with status {status}.") from None
+        if status:
+            name = next((one.name for one in signal.Signals if one == -status), f"signal {-status}")
+            raise WorkerError(
+                f"{_named(number, worker)} was killed by {name}.\n{LIKELY_CAUSES.get(name, '')}".strip()
+            ) from None
+
+
+def _named(number: int, worker: Any) -> str:
+    return f"The loader's worker {number} (process {worker.pid})"
+
+
+def _status(pid: int) -> str | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status()
+    return None
+
+
+def _cpu_seconds(pid: int) -> float | None:
+    with suppress(psutil.Error):
+        return sum(psutil.Process(pid).cpu_times()[:4])
+    return None
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """A forked worker that collects an inherited DALI pipeline or loader crashes. So it is born with no collector."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # what it inherited
+    gc.enable()
+    # Ctrl-C can cut the hand-over of a batch short. The thread that serves it here would print that through this hook.
+    printing = sys.excepthook
+    sys.excepthook = lambda kind, *rest: None if issubclass(kind, ConnectionError | EOFError) else printing(kind, *rest)

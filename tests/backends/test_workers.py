@@ -1,0 +1,124 @@
+"""Worker processes: their reused buffers, their life across epochs, and their failures."""
+
+import gc
+import os
+import shutil
+import signal
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+import audiobench
+from audiobench import InputError
+from audiobench.backends import buffers
+from audiobench.errors import WorkerError
+
+ON_DEVICE = "backend.features=device"
+
+
+def build(corpus, *words, backend="torch_fast"):
+    usual = ["device=cpu", "loader.batch_size=1", "loader.workers=2"]
+    return audiobench.build_loader(f"backend={backend}", f"data.path={corpus}", *usual, *words)
+
+
+def children():
+    return {one.pid for one in psutil.Process().children()}
+
+
+def contents(batches):
+    return [(batch.ids, batch.features.tolist()) for batch in batches]
+
+
+@pytest.mark.parametrize("words", [[], ["backend.pool=thread"], ["loader.workers=0"], [ON_DEVICE]])
+def test_whole_epochs_can_be_kept_even_as_views(corpus, words):
+    with build(corpus, "pipeline=waveform", "loader.prefetch=1", *words) as loader:
+        kept = [(one.features[0, :, 5:].numpy(), one.features[0, :, 5:].tolist()) for _ in range(3) for one in loader]
+    assert len(kept) == 33
+    assert all(view.tolist() == then for view, then in kept)
+
+
+def test_keeping_batches_would_show_a_buffer_that_is_reused_too_soon(files, monkeypatch):
+    as_tensor = buffers._as_tensor
+    monkeypatch.setattr(buffers, "_as_tensor", lambda lease, *rest: as_tensor(lease.base[: len(lease)], *rest))
+    with build(files, "pipeline=waveform") as loader:
+        kept = [(one.features, one.features.clone()) for _ in range(2) for one in loader]
+    assert not all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("words", [[], ["loader.workers=0"]])
+def test_dropped_batches_leave_their_buffers_to_later_ones(files, words):
+    with build(files, "pipeline=whisper", *words) as loader:
+        assert len({batch.features.data_ptr() for batch in loader}) <= 8
+
+
+def test_a_forked_process_that_drops_a_batch_frees_no_buffer(files):
+    with build(files, "pipeline=whisper", "loader.workers=1") as loader:
+        batches = iter(loader)
+        held = [next(batches).features]
+        then = held[0].clone()
+        if not (child := os.fork()):
+            held.clear()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert len(list(batches)) == 10
+        assert torch.equal(held[0], then)
+
+
+def test_kept_workers_give_the_epochs_that_new_ones_would(corpus):
+    before, words = children(), ["pipeline=augmented", "loader.batch_size=2"]
+    with build(corpus, *words) as loader:
+        next(iter(loader))  # which leaves batches unreceived
+        workers, epochs = children() - before, [contents(loader) for _ in range(3)]
+        assert len(workers) == 2 and children() - before == workers
+    assert children() <= before
+    for number, epoch in enumerate(epochs):
+        with build(corpus, *words) as fresh:
+            fresh.set_epoch(number)
+            assert contents(fresh) == epoch
+
+
+def test_two_epochs_can_run_at_once_and_a_dropped_loader_stops_its_workers(files):
+    before, loader = children(), build(files, "loader.shuffle=false")
+    expected = contents(loader)
+    first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert contents(first) == contents(second) == expected
+    assert len(children() - before) == 2
+    del loader
+    gc.collect()
+    assert children() <= before
+
+
+def test_the_users_own_code_gets_new_workers_each_epoch(files):
+    before = children()
+    with build(files, "loader.collate._target_=builtins.len") as loader:
+        assert [batch.collated for batch in loader] == [1] * 11
+        assert children() <= before
+
+
+@pytest.mark.parametrize("backend", ["torch", "torch_fast"])
+def test_too_little_shared_memory_is_named(files, monkeypatch, backend):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10**6, free=10**3))
+    with build(files, backend=backend) as loader, pytest.raises(InputError, match=r"/dev/shm, which is too small"):
+        list(loader)
+
+
+@pytest.mark.parametrize("backend", ["torch", "torch_fast"])
+@pytest.mark.parametrize(
+    ("number", "said"),
+    [
+        (signal.SIGKILL, "was killed by SIGKILL.\nThat is how the system ends a process when memory runs out"),
+        pytest.param(signal.SIGSTOP, "has done nothing for 3 s.\nA signal or a debugger", marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_worker_is_named_with_the_likely_cause(files, backend, number, said):
+    before = children()
+    with build(files, "timeout_seconds=3", backend=backend) as loader:
+        batches = iter(loader)
+        next(batches)
+        os.kill(worker := max(children() - before), number)
+        with pytest.raises(WorkerError, match=rf"worker \d \(process {worker}\) {said}"):
+            list(batches)
+        assert children() <= before
+        assert len(list(loader)) == 11
