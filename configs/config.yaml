@@ -15,6 +15,7 @@ data:
   ignore_columns: []  # those that look like a segment's bounds, and are not
   weights: null       # one for each entry of path: its share of an epoch's clips
   repeats: null       # or how many times each entry comes in an epoch
+  window_seconds: null  # cut longer clips into windows of this length
   store: auto         # time a sample that is kept as wav, flac, opus or features; auto: as it is
   on_error: fail      # or skip: leave bad clips out, and list them
   cache: auto         # the page cache while timing: warm, cold, or auto (cold if the corpus exceeds memory)
@@ -65,6 +66,6 @@ pack:
 
 device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun
-timeout_seconds: 120  # how long one rank may keep the others waiting before the job ends
+timeout_seconds: 120  # how long one rank may keep the others waiting, or a worker do nothing, before the job ends
 seed: 0
 output_dir: null      # null: a new folder under outputs/

@@ -136,17 +136,10 @@ def test_an_object_that_goes_missing_under_dalis_reader_is_named(bucket):
             list(loader)
 
 
-@pytest.mark.parametrize(
-    ("kind", "word", "maps"),
-    [("ext4", "auto", True), ("nfs4", "auto", False), ("lustre", "false", True), ("xfs", "true", False)],
-)
-def test_dali_maps_files_unless_they_are_on_a_network(corpus, monkeypatch, kind, word, maps):
-    mounts = [SimpleNamespace(mountpoint="/", fstype="nfs"), SimpleNamespace(mountpoint=str(corpus), fstype=kind)]
-    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
-    Path("link").symlink_to(corpus)
-    with dali_loader("link", f"backend.dont_use_mmap={word}", "loader.batch_size=2") as loader:
+@pytest.mark.parametrize("maps", [True, False])
+def test_dali_maps_files_only_if_it_is_told_to(corpus, maps):
+    with dali_loader(corpus, *["backend.dont_use_mmap=false"] * maps, "loader.batch_size=2") as loader:
         before = Path("/proc/self/maps").read_text().count(str(corpus))
         next(epoch := iter(loader))
         assert (Path("/proc/self/maps").read_text().count(str(corpus)) > before) == maps
-        assert any("did not map" in note for note in loader.backend.notes) != maps
         del epoch

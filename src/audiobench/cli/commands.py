@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -32,6 +33,7 @@ from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.report.escaping import printable
 from audiobench.report.results import AnyResult, CheckResult, CompareResult, PlanResult, open_result
 from audiobench.report.terminal import show
+from audiobench.result.damage import blaming_damage
 from audiobench.result.files import REPORT_FILE
 
 if TYPE_CHECKING:
@@ -130,7 +132,9 @@ def diff(arguments: Arguments) -> int:
     usage = "diff takes two saved results, and diff.max_slowdown or output_dir if you like: diff before/ after/"
     (before, after), output_dir = saved_results(words, 2, usage)
     check_output_dir(output_dir)
-    result = replace(diff(before, after, settings), command=repeating_command(arguments, find_place()))
+    with blaming_damage(before, after):
+        result = replace(diff(before, after, settings), command=repeating_command(arguments, find_place()))
+        result.document()
     _show(result, save_new(result, output_dir))
     return STATUSES[result.outcome or "met"]
 
@@ -141,7 +145,9 @@ def report(arguments: Arguments) -> int:
     (path,), output_dir = saved_results(words, 1, usage)
     result = open_result(path)
     check_output_dir(output_dir)
-    result = with_prediction(result, what_if) if what_if.model_fields_set else result
+    with blaming_damage(path), TemporaryDirectory(prefix="audiobench-") as scratch:
+        result = with_prediction(result, what_if) if what_if.model_fields_set else result
+        result.save(scratch)  # first there, so that a damaged result leaves nothing behind
     _show(result, save_new(result, output_dir))
     return 0
 

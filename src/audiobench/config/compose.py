@@ -149,7 +149,7 @@ def parse_override(word: str) -> Override:
         raise InputError(f"Expected key=value, and got {word!r}. For data, write data.path={word}")
     is_recipes = bool(RECIPE_PATH_KEY.fullmatch(key))
     if (is_recipes or key.lstrip("+") in PATH_KEYS) and value != "null" and not value.startswith(("'", '"')):
-        word = f"{key}={_quoted(value)}"  # Hydra's grammar would trip on braces, spaces and accents
+        word = f"{key}={_quoted(_verbatim(value))}"  # Hydra's grammar would trip on braces, spaces and accents
         if (is_recipes or key.lstrip("+") in LIST_KEYS) and _is_list(value):
             word = f"{key}={_quoted_list(value)}"
     try:
@@ -173,7 +173,12 @@ def _quoted_list(value: str) -> str:
 
 def _quoted_path(entry: str) -> str:
     """A fraction in a recipe's list is a weight."""
-    return entry if re.fullmatch(r"\d*\.\d+", entry) else _quoted(entry.strip("'\""))
+    return entry if re.fullmatch(r"\d*\.\d+", entry) else _quoted(_verbatim(entry.strip("'\"")))
+
+
+def _verbatim(path: str) -> str:
+    """A file that is really named so holds no interpolation."""
+    return path.replace("${", r"\${") if os.path.lexists(path) else path
 
 
 def _quoted(text: str) -> str:
@@ -213,7 +218,8 @@ def _resolve(primary: str, overrides: list[str], *, resolve: bool) -> dict[str, 
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        raise InputError("The config cannot be composed: " + "\n".join(lines[:4])) from None
+        hint = [r"If ${ is part of a name, write it \${, in single quotes."] * any("${" in one for one in overrides)
+        raise InputError("The config cannot be composed: " + "\n".join(lines[:4] + hint)) from None
 
 
 @cache

@@ -1,7 +1,7 @@
 """A recipe's YAML, read as data, with an account of what became of each key. Nothing in it is imported or run."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,8 @@ from audiobench.schema import parse
 Outcome = Literal["mapped", "approximated", "left out"]
 
 MAX_BYTES, MAX_VALUES = 2**22, 200_000  # the second with its aliases written out
+MAX_RESOLVED_CHARACTERS, INTERPOLATION_CHARACTERS = 2**24, 2**11  # each of which takes as long as so many
+_NAMES = re.compile(r"([\w-]+)\]?\s*[,}]")  # the last of each interpolation's key
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # a number to OmegaConf, and text to PyYAML
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select)\s*:)([\w.]+)\s*:")  # the caller's own, such as eval, could run it
 
@@ -27,20 +29,65 @@ def load_yaml(path: str) -> Any:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise InputError(f"The recipe {path} is over the limit of {MAX_BYTES:,} bytes.")
-        return _inert(yaml.safe_load(text), iter(range(MAX_VALUES)))
+        _count_nodes(yaml.compose(text, yaml.SafeLoader), iter(range(MAX_VALUES)))  # loading would write merges out
+        content = _inert(yaml.safe_load(text))
+        if _resolved_size(content) > MAX_RESOLVED_CHARACTERS:
+            raise InputError(f"The recipe {path} is over the limit on its size, with its interpolations written out.")
+        return content
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except InputError:
+        raise
+    except (
+        yaml.YAMLError,
+        RecursionError,
+        ValueError,
+        KeyError,
+        AttributeError,
+    ) as error:  # the last for a bad date or tag
         raise InputError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _inert(value: Any, budget: Iterator[int]) -> Any:
+def _count_nodes(node: yaml.Node | None, budget: Iterator[int]) -> None:
     if next(budget, None) is None:
         raise InputError(f"The recipe is over the limit of {MAX_VALUES:,} values, with its aliases written out.")
+    for part in node.value if isinstance(node, yaml.CollectionNode) else ():
+        for one in part if isinstance(part, tuple) else [part]:
+            _count_nodes(one, budget)
+
+
+def _resolved_size(content: Any) -> int:
+    """In characters, at most. An interpolation is taken for the largest value whose key ends as its own does."""
+    by_name, sizes = dict[str, list[Any]](), dict[str, int]()
+
+    def index(value: Any) -> None:
+        for key, part in _parts(value):
+            by_name.setdefault(str(key), []).append(part)
+            index(part)
+
+    def size_of(value: Any) -> int:
+        if not isinstance(value, str):
+            return 1 + sum(size_of(part) for _, part in _parts(value))
+        names = _NAMES.findall(value) if "${" in value else []
+        for name in names:
+            if name not in sizes:
+                sizes[name] = 0  # meanwhile, since a key often refers to another of its own name
+                sizes[name] = max(map(size_of, by_name.get(name, [])), default=0)
+        return len(value) + INTERPOLATION_CHARACTERS * value.count("${") + sum(sizes[name] for name in names)
+
+    index(content)
+    return size_of(content)
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+
+
+def _inert(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _inert(part, budget) for key, part in value.items()}
+        return {str(key): _inert(part) for key, part in value.items()}
     if isinstance(value, list):
-        return [_inert(part, budget) for part in value]
+        return [_inert(part) for part in value]
     if isinstance(value, str) and _EXPONENT.fullmatch(value):
         return float(value)
     if isinstance(value, str) and (found := _RESOLVER.search(value)):
@@ -73,7 +120,7 @@ class Recipe:
 
     def change(self, key: str, value: Any) -> None:
         with self._blaming(key):
-            OmegaConf.update(self._config, key, _inert(value, iter(range(MAX_VALUES))), merge=False)
+            OmegaConf.update(self._config, key, _inert(value), merge=False)
 
     def get(self, key: str, kind: Any, default: Any = None, fills: str = "") -> Any:
         """As a `kind`. `fills` is our own key that would take its place."""

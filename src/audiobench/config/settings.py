@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, InstanceOf, NonNegativeFloat, PositiveFloat
+from pydantic import BeforeValidator, Field, InstanceOf
 
 from audiobench.config.target import Target
 from audiobench.errors import redact
 from audiobench.result.recipe import RecipeReading
 from audiobench.schema import Section, parse
 
-Count = Annotated[int, Field(ge=1, strict=True)]  # strict, or `true` would pass for 1
+# Every number has a range, well above real use. docs/limits.md lists them.
+Count = Annotated[int, Field(ge=1, le=10**6, strict=True)]  # strict, or `true` would pass for 1
+LargeCount = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]
+Amount = Annotated[float, Field(gt=0, le=10**6)]
+LargeAmount = Annotated[float, Field(gt=0, le=10**12)]
 Uneven = Literal["pad", "drop", "exact"]
 
 
@@ -32,7 +36,7 @@ class BackendSettings(Section):
     features: Literal["host", "device"] = "host"
     decoder: Literal["soundfile", "torchcodec"] = "soundfile"
     reader: Literal["auto", "native", "external"] = "auto"
-    dont_use_mmap: Literal["auto"] | bool = "auto"
+    dont_use_mmap: bool = True
 
     @property
     def label(self) -> str:
@@ -47,14 +51,15 @@ class DataSettings(Section):
     audio_column: str | None = None
     text_column: str | None = None
     ignore_columns: list[str] = Field(default_factory=list)
-    weights: list[PositiveFloat] | None = None
-    repeats: list[Annotated[Count, Field(le=1000)]] | None = None
+    weights: list[LargeAmount] | None = None
+    repeats: list[Annotated[int, Field(ge=1, le=1000, strict=True)]] | None = None
+    window_seconds: Annotated[float, Field(ge=0.1, le=10_800)] | None = None
     store: Literal["auto", "wav", "flac", "opus", "features"] = "auto"
     on_error: Literal["fail", "skip"]
     cache: Literal["auto", "warm", "cold"]
     cache_dir: str | None
-    sample_clips: Count
-    sample_shards: Count | Literal["auto"]
+    sample_clips: LargeCount
+    sample_shards: LargeCount | Literal["auto"]
 
     @property
     def shown_path(self) -> str | None:
@@ -64,19 +69,19 @@ class DataSettings(Section):
 
 
 class LoaderSettings(Section):
-    workers: Natural | Literal["auto"]
+    workers: Annotated[Natural, Field(le=1024)] | Literal["auto"]
     batch_size: Count
-    batch_seconds: PositiveFloat | None
+    batch_seconds: Amount | None
     buckets: Annotated[Natural, Field(le=10_000)] | None
-    bucket_bins: Annotated[list[PositiveFloat], Field(min_length=1)] | Literal["entries"] | None = None
+    bucket_bins: Annotated[list[Amount], Field(min_length=1, max_length=10_000)] | Literal["entries"] | None = None
     bucket_sizes: Annotated[list[Count], Field(min_length=1)] | None = None
-    quadratic_seconds: PositiveFloat | None = None
+    quadratic_seconds: Amount | None = None
     max_clips: Count | None = None
-    shuffle_clips: Count | None = None
+    shuffle_clips: LargeCount | None = None
     pin_memory: bool = True
-    min_seconds: NonNegativeFloat | None
-    max_seconds: PositiveFloat | None
-    prefetch: Count
+    min_seconds: Annotated[float, Field(ge=0, le=10**12)] | None
+    max_seconds: LargeAmount | None
+    prefetch: Annotated[int, Field(ge=1, le=1024, strict=True)]
     shuffle: bool
     uneven: Uneven
     collate: InstanceOf[Target] | None = None
@@ -85,13 +90,13 @@ class LoaderSettings(Section):
 class ModelSettings(Section):
     name: Literal["auto", "conformer_tiny", "conformer_large", "emulated", "custom"]
     target: InstanceOf[Target] | None = None
-    step_ms: float = Field(default=0, ge=0)
-    ms_per_audio_second: float = Field(default=0, ge=0)
+    step_ms: float = Field(default=0, ge=0, le=10**6)
+    ms_per_audio_second: float = Field(default=0, ge=0, le=10**6)
     host_share: float = Field(default=0, ge=0, le=1)
 
 
 class MeasureSettings(Section):
-    seconds: PositiveFloat
+    seconds: Amount
 
 
 class ProfileSettings(Section):
@@ -104,7 +109,7 @@ class RequireSettings(Section):
 
 
 class CompareSettings(Section):
-    repeats: Annotated[Count, Field(ge=2)] | Literal["auto"]
+    repeats: Annotated[int, Field(ge=2, le=10_000, strict=True)] | Literal["auto"]
 
 
 class TuneSettings(Section):
@@ -115,7 +120,7 @@ class PackSettings(Section):
     to: str | None
     shards: Count | None
     format: Literal["keep", "flac", "wav", "opus", "features"]
-    rate_hz: Annotated[Count, Field(ge=1000, le=384_000)] | None
+    rate_hz: Annotated[int, Field(ge=1000, le=384_000, strict=True)] | None
 
 
 class Settings(Section):
@@ -131,7 +136,7 @@ class Settings(Section):
     tune: TuneSettings
     pack: PackSettings
     device: Literal["auto", "cpu", "cuda"]
-    ranks: Count | None
+    ranks: Annotated[int, Field(ge=1, le=65_536, strict=True)] | None
     timeout_seconds: float = Field(ge=3, le=10**6)
     seed: Annotated[Natural, Field(lt=2**31)]
     output_dir: str | None

@@ -67,7 +67,9 @@ def read_many(clips: Iterable[Clip], *, streamed: bool = False) -> Iterator[tupl
         with _blame(together[0]):
             reader = first.stream if streamed else first.read_many
             for clip, got in zip(together, reader([clip.source for clip in together]), strict=True):
-                yield (clip._replace(text=got.text), got.recording) if isinstance(got, Transcribed) else (clip, got)
+                if isinstance(got, Transcribed):  # a window of it has an empty one, and keeps that
+                    clip, got = clip if clip.text == "" else clip._replace(text=got.text), got.recording
+                yield clip, got
 
 
 def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples:

@@ -26,6 +26,7 @@ AUDIO_FORMATS = frozenset(
     ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "webm", "mka", "sph", "aif", "aiff", "aifc", "w64",
      "caf", "au", "wma", "amr", "ac3", "wv", "ape", "tta", "shn")
 )  # fmt: skip
+MAX_TRANSCRIPT_CHARACTERS = 2**20  # about 18 hours of speech
 SIZED_FILES = 200  # of those whose size the listing did not give, to estimate the rest
 
 
@@ -66,6 +67,9 @@ class Clips(Sequence[Clip]):
         shards: dict[object, int] = {}
         kinds: dict[tuple[object, ...], int] = {}
         for clip in clips:
+            if clip.text and len(clip.text) > MAX_TRANSCRIPT_CHARACTERS:
+                limit = f"{MAX_TRANSCRIPT_CHARACTERS:,} characters"
+                raise InputError(f"The transcript of {clip.id[:200]} is longer than the limit of {limit}.")
             start, source, path = len(records), clip.source, clip.source.path
             stored = (types.setdefault(type(source), len(types)), *vars(source).values())
             records += marshal.dumps((clip.id, stored, *clip[2:]))

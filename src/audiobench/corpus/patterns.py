@@ -1,9 +1,9 @@
 """Paths, globs, brace patterns and lists of them, to the files and folders that they name."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
-from itertools import islice
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
@@ -14,6 +14,7 @@ from audiobench.corpus.storage.tars import is_tar
 from audiobench.errors import InputError, unspaced
 
 MAX_PATTERN_PATHS = 10**6
+_TOKENS = re.compile(r"\{(?P<first>-?\d+|[A-Za-z])\.\.(?P<last>-?\d+|[A-Za-z])(?:\.\.(?P<step>-?\d+))?\}|[{},]")
 EXPECTED = "Point data.path at audio files, a manifest or table of them, .tar shards, or Parquet or Arrow files."
 
 
@@ -54,10 +55,27 @@ def _entries(pattern: str) -> list[str]:
 def _alternatives(pattern: str, key: str) -> list[str]:
     """Of its braces, in NeMo's spelling too."""
     braced = pattern.replace("_OP_", "{").replace("_CL_", "}")
+    if count_alternatives(braced) > MAX_PATTERN_PATHS:
+        raise InputError(f"{key} stands for more than the limit of {MAX_PATTERN_PATHS:,} paths.")
     try:
-        paths = list(islice(braceexpand(braced, escape=False), MAX_PATTERN_PATHS + 1))
-    except UnbalancedBracesError:
+        return list(braceexpand(braced, escape=False))
+    except (UnbalancedBracesError, RecursionError):
         return [pattern]
-    if len(paths) > MAX_PATTERN_PATHS:
-        raise InputError(f"{key} stands for more than {MAX_PATTERN_PATHS:,} paths.")
-    return paths
+
+
+def count_alternatives(pattern: str) -> float:
+    """Without listing them, as braceexpand does with each range before it gives the first path."""
+    levels = [[0.0, 1.0]]  # of each open brace: the paths of its earlier alternatives, and of the one being read
+    for token in _TOKENS.finditer(pattern):
+        if token["first"]:
+            first, last = (float(end) if end[-1].isdigit() else ord(end) for end in token.group("first", "last"))
+            steps = abs(last - first) // (abs(float(token["step"] or 1)) or 1)
+            levels[-1][1] *= 1 + steps if math.isfinite(steps) else math.inf
+        elif token[0] == "{":
+            levels.append([0.0, 1.0])
+        elif len(levels) > 1 and token[0] == ",":
+            levels[-1] = [sum(levels[-1]), 1.0]
+        elif len(levels) > 1:
+            inner = sum(levels.pop())
+            levels[-1][1] *= inner
+    return math.prod(map(sum, levels))

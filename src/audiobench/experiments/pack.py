@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from audiobench.config.settings import Settings
-from audiobench.corpus.packing.pack import Recipe, pack, require_empty_folder
+from audiobench.corpus.packing.pack import Recipe, pack, remove_unfinished, require_empty_folder
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError
 from audiobench.experiments.output import refuse_inside_corpus
@@ -32,6 +32,7 @@ def pack_corpus(settings: Settings, progress: Callable[[str, float], object]) ->
     folder = Path(wanted.to).expanduser().resolve()
     require_empty_folder(folder)
     refuse_inside_corpus(settings.data.path, folder, "pack.to")
+    removed = remove_unfinished(folder)
     progress("Reading the corpus", 0.0)
     # As for a sample in that store: where cuts have features too, it is their audio that is converted.
     settings = settings.changed({"data.store": "auto" if wanted.format == "keep" else wanted.format})
@@ -45,6 +46,7 @@ def pack_corpus(settings: Settings, progress: Callable[[str, float], object]) ->
         f"Packed {count(packed.clips, 'clip')} ({duration(packed.seconds)}) into {count(packed.shards, 'shard')}, "
         f"{size(packed.size_bytes)}."
     ]
+    lines += [f"Removed {one}, the unfinished shards of a pack that was killed." for one in removed]
     lines += reading_labels(catalog.reading)
     if store.features and (ruled_out := on_stored(pipeline, store.features).ruled_out):
         lines.append(ruled_out_label(ruled_out))

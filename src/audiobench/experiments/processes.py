@@ -28,10 +28,13 @@ from audiobench.distributed.launcher import LOOPBACK, find_place, meeting_point
 from audiobench.errors import InputError
 from audiobench.experiments.child import Outcome, run_task, start_server
 from audiobench.experiments.trial import Progress, silent
+from audiobench.findings.units import size
+from audiobench.host.resources import total_memory_bytes
 from audiobench.host.signals import holding_interrupts
 
 GRACE_SECONDS = 5  # for ranks to end by themselves, and again once they are told to
 POLL_SECONDS = 0.5
+RANK_BYTES = 2**28  # the least that a process has to itself once it has imported torch
 
 _trials = itertools.count()
 
@@ -171,6 +174,8 @@ def _places(ranks: int, device_choice: str) -> Iterator[list[dict[str, str]]]:
     if ranks == 1:
         yield [shared]
         return
+    if ranks * RANK_BYTES > (memory := total_memory_bytes()):
+        raise InputError(f"ranks={ranks} would take {size(ranks * RANK_BYTES)} to start, and there is {size(memory)}.")
     if wants_gpu(device_choice) and ranks > torch.cuda.device_count():
         raise InputError(
             f"ranks={ranks} needs a GPU for each, and {torch.cuda.device_count()} are visible.\n"
@@ -199,8 +204,7 @@ def _end(processes: list[BaseProcess]) -> None:
         with suppress(psutil.Error):
             own = psutil.Process(process.pid)
             family += [own, *own.children(recursive=True)]
-            own.terminate()
-            own.resume()  # if it was stopped
+            own.kill() if own.status() == psutil.STATUS_STOPPED else own.terminate()
     deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
         process.join(max(0.0, deadline - time.monotonic()))

@@ -20,7 +20,7 @@ from audiobench.experiments.processes import FreshJob, first_failure, run_fresh,
 from audiobench.experiments.trial import Progress, silent
 from audiobench.host.signals import signal_behind
 from audiobench.report.results import AnyResult
-from audiobench.result.files import replace_record
+from audiobench.result.files import write_record
 
 K = TypeVar("K")
 
@@ -151,5 +151,5 @@ class Runner:
         tracebacks = list(filter(None, self._tracebacks))
         result = replace(result, command=self.command, config=self.config, tracebacks=tracebacks)
         if self.saved:
-            replace_record(result, self.saved[1])
+            write_record(result, self.saved[1], replaces=True)
         self.saved = result, self.saved[1] if self.saved else save_new(result, self.settings.output_dir)

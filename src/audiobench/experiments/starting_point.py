@@ -9,10 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.predict import way_of
 from audiobench.config.compose import compose, fit_to_save
 from audiobench.errors import InputError
 from audiobench.experiments.what_if import require_known_reads
 from audiobench.report.results import open_run
+from audiobench.result.damage import blaming_damage
 from audiobench.result.plans import Conditions, Recorded
 from audiobench.result.records import RunRecord
 
@@ -52,6 +55,8 @@ def starting_point(words: Sequence[str], config_dir: Path | None, given: Conditi
     if not paths:
         return StartingPoint(own, given, None, True, config_dir)
     run = open_run(paths[0], "plan", "For data, write data.path=...")
+    with blaming_damage(paths[0]):  # now, and not after minutes of measuring
+        way_of(Analysis(run.timings, run.setup))
     names_data = any(word.startswith(("data.path=", "recipe=", "--config-name=")) for word in own)
     recorded = Recorded(paths[0], True, run.timings, run.setup, run.environment["cpu"], run.environment["gpu"])
     if (saved := _saved_words(run, own)) is None:  # the user's own loader, which cannot be built here

@@ -277,7 +277,7 @@ def _open_corpus(
 def sample_changes(settings: Settings, source: Catalog, folder: Path, layout: str) -> dict[str, object]:
     """To the settings, with which the sample in `folder` is read in place of `source`."""
     # What the user said of their own manifests, columns and entries does not hold for a sample.
-    own_keys = ("manifest", "audio_column", "text_column", "weights", "repeats")
+    own_keys = ("manifest", "audio_column", "text_column", "weights", "repeats", "window_seconds")
     changes: dict[str, object] = {f"data.{key}": None for key in own_keys}
     changes |= {"data.path": str(folder), "data.store": "auto", "data.layout": layout}
     changes |= {"loader.min_seconds": None, "loader.max_seconds": None}

@@ -47,6 +47,7 @@ class WhatIf(Section):
 
 def with_prediction(result: AnyResult, what_if: WhatIf) -> AnyResult:
     given = what_if.conditions()
+    result = replace(result, unknown=[one for one in result.unknown if one[0][0] not in ("prediction", "options")])
     match result:
         case PlanResult():
             if not (result.evidence.survey or (result.evidence.recorded and result.evidence.recorded.setup)):
@@ -54,7 +55,13 @@ def with_prediction(result: AnyResult, what_if: WhatIf) -> AnyResult:
             again = conclude_plan(
                 result.evidence, what_if.conditions(result.conditions), result.words, result.environment
             )
-            return replace(again, command=result.command, config=result.config, tracebacks=result.tracebacks)
+            return replace(
+                again,
+                command=result.command,
+                config=result.config,
+                tracebacks=result.tracebacks,
+                unknown=result.unknown,
+            )
         case CompareResult() if any(row.summary for row in result.rows):
             return _for_each_row(result, given)
         case Result():

@@ -16,13 +16,14 @@ from audiobench.distributed.launcher import Place, find_place
 from audiobench.errors import InputError, SetupWarning
 from audiobench.findings.labels import LAYOUT_NAMES, left_out_label, ruled_out_label
 from audiobench.loader.loader import Loader
+from audiobench.loader.memory import require_fitting
 from audiobench.loader.opening import open_corpus
 from audiobench.pipeline.pipeline import Pipeline, pipeline_from
 from audiobench.pipeline.stored import kaldi_features, on_stored
 
 
 def loader_for_group(settings: Settings, group: RankGroup, catalog: Catalog) -> Loader:
-    backend = open_backend(_job(settings, group.budget().cores, catalog))
+    require_fitting(backend := open_backend(_job(settings, group.budget().cores, catalog)), repeats=False)
     return Loader(backend, group.rank, group.size, settings.loader.uneven, settings.seed)
 
 
@@ -67,7 +68,8 @@ def following_loader(settings: Settings, rank: int | None, world_size: int | Non
         if one.outcome == "left out"
     ]:
         warnings.warn(f"Of the recipe, this loader leaves out: {'; '.join(left)}.", SetupWarning, stacklevel=3)
-    return Loader(open_backend(job), *first, settings.loader.uneven, settings.seed, follow)
+    require_fitting(backend := open_backend(job), repeats=False)
+    return Loader(backend, *first, settings.loader.uneven, settings.seed, follow)
 
 
 def _workers(settings: Settings, cores: float) -> int:

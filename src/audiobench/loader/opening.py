@@ -14,12 +14,14 @@ from audiobench.corpus.discover import discover
 from audiobench.corpus.formats.base import Wanted
 from audiobench.corpus.packing.builtin import builtin_folder
 from audiobench.corpus.probe import with_durations, without_bad_clips
+from audiobench.corpus.windows import in_windows
 from audiobench.errors import InputError
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.pipeline.stored import kaldi_features
 from audiobench.result.answer import Reading
 
 MAX_MIX_FACTOR = 10  # an epoch of weighted entries has at most this many times their clips
+MAX_MIXED_CLIPS = 2 * 10**8
 
 
 def open_corpus(
@@ -40,6 +42,7 @@ def open_corpus(
     def opened(path: str | list[str], wanted: Wanted) -> Catalog:
         """With every clip, whatever its length."""
         catalog = discover(path, wanted)
+        catalog = in_windows(catalog, data.window_seconds) if data.window_seconds else catalog
         if data.on_error == "skip":
             catalog = without_bad_clips(catalog, progress, decodes=decodes)
         return with_durations(catalog) if wanted.durations else catalog
@@ -101,6 +104,10 @@ def _mixed(parts: list[Catalog], settings: Settings) -> Catalog:
         shares = np.array(data.weights) / np.dot(data.weights, sizes > 0)
         total = min((sizes / shares).max(), MAX_MIX_FACTOR * sizes.sum())
         counts = np.maximum(1, np.round(shares * total)) * (sizes > 0)
+    if counts.sum() > max(MAX_MIXED_CLIPS, sizes.sum()):
+        raise InputError(
+            f"data.repeats or data.weights make {counts.sum():,.0f} clips, and the limit is {MAX_MIXED_CLIPS:,}."
+        )
     if (counts != sizes).any():
         times = ", ".join(f"{value:.3g}" for value in counts / np.maximum(1, sizes))
         notes.append(f"In an epoch, the entries of data.path come {times} times.")

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import scipy
@@ -31,7 +31,7 @@ SILENT_POWER = 1e-20
 class _Recorded(RandomStage):
     path: str | list[str] | None = None  # in any layout; None: a small synthetic set
     probability: float = Field(default=0.5, ge=0, le=1)
-    seed: int | None = None  # draw the same for every clip, and change them all
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # draw the same for every clip, and change them all
 
     def pinned(self) -> "_Recorded":
         return self.model_copy(update={"seed": 0})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from audiobench.errors import InputError
 from audiobench.pipeline.stage import FRAMES, Kind, Signal, Stage
@@ -18,7 +18,7 @@ class Speed(RandomStage):
     """Resampled to play at one of `factors` times its speed, which changes its length and its pitch."""
 
     name = "speed"
-    factors: Annotated[tuple[Annotated[float, Field(ge=0.25, le=4)], ...], Field(min_length=1)]
+    factors: Annotated[tuple[Annotated[float, Field(ge=0.25, le=4)], ...], Field(min_length=1, max_length=1000)]
     probability: float = Field(default=1, ge=0, le=1)
 
     def gives(self, signal: Signal) -> Signal:
@@ -60,7 +60,7 @@ class Dither(RandomStage):
     """Plus white Gaussian noise with a deviation of `amplitude`."""
 
     name = "dither"
-    amplitude: NonNegativeFloat
+    amplitude: float = Field(ge=0, le=10**6)
 
 
 class SpecAugment(RandomStage):
@@ -71,15 +71,15 @@ class SpecAugment(RandomStage):
 
     name = "spec_augment"
     takes = FRAMES
-    frequency_masks: NonNegativeInt
-    frequency_bins: NonNegativeInt
-    time_masks: NonNegativeInt
+    frequency_masks: int = Field(ge=0, le=1000)
+    frequency_bins: int = Field(ge=0, le=10**9)
+    time_masks: int = Field(ge=0, le=1000)
     time_share: float = Field(default=1, ge=0, le=1)  # the widest, as a share of the clip
-    time_frames: PositiveInt = 10**9  # the widest
+    time_frames: int = Field(default=10**9, ge=1, le=10**9)  # the widest
     masked_share: float | None = Field(
         default=None, gt=0, le=1
     )  # of all time masks: a short clip gets fewer and narrower
-    time_warp: NonNegativeInt = 0
+    time_warp: int = Field(default=0, ge=0, le=10**9)
     fill: Literal["zero", "mean"] = "zero"  # the clip's own mean
     probability: float = Field(default=1, ge=0, le=1)  # of the warp, and apart from it of the masks
 

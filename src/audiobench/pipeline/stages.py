@@ -1,14 +1,20 @@
 """The deterministic stages. Every backend translates these, and must give the same numbers."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from audiobench.errors import InputError
 from audiobench.pipeline.stage import FRAMES, Signal, Stage
+
+Samples = Annotated[int, Field(ge=1, le=2**16)]  # of a frame
+Bands = Annotated[int, Field(ge=1, le=4096)]
+Factor = Annotated[float, Field(ge=-(10**6), le=10**6)]
+Level = Annotated[float, Field(ge=0, le=10**6)]
+PositiveLevel = Annotated[float, Field(gt=0, le=10**6)]
 
 
 class Decode(Stage):
@@ -36,7 +42,7 @@ class Resample(Stage):
 
     name = "resample"
     takes = ("mono",)
-    rate_hz: PositiveInt
+    rate_hz: int = Field(ge=1, le=768_000)
 
     def gives(self, signal: Signal) -> Signal:
         return Signal("waveform", 1, self.rate_hz)
@@ -47,7 +53,7 @@ class FixLength(Stage):
 
     name = "fix_length"
     takes = ("waveform",)
-    samples: PositiveInt
+    samples: int = Field(ge=1, le=10**9)
 
     def gives(self, signal: Signal) -> Signal:
         return replace(signal, fixed_seconds=self.samples / signal.rate_hz)
@@ -61,7 +67,7 @@ class Preemphasis(Stage):
 
     name = "preemphasis"
     takes = ("waveform",)
-    coefficient: float
+    coefficient: Factor
 
 
 class Spectrogram(Stage):
@@ -69,9 +75,9 @@ class Spectrogram(Stage):
 
     name = "spectrogram"
     takes = ("waveform",)
-    n_fft: PositiveInt
-    win_length: PositiveInt
-    hop_length: PositiveInt
+    n_fft: Samples
+    win_length: Samples
+    hop_length: Samples
     window: Literal["hann_symmetric", "hann_periodic", "hamming", "blackman", "bartlett"]
     padding: Literal["zero", "reflect"] = "zero"
 
@@ -127,9 +133,9 @@ class Mel(Stage):
 
     name = "mel"
     takes = ("power",)
-    n_mels: PositiveInt
-    min_hz: NonNegativeFloat
-    max_hz: PositiveFloat | None
+    n_mels: Bands
+    min_hz: Level
+    max_hz: PositiveLevel | None
     scale: Literal["slaney", "htk", "kaldi"]
 
     def gives(self, signal: Signal) -> Signal:
@@ -147,8 +153,8 @@ class Log(Stage):
 
     name = "log"
     takes = ("power", "mel")
-    floor: NonNegativeFloat = 0
-    offset: NonNegativeFloat = 0
+    floor: Level = 0
+    offset: Level = 0
     base: Literal["e", 10] = "e"
 
     @model_validator(mode="after")
@@ -166,9 +172,9 @@ class DynamicRange(Stage):
 
     name = "dynamic_range"
     takes = ("log",)
-    below_peak: PositiveFloat
-    shift: float
-    scale: float
+    below_peak: PositiveLevel
+    shift: Factor
+    scale: Factor
 
 
 class Dct(Stage):
@@ -176,7 +182,7 @@ class Dct(Stage):
 
     name = "dct"
     takes = ("log",)
-    n_mfcc: PositiveInt
+    n_mfcc: Bands
 
     def gives(self, signal: Signal) -> Signal:
         if self.n_mfcc > signal.bins:
@@ -189,7 +195,7 @@ class Normalise(Stage):
 
     name = "normalise"
     takes = ("waveform", *FRAMES)
-    epsilon: PositiveFloat
+    epsilon: PositiveLevel
 
     def gives(self, signal: Signal) -> Signal:
         return signal if signal.kind == "waveform" else replace(signal, kind="frames")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast, get_args
 
 from audiobench.analysis.analysis import Analysis, pooled
@@ -40,7 +41,7 @@ from audiobench.result.files import (
     read_record,
     refuse_used_folder,
     saving_in,
-    to_json,
+    write_record,
 )
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.plans import Conditions, Evidence
@@ -79,11 +80,12 @@ class _Reported(Record):
             path.parent.mkdir(parents=True, exist_ok=True)
             if not (path.exists() and open_result(path) == self):
                 refuse_used_folder(path.parent)
-                text = to_json(self)
-                with path.open("x", encoding="utf-8") as file:
-                    file.write(text)
-            write_markdown(document := self.document(), path.with_name(REPORT_FILE))
-            write_html(document, path.with_name(PAGE_FILE))
+                write_record(self, path.parent, replaces=False)
+            with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:  # so that no report is half written
+                write_markdown(document := self.document(), Path(scratch, REPORT_FILE))
+                write_html(document, Path(scratch, PAGE_FILE))
+                for file in Path(scratch).iterdir():
+                    file.replace(path.with_name(file.name))
         return path
 
 

@@ -4,18 +4,23 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, fields, is_dataclass, replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from uuid import uuid4
 
 from audiobench.errors import InputError
+from audiobench.result.damage import MAX_DEPTH, require_consistent, require_plain
 from audiobench.result.migrations import with_traits
-from audiobench.result.records import FORMAT_VERSION, Record
+from audiobench.result.records import FORMAT_VERSION, FieldPath, Record
 from audiobench.schema import parse
 
 RESULT_FILE = "result.json"
 REPORT_FILE, PAGE_FILE = "report.md", "report.html"
+MAX_BYTES = 2**28  # a run of 64 ranks takes a few million
 
 R = TypeVar("R", bound=Record)
 
@@ -35,23 +40,34 @@ def saving_in(folder: Path) -> Iterator[None]:
         raise InputError(f"Cannot save the result in {folder}: {error.strerror}.") from None
 
 
-def replace_record(record: Record, folder: Path) -> None:
-    """Replace the result that this command saved earlier. A crash leaves one or the other, whole."""
+def write_record(record: Record, folder: Path, *, replaces: bool) -> None:
+    """It is whole or absent, whatever fails. It `replaces` only the result that the same command saved earlier."""
+    partial = folder / f".{RESULT_FILE}.{uuid4().hex}"
     with saving_in(folder):
-        (partial := folder / f".{RESULT_FILE}.partial").write_text(to_json(record), encoding="utf-8")
-        partial.replace(folder / RESULT_FILE)
+        try:
+            partial.write_text(to_json(record), encoding="utf-8")
+            (folder / RESULT_FILE).touch(exist_ok=replaces)  # of two runs, one is refused here
+            partial.replace(folder / RESULT_FILE)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def read_record(path: str | os.PathLike[str], kinds: Sequence[type[R]]) -> R:
     """A saved `result.json`, given the file or its folder, as the one of `kinds` that it names; or else the first."""
     file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
     try:
-        data = json.loads(file.read_bytes())
+        with file.open("rb") as opened:
+            text = b"" if (is_large := file.stat().st_size > MAX_BYTES) else opened.read(MAX_BYTES + 1)
+        data = None if (is_large := is_large or len(text) > MAX_BYTES) else json.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except RecursionError:
+        raise InputError(f"{file} is damaged: it is nested more than {MAX_DEPTH} deep.") from None
     except ValueError as error:
         hint = f" Give the {RESULT_FILE} beside it." if file.name in (REPORT_FILE, PAGE_FILE) else ""
         raise InputError(f"{file} is not valid JSON: {error}.{hint}") from None
+    if is_large:
+        raise InputError(f"{file} is over the limit of {MAX_BYTES:,} bytes for a result.")
     if not isinstance(data, dict) or "format_version" not in data:
         raise InputError(f"{file} is not an audiobench result: it has no format_version.")
     if data["format_version"] != FORMAT_VERSION:
@@ -61,12 +77,30 @@ def read_record(path: str | os.PathLike[str], kinds: Sequence[type[R]]) -> R:
         )
     try:
         kind = next((one for one in kinds if getattr(one, "kind", None) == data.get("kind")), kinds[0])
-        return parse(kind, with_traits(data))
+        require_plain(data)
+        require_consistent(record := parse(kind, with_traits(data) | {"unknown": []}))
+        return replace(record, unknown=list(_unknown_fields(data, record, ())))
     except InputError as error:
         raise InputError(f"{file} is damaged, or from a later audiobench: {error}") from None
 
 
+def _unknown_fields(data: Any, known: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
+    if is_dataclass(known):
+        names = {field.name for field in fields(known)} - {"unknown"}
+        for key, part in data.items():
+            yield from (
+                _unknown_fields(part, getattr(known, key), (*path, key)) if key in names else [((*path, key), part)]
+            )
+    elif isinstance(known, list | tuple) and known and is_dataclass(known[0]):
+        for at, pair in enumerate(zip(data, known, strict=True)):
+            yield from _unknown_fields(*pair, (*path, at))
+
+
 def to_json(record: Record) -> str:
-    text = json.dumps(asdict(record), indent=1, allow_nan=False)
+    data = asdict(record)
+    for (*parents, name), value in data.pop("unknown"):
+        with suppress(LookupError, TypeError):  # what held it is gone
+            reduce(getitem, parents, data)[name] = value
+    text = json.dumps(data, indent=1, allow_nan=False)
     # One line per list of numbers. A string cannot match, since JSON escapes its line breaks.
     return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: "".join(numbers[0].split()), text) + "\n"

@@ -15,6 +15,7 @@ from audiobench.result.tuning import BatchTrial, Budget, Confirmation, Trial
 from audiobench.result.watched import Watched
 
 FORMAT_VERSION = 1
+FieldPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class Record:
     placement: list[Placement] = field(default_factory=list, repr=False)
     config: dict[str, Any] | None = field(default=None, repr=False)
     environment: dict[str, Any] = field(repr=False)
+    # Fields of the file that this release does not know. They are written back in their places.
+    unknown: list[tuple[FieldPath, Any]] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -139,7 +139,7 @@ class DaliBackend(Backend):
         is_fed, texts, threads = reader_name(job) == EXTERNAL, dict[int, str | None](), job.workers // self._readers
         parts = [self._feeder.inputs(part, texts, threads, endless=endless) for part in plan.dealt(self._readers)]
         with closing(in_threads(parts, READER_QUEUE_BATCHES)) as inputs:  # they start only if the graph asks
-            graph = _build(job, plan, inputs, seed)
+            graph = _build(job, plan, inputs, seed, sums=(sums := self._vetting.has_floats and not is_fed))
             self.pipelines.add(graph.pipeline)
             clips = graph.source.clips
             delivered = np.zeros(len(clips), bool)
@@ -151,6 +151,7 @@ class DaliBackend(Backend):
                     except RuntimeError as error:
                         _raise_our_own(error)
                         _name_bad_clip(self._suspects(plan, number, clips, delivered, is_fed))
+                        _name_lost_file(clips)
                         _blame_s3(job, error)
                         raise
                     graph.pipeline.release_outputs()
@@ -160,7 +161,11 @@ class DaliBackend(Backend):
                     valid = len(outputs[3]) if is_fed else len(planned)
                     positions = [graph.source.position_of(np.asarray(outputs[3][row])) for row in range(valid)]
                     delivered[positions] = True
-                    batch = self._to_batch(outputs, [clips[position] for position in positions])
+                    own = [clips[position] for position in positions]
+                    _name_bad_clip(filter(self._vetting.has_changed, own))
+                    if sums and not np.isfinite(outputs[-1].as_array()).all():
+                        _name_bad_clip(own)
+                    batch = self._to_batch(outputs[:-1] if sums else outputs, own)
                     yield replace(batch, texts=[texts[position] for position in positions]) if texts else batch
             finally:
                 del graph  # stops its threads, even if a traceback keeps this frame
@@ -219,15 +224,25 @@ class DaliBackend(Backend):
         )
 
 
-def _build(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], seed: int, until: str | None = None) -> Graph:
+def _build(
+    job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], seed: int, until: str | None = None, *, sums: bool = False
+) -> Graph:
     with TemporaryDirectory(prefix="audiobench-") as scratch:
-        graph = define(job, plan, inputs, Path(scratch), seed, until)
+        graph = define(job, plan, inputs, Path(scratch), seed, until, sums=sums)
         try:
             graph.pipeline.build()
         except RuntimeError as error:
+            _name_lost_file(plan.clips)
             _blame_s3(job, error)
             raise
     return graph
+
+
+def _name_lost_file(clips: Clips) -> None:
+    """Raise InputError for one that has been deleted or cut short since the corpus was listed."""
+    for clip in clips.recordings():
+        if not paths.is_remote(clip.source.path):
+            audio.header(clip, None)
 
 
 def _name_bad_clip(suspects: Iterable[Clip]) -> None:

@@ -18,6 +18,13 @@ _CODINGS = re.compile(
     re.DOTALL,
 )
 
+_FLOATS = re.compile(rb"(RIFF|RF64)....WAVE.*?fmt ....(\x03\0|\xfe\xff.{22}\x03\0)", re.DOTALL)
+
+
+def holds_floats(data: Data) -> bool:
+    """Such a file may hold NaN, which DALI would pass on."""
+    return bool(_FLOATS.match(data[:HEAD_BYTES]))
+
 
 def dali_decodes(data: Data) -> bool:
     head = data[:HEAD_BYTES]
@@ -31,6 +38,13 @@ class Vetting:
     def __init__(self, *, seeks: bool) -> None:
         self._seeks = seeks  # whether the reader cuts segments
         self._passed = np.zeros(0, np.int64)
+        self._sizes: dict[int, int] = {}  # of files, by the hash of the path
+        self.has_floats = False
+
+    def has_changed(self, clip: Clip) -> bool:
+        """In size, since it was looked at. DALI would decode what is left of a WAV, and say nothing."""
+        path = clip.source.local_file
+        return bool(path) and self._sizes.get(hash(path), size := paths.size_of(clip.source.path)) != size
 
     def first_unfit(self, clips: Clips) -> Clip | None:
         recordings = clips.recordings()
@@ -50,6 +64,9 @@ class Vetting:
     def _is_unfit(self, clip: Clip) -> bool:
         with suppress(OSError), clip.source.open() as file:  # one that is missing is named when DALI fails on it
             data = FileBytes(file)
+            self.has_floats = self.has_floats or holds_floats(data)
+            if path := clip.source.local_file:
+                self._sizes[hash(path)] = len(data)
             # Its libsndfile lands in the wrong place if it seeks into a Vorbis file's last page.
             return not dali_decodes(data) or (self._seeks and data[28:35] == b"\1vorbis")
         return False

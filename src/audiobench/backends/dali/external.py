@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from audiobench.backends.dali.decodable import dali_decodes
+from audiobench.backends.dali.decodable import dali_decodes, holds_floats
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
@@ -44,6 +44,8 @@ class Feeder:
         if keep:
             encoded = audio.read_recording(clip) if encoded is None else encoded
             if dali_decodes(encoded):
+                if holds_floats(encoded):
+                    audio.decode(clip, encoded)  # which finds NaN
                 return encoded, keep
             self.undecodable = self.undecodable or clip
         wav = io.BytesIO()

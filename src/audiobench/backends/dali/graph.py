@@ -28,9 +28,19 @@ def features_device(job: Job) -> str:
 
 
 def define(
-    job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, seed: int, until: str | None = None
+    job: Job,
+    plan: WorkerPlan,
+    inputs: Iterator[Inputs],
+    scratch: Path,
+    seed: int,
+    until: str | None = None,
+    *,
+    sums: bool = False,
 ) -> Graph:
-    """`inputs` feed an external reader. `scratch` takes a native one's index files, and must last until the build."""
+    """`inputs` feed an external reader. `scratch` takes a native one's index files, and must last until the build.
+
+    If it `sums`, its last output is the sum of each clip's samples, on the CPU.
+    """
     on_gpu = job.device.type == "cuda"
     pipeline = dali.Pipeline(
         batch_size=max(map(len, plan.batches)),
@@ -65,5 +75,7 @@ def define(
         features = nodes["collate"] = fn.pad(signal.values, fill_value=0, **({"align": align} if multiple > 1 else {}))
         if on_gpu and "copy" not in nodes:
             features = nodes["copy"] = features.gpu()
-        pipeline.set_outputs(*([nodes[until]] if until else [features, signal.length, samples, source.tag, *retimings]))
+        outputs = [features, signal.length, samples, source.tag, *retimings]
+        outputs += [fn.reductions.sum(source.audio)] if sums else []
+        pipeline.set_outputs(*([nodes[until]] if until else outputs))
     return Graph(pipeline, source, nodes)

@@ -25,7 +25,6 @@ from audiobench.errors import InputError
 Node = Any  # a DALI DataNode
 EXTERNAL, NEMO = "external_source", "readers.nemo_asr"
 MAX_INDEXES = 4096
-MOUNT_SAMPLE_CLIPS = 32  # a list of clips may span file systems
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,8 @@ def reader_notes(job: Job, name: str) -> Iterator[str]:
         if obstacle := job.backend.reader == "auto" and _native_obstacle(job):
             yield f"DALI's own readers cannot {obstacle}, so this times audiobench's feeder with it."
         yield "Besides DALI's threads, up to as many in Python read the clips, and decode segments to cut them."
-    elif reason := _against_mmap(job):
-        yield f"DALI's reader did not map files into memory, since {reason}."
     if name == NEMO:
         yield "Besides DALI's threads, its NeMo reader decodes in as many of its own."
-
-
-def _against_mmap(job: Job) -> str | None:
-    if job.backend.dont_use_mmap != "auto":
-        return "backend.dont_use_mmap is true" if job.backend.dont_use_mmap else None
-    clips = job.catalog.clips
-    sample = [*job.catalog.examples, *clips[:: max(1, len(clips) // MOUNT_SAMPLE_CLIPS)]]
-    found = paths.network_file_system({clip.source.path for clip in sample if not paths.is_remote(clip.source.path)})
-    return found and f"they are on a network file system ({found}); backend.dont_use_mmap=false would map them"
 
 
 def _native_obstacle(job: Job) -> str | None:
@@ -104,7 +92,7 @@ def read(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, de
     buffer = min(plan.window, len(plan.clips)) if job.batching.buckets == 1 else 0
     clips = plan.clips if buffer else plan.clips.take([position for batch in plan.batches for position in batch])
     # The last batch is filled with copies, and not with clips of the next lap.
-    common = {"pad_last_batch": True, "dont_use_mmap": bool(_against_mmap(job))}
+    common = {"pad_last_batch": True, "dont_use_mmap": job.backend.dont_use_mmap}
     if name == NEMO:
         audio, tag = fn.readers.nemo_asr(
             manifest_filepaths=[_write_manifest(clips, scratch)],

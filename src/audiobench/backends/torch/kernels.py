@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -57,12 +58,13 @@ class Spectra:
     """The spectrogram, with the stages around it that `fused_stages` names. It takes int16 too."""
 
     def __init__(self, stage: stages.Spectrogram, pipeline: Pipeline) -> None:
-        filters, mel = torch.eye(bins := stage.gives(Signal()).bins), pipeline.fused_mel
+        bins, mel = stage.gives(Signal()).bins, pipeline.fused_mel
+        filters = scipy.sparse.identity(bins, np.float32, "csr")
         if mel and mel.scale == "kaldi":
-            filters = torch.from_numpy(mel.kaldi_filters(bins, pipeline.rate_hz))
+            filters = mel.kaldi_filters(bins, pipeline.rate_hz)
         elif mel:
             span_hz = (mel.min_hz, mel.max_hz or pipeline.rate_hz / 2)
-            filters = melscale_fbanks(bins, *span_hz, mel.n_mels, pipeline.rate_hz, "slaney", mel.scale).T
+            filters = melscale_fbanks(bins, *span_hz, mel.n_mels, pipeline.rate_hz, "slaney", mel.scale).T.numpy()
         first, emphasis = (stage.n_fft - stage.win_length) // 2 - stage.n_fft // 2, None
         if isinstance(stage, stages.KaldiSpectrogram):
             first, emphasis = -stage.edge, stage.preemphasis
@@ -74,8 +76,8 @@ class Spectra:
                 self._framing = self._framing._replace(length=fused.samples)
             elif isinstance(fused, stages.Log):
                 log = Logarithm(fused.floor, fused.offset, 1 / math.log(10) if fused.base == 10 else 1)
-        self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters.numpy(), emphasis, log)
-        self._stage, self._bands, self._out = stage, len(filters), Scratch()
+        self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters, emphasis, log)
+        self._stage, self._bands, self._out = stage, filters.shape[0], Scratch()
 
     def __call__(self, signal: Tensor) -> Tensor:
         frames = self._stage.length(self._framing.length or signal.shape[1])

@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from audiobench.backends.torch.lanes import LANES, at_least, load, split_power, spread, store, store_transposed
@@ -50,7 +51,7 @@ class FilterBank:
         window: Floats,
         n_fft: int,
         hop: int,
-        filters: Floats,
+        filters: Any,
         emphasis: float | None = None,
         log: Logarithm | None = None,
     ) -> None:
@@ -62,9 +63,9 @@ class FilterBank:
         places = np.arange(points).reshape(radices).T.ravel()  # where the FFT leaves each bin
         turns = np.exp(-2j * np.pi * np.arange(n_fft) / n_fft).astype(np.complex64).view(np.float32)
         self._fft = (np.array(radices, np.intp), POINT * np.append(places, 0), turns)
-        bands, bins = filters.nonzero()
-        weights = (filters[bands, bins] / 4).astype(np.float32)  # parting the bins doubles them
-        self._bank = (np.searchsorted(bands, np.arange(len(filters) + 1)), LANES * bins, weights)
+        sparse = scipy.sparse.csr_matrix(filters)
+        weights = (sparse.data / 4).astype(np.float32)  # parting the bins doubles them
+        self._bank = (sparse.indptr.astype(np.intp), LANES * sparse.indices.astype(np.intp), weights)
 
     def __call__(self, samples: NDArray[Any], out: Floats, framing: Framing = Framing()) -> None:  # noqa: B008
         """`out` is [bands, a multiple of LANES]."""

@@ -23,6 +23,10 @@ Numbered = Iterable[tuple[Place, Row]]
 
 MAX_LINE_CHARACTERS = 2**25  # a Lhotse cut of a long meeting, with word alignments, takes a few million
 MAX_DOCUMENT_CHARACTERS = 2**29  # of JSON that must be parsed in one piece
+MAX_EXPANSION, CHECKED_CHARACTERS = (
+    200,
+    2**27,
+)  # of a compressed file, each time it has given so many; real ones have 30
 MAX_SECONDS = 1e12  # or samples, or milliseconds
 _SEPARATORS = "\t,;|"
 _NOT_BLANK = re.compile(r"\S")
@@ -31,7 +35,7 @@ _QUOTED_FOR_ITS_QUOTES = re.compile(r'"([^"]*(?:""[^"]*)+)"')
 
 def lines_of(path: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. The file may be gzipped, and in UTF-8 or UTF-16."""
-    number = 0
+    number, characters, unchecked = 0, 0, CHECKED_CHARACTERS
     with paths.open_file(path) as file:
         file.name = ""  # type: ignore[misc]  # xopen then goes by the content, and not by a name that may be wrong
         binary = io.BufferedReader(xopen(file, "rb", threads=0), 2**20)
@@ -43,6 +47,13 @@ def lines_of(path: str) -> Iterator[tuple[int, str]]:
                     raise line_error(
                         path, number, f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
                     )
+                if (characters := characters + len(line)) > unchecked:
+                    unchecked += CHECKED_CHARACTERS
+                    if characters > MAX_EXPANSION * file.tell():
+                        cause = (
+                            f"it unpacks to over {MAX_EXPANSION} times its size, which is the limit. Unpack it first."
+                        )
+                        raise line_error(path, number, cause)
                 if not line.isascii():
                     line = line.lstrip("\ufeff")  # joined files keep each part's byte-order mark
                     line.encode()

@@ -1,5 +1,6 @@
 """Any corpus into shuffled, even webdataset shards, with a manifest and DALI's indexes."""
 
+import glob
 import json
 import math
 import random
@@ -10,9 +11,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, pairwise
 from pathlib import Path
+
+from filelock import FileLock
 
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips, is_audio
@@ -27,6 +31,7 @@ from audiobench.result.answer import BadClip
 SHARD_BYTES = 2**28
 SHARD_MULTIPLE = 8  # so that 1, 2, 4 or 8 readers get equally many
 MAX_KEY_CHARACTERS = 80  # a USTAR name holds 100
+LOCK_FILE = "lock"
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,10 @@ def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[flo
         raise InputError(f"pack.shards={shards} is more than the {total} clips. Ask for fewer.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.unfinished-", dir=folder.parent) as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix=_unfinished_prefix(folder), dir=folder.parent) as scratch,
+            FileLock(Path(scratch, LOCK_FILE)),
+        ):
             partial = Path(scratch, "shards")
             partial.mkdir()
             packed = _Packer(_seekable(catalog, Path(scratch)), partial, recipe).run(shards, catalog.bad, progress)
@@ -65,6 +73,23 @@ def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[flo
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror}.") from None
     return packed
+
+
+def remove_unfinished(folder: Path) -> list[Path]:
+    """What packs into `folder` left when they were killed. One that is still running holds its lock."""
+    removed = []
+    for scratch in folder.parent.glob(f"{glob.escape(_unfinished_prefix(folder))}*"):
+        with suppress(OSError):  # a lock's timeout is one
+            if (scratch / "shards").is_dir() and not scratch.is_symlink():
+                with FileLock(scratch / LOCK_FILE, timeout=0):
+                    shutil.rmtree(scratch / "shards")
+                shutil.rmtree(scratch)
+                removed.append(scratch)
+    return removed
+
+
+def _unfinished_prefix(folder: Path) -> str:
+    return f".{folder.name}.unfinished-"
 
 
 def require_empty_folder(folder: Path) -> None:

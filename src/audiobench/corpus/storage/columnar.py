@@ -22,6 +22,7 @@ KINDS: dict[str, Kind] = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow
 DECODED_ROWS = 8  # of audio at a time, so that a group is never all in memory as an array
 LOCAL_BUFFER_BYTES = 2**16
 MAX_HEADER_BYTES = 2**26  # of one Arrow message
+MAX_ROWS, MAX_GROUP_BYTES = 2 * 10**7, 16 * 10**9  # of a file; and of a row group, uncompressed
 _RECORD_BATCH = 3  # the number of that kind of Arrow message
 
 
@@ -31,6 +32,7 @@ class Group(NamedTuple):
     size: int
     column_bytes: dict[str, int]  # as stored; empty for Arrow
     nulls: dict[str, int]  # of those columns for which the footer says
+    unpacked_size: int
 
 
 class Footer(NamedTuple):
@@ -52,9 +54,18 @@ def footer_of(path: str) -> Footer:
     _parquet_metadata.cache_clear()  # the file may have changed
     with _opened(path) as file:
         if kind_of(path) == "parquet":
-            return _parquet_footer(file)
-        groups = list(_arrow_groups(file))
-        return _footer(_arrow_reader(file).schema, groups, {})
+            footer = _parquet_footer(file)
+        else:
+            groups = list(_arrow_groups(file))
+            footer = _footer(_arrow_reader(file).schema, groups, {})
+    if (rows := sum(group.rows for group in footer.groups)) > MAX_ROWS:
+        raise InputError(f"{path} has {rows:,} rows, and the limit for one file is {MAX_ROWS:,}. Split it.")
+    if (size := max((group.unpacked_size for group in footer.groups), default=0)) > MAX_GROUP_BYTES:
+        raise InputError(
+            f"{path} has a row group of {size / 1e9:.1f} GB, and the limit is {MAX_GROUP_BYTES / 1e9:.0f} GB. "
+            "Write it with fewer rows to a group."
+        )
+    return footer
 
 
 def read_groups(
@@ -143,7 +154,7 @@ def _parquet_footer(file: BinaryIO) -> Footer:
         sizes = {name: chunk.total_compressed_size for name, chunk in chunks.items()}
         facts = {name: chunk.statistics for name, chunk in chunks.items() if chunk.is_stats_set}
         nulls = {name: one.null_count for name, one in facts.items() if one.has_null_count}
-        groups.append(Group(group.num_rows, *_stored_range(group), sizes, nulls))
+        groups.append(Group(group.num_rows, *_stored_range(group), sizes, nulls, group.total_byte_size))
         named = ((name, one) for name, one in facts.items() if one.has_min_max and name.endswith("path"))
         examples = examples or {name: str(one.min) for name, one in named}
     return _footer(parquet.schema_arrow, groups, examples)
@@ -196,7 +207,7 @@ def _arrow_groups(file: BinaryIO) -> Iterator[Group]:
         if at + 8 + size + body > end:
             raise EOFError("it is cut short")
         if kind == _RECORD_BATCH:
-            yield Group(_field(header, place + offset, 0, "Q")[0], at, 8 + size + body, {}, {})
+            yield Group(_field(header, place + offset, 0, "Q")[0], at, 8 + size + body, {}, {}, body)
         at += 8 + size + body
 
 

@@ -4,37 +4,20 @@ import glob
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
-import psutil
-
 from audiobench.corpus.storage import remote
 from audiobench.errors import unspaced
 
 THREADS = 16  # for many small requests, which mostly wait
-# As the kernel names them. Most others, such as those of object stores, are "fuse.<name>".
-NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "panfs", "gluster", "afs",
-                        "9p", "virtiofs", "fuse.")  # fmt: skip
-LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuse.squashfuse", "fuse.mergerfs")
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
-
-
-def network_file_system(paths: Iterable[str]) -> str | None:
-    """The type of a network file system that holds one of these local files, if any does."""
-    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    for path in paths:
-        real = Path(path).resolve()
-        found = next((types[place] for place in (real, *real.parents) if place in types), "")
-        if found.startswith(NETWORK_FILE_SYSTEMS) and not found.startswith(LOCAL_FUSE):
-            return found
-    return None
 
 
 def open_file(path: str, block_bytes: int = remote.FILE_BLOCK_BYTES) -> BinaryIO:

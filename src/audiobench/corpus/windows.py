@@ -1,0 +1,56 @@
+"""`data.window_seconds`: long recordings, cut into segments."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from audiobench.corpus import audio
+from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips, segment_id
+from audiobench.corpus.probe import Header, headers
+from audiobench.errors import InputError
+
+MAX_WINDOWS = 2 * 10**7
+LEAST_REST_SECONDS = 0.05  # a shorter one may lie past the end, since manifests round durations
+
+
+def in_windows(catalog: Catalog, seconds: float) -> Catalog:
+    """A clip whose length cannot be read stays as it is, to be reported or skipped as any bad one."""
+    lengths = catalog.clips.seconds.copy()
+    unknown = np.flatnonzero(lengths == 0)
+    for at, header in zip(unknown.tolist(), headers(catalog.clips.take(unknown)), strict=True):
+        lengths[at] = header.seconds if isinstance(header, Header) else _length_past_the_limit(header.clip)
+    if (total := np.ceil(lengths / seconds).sum()) > MAX_WINDOWS:
+        raise InputError(f"data.window_seconds={seconds:g} makes {total:,.0f} clips, and the limit is {MAX_WINDOWS:,}.")
+    clips = Clips.of(window for clip in catalog.clips.with_seconds(lengths) for window in _windows(clip, seconds))
+    if not (cut := int((lengths > seconds).sum())):
+        return replace(catalog, clips=clips)
+    note = f"Clips over {seconds:g} s ({cut:,} of them) were cut into windows of that length, which have no transcript."
+    return replace(catalog, clips=clips, reading=replace(catalog.reading, notes=[*catalog.reading.notes, note]))
+
+
+def _length_past_the_limit(clip: Clip) -> float:
+    with suppress(BadClipError):
+        header = None if clip.frame_rate_hz else audio.header(clip._replace(duration_seconds=1.0), None)
+        if header and header.recording_frames:
+            rest = (header.recording_frames - header.start) / header.rate_hz
+            return min(rest, clip.duration_seconds or math.inf) / _speed(clip)
+    return 0.0
+
+
+def _windows(clip: Clip, seconds: float) -> Iterator[Clip]:
+    if clip.seconds <= seconds:
+        yield clip
+        return
+    for number in range(math.ceil((clip.seconds - LEAST_REST_SECONDS) / seconds)):
+        start, length = number * seconds, min(seconds, clip.seconds - number * seconds)
+        offset, duration = clip.offset_seconds + start * _speed(clip), length * _speed(clip)
+        yield clip._replace(
+            id=segment_id(clip.id, start), offset_seconds=offset, duration_seconds=duration, seconds=length, text=""
+        )
+
+
+def _speed(clip: Clip) -> float:
+    return clip.perturbation[0] if clip.perturbation else 1.0

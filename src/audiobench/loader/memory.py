@@ -1,0 +1,90 @@
+"""The memory that a loader will take, estimated before it starts. It errs low, and so refuses only what cannot fit."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from audiobench.backends.base import Backend
+from audiobench.corpus import audio
+from audiobench.corpus.catalog import Catalog
+from audiobench.distributed.launcher import find_place
+from audiobench.errors import InputError
+from audiobench.findings.units import count, duration, size
+from audiobench.host.resources import total_memory_bytes
+from audiobench.pipeline.stage import Signal
+
+SAMPLE_CLIPS = 9  # whose headers are read, if no durations are stated
+UNKNOWN_SECONDS = 1.0  # of a clip whose header would be costly to reach
+FLOAT_BYTES = 4
+WORK_COPIES = 3  # of a clip's largest stage: a complex spectrum, and its power
+PROCESS_BYTES = 20 * 2**20  # that a forked worker comes to have to itself
+LONG_SECONDS = 120.0  # of a clip, from which cutting it is the likely cure
+MAX_REPEATED_SECONDS = 36_000.0  # of audio in a batch that a few clips are repeated to fill
+
+
+class _Lengths(NamedTuple):
+    usual: float
+    longest: float
+
+
+def require_fitting(backend: Backend, *, repeats: bool) -> None:
+    """A loader that is timed `repeats` its clips, and so fills every batch and queue however few they are."""
+    job = backend.job
+    clips, (usual, longest) = job.catalog.clips, _lengths(job.catalog)
+    batch_clips = job.batching.fitting(usual) if repeats else min(len(clips), job.batching.fitting(usual))
+    batch_key = (
+        "loader.bucket_sizes" if job.batching.sizes else f"loader.batch_{'seconds' if job.batching.seconds else 'size'}"
+    )
+    cutting = f"Clips last up to {duration(longest)}: cut them with data.window_seconds=30. " * (longest > LONG_SECONDS)
+    if batch_clips > len(clips) and batch_clips * usual > MAX_REPEATED_SECONDS:
+        raise InputError(
+            f"To fill a batch of {batch_clips:,}, the corpus's {count(len(clips), 'clip')} would be repeated to "
+            f"{duration(batch_clips * usual)} of audio, and the limit is {duration(MAX_REPEATED_SECONDS)}.\n"
+            f"{cutting}{'Or lower' if cutting else 'Lower'} {batch_key}."
+        )
+    pipeline, encoded_bytes = (
+        job.pipeline,
+        float(clips.sizes.clip(min=0).mean()) * (not job.catalog.examples[0].is_segment),
+    )
+    batch_bytes = batch_clips * _size_bytes(pipeline.output, usual)
+    work_bytes = WORK_COPIES * max(_size_bytes(pipeline.before(stage), longest) for stage in (*pipeline.stages, None))
+    held_clips = batch_clips + (
+        min(job.batching.mixed_clips, len(clips) / max(1, job.workers)) if job.catalog.shards else 0
+    )
+    making_bytes = batch_bytes + held_clips * encoded_bytes + work_bytes
+    batches = math.inf if repeats else math.ceil(len(clips) / batch_clips)
+    are_processes, lanes = job.backend.pool == "process" and not backend.traits.native_threads, backend.plans
+    needed = min(lanes, batches) * making_bytes + min(backend.read_ahead.capacity + 1, batches) * batch_bytes
+    ranks, memory = find_place().ranks_here, total_memory_bytes()
+    if (needed := ranks * (needed + are_processes * job.workers * PROCESS_BYTES)) > memory:
+        is_batch_too_large = ranks * (making_bytes + 3 * batch_bytes) > memory
+        keys = f"{batch_key}, or the sizes in pipeline" if is_batch_too_large else "loader.workers or loader.prefetch"
+        keys = (
+            "loader.shuffle_clips" if (held_clips - batch_clips) * encoded_bytes * lanes * ranks > needed / 2 else keys
+        )
+        raise InputError(
+            f"The loader would take about {size(needed)} of memory, and there is {size(memory)}: batches of "
+            f"{size(batch_bytes)}, {job.prefetch:,} queued, {count(job.workers, 'worker')}, {count(ranks, 'rank')}.\n"
+            f"{cutting}{'Or lower' if cutting else 'Lower'} {keys}."
+        )
+
+
+def _size_bytes(signal: Signal, seconds: float) -> float:
+    return FLOAT_BYTES * signal.bins * signal.rate_hz * (signal.fixed_seconds or seconds)
+
+
+def _lengths(catalog: Catalog) -> _Lengths:
+    clips = catalog.clips
+    seconds = clips.seconds[clips.seconds > 0].tolist()
+    if not (seconds or catalog.is_remote or catalog.is_sequential):
+        for clip in clips.take([*range(0, len(clips), math.ceil(len(clips) / SAMPLE_CLIPS)), *clips.longest(1)]):
+            with suppress(InputError):  # reading it will say what is wrong
+                if not clip.frame_rate_hz and (header := audio.ordinary_header(clip, None)):
+                    seconds.append(header.frames / header.rate_hz)
+    return (
+        _Lengths(max(0.01, float(np.median(seconds))), max(seconds))
+        if seconds
+        else _Lengths(UNKNOWN_SECONDS, UNKNOWN_SECONDS)
+    )

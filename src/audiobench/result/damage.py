@@ -1,0 +1,104 @@
+"""What makes a saved result damaged, beyond the types of its fields."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from audiobench.errors import InputError
+from audiobench.result.records import Record
+from audiobench.result.timings import Block, RankTimings, Series, Timings
+from audiobench.schema import parse
+
+MAX_DEPTH, MAX_NUMBER = 64, 1e30
+LEAST_MS = -1e3  # two clocks may disagree a little
+
+
+@dataclass
+class _Environment:
+    time: str
+    system: str
+    cpu: str
+    cores: float
+    memory_bytes: int
+    gpu: str | None
+    python: str
+    packages: dict[str, str]
+    warnings: tuple[str, ...] = ()
+
+
+def require_plain(data: Any, path: tuple[Any, ...] = ()) -> None:
+    """Python's JSON reader takes NaN, and numbers and nesting of any size."""
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{_named(path[:3])} is nested more than {MAX_DEPTH} deep.")
+    for key, part in data.items() if isinstance(data, dict) else enumerate(data):
+        if isinstance(part, dict | list):
+            require_plain(part, (*path, key))
+        elif isinstance(part, int | float) and not abs(part) < MAX_NUMBER and path[:1] != ("config",):
+            raise InputError(f"{_named((*path, key))} is not a finite number of a usual size.")
+        elif isinstance(part, float) and not abs(part) < float("inf"):
+            raise InputError(f"{_named((*path, key))} is not a finite number.")
+
+
+def require_consistent(record: Record) -> None:
+    parse(_Environment, record.environment, "environment")
+    for path, part in _records_in(record, ()):
+        for name, is_sound in _conditions(part).items():
+            if not is_sound:
+                value = getattr(part, name)
+                raise InputError(f"{_named((*path, name))} {'is empty' if value == [] else 'does not fit the rest'}.")
+
+
+@contextmanager
+def blaming_damage(*paths: str) -> Iterator[None]:
+    """For work on saved results, whose fields may each be possible, and still contradict one another."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        StopIteration,
+        TypeError,
+        ValueError,
+    ) as error:
+        cause = f"{type(error).__name__}: {error}"[:200]
+        raise InputError(f"{' or '.join(paths)} is damaged: its fields do not fit one another ({cause}).") from error
+
+
+def _conditions(part: Any) -> dict[str, bool]:
+    """Whether each field is sound."""
+    match part:
+        case Timings():
+            return {"ranks": bool(part.ranks), "look": part.look in (0, 1, 2)}
+        case RankTimings():
+            return {"blocks": bool(part.blocks), "cores": part.cores > 0}
+        case Block():
+            return {
+                "model": bool(part.model.period_ms or not part.batches),
+                "together": bool(part.together.period_ms or not part.batches),
+            }
+        case Series():
+            return {
+                "period_ms": min(part.period_ms, default=0) > LEAST_MS,
+                "timed_from": part.timed_from >= 0,
+                "wait_ms": len(part.wait_ms) in (0, len(part.period_ms)),
+            }
+    return {}
+
+
+def _records_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if is_dataclass(value):
+        yield path, value
+        for field in fields(value):
+            yield from _records_in(getattr(value, field.name), (*path, field.name))
+    elif isinstance(value, list) and value and is_dataclass(value[0]):
+        for at, part in enumerate(value):
+            yield from _records_in(part, (*path, at))
+
+
+def _named(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))[:200]
