@@ -13,7 +13,8 @@ from audiobench.host.environment import environment
 NAMES = ("accuracy", "advice", "coverage", "reference", "speed", "host_cost", "endurance", "fidelity",
          "formats", "icefall", "stores", "choices",
          "steadiness", "comparison", "regressions", "planning", "tuning", "suggesting", "prediction",
-         "profiling", "footprint", "watching", "padding", "scale", "splitting", "example", "gpu")  # fmt: skip
+         "profiling", "footprint", "watching", "padding", "scale", "growth", "splitting",
+         "example", "gpu")  # fmt: skip
 
 
 def main(names: list[str]) -> int:

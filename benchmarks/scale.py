@@ -59,13 +59,20 @@ def first_batch(manifest: Path, backend: str) -> tuple[float, float, float]:
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, max(own, default=0) / 1e6
 
 
+def brief_wav() -> bytes:
+    soundfile.write(encoded := io.BytesIO(), np.zeros(160), 16_000, format="WAV")
+    return encoded.getvalue()
+
+
+def write_shard(path: Path, clips: int) -> None:
+    with tarfile.open(path, "w") as archive:
+        for number in range(clips):
+            add_member(archive, f"{number}.wav", brief_wav())
+
+
 def timed_run(folder: Path) -> tuple[float, int]:
     """Seconds until it is measuring, and the shards that it looked into."""
-    encoded = io.BytesIO()
-    soundfile.write(encoded, np.zeros(160), 16_000, format="WAV")
-    with tarfile.open(folder / "0.tar", "w") as archive:
-        for number in range(1000):
-            add_member(archive, f"{number}.wav", encoded.getvalue())
+    write_shard(folder / "0.tar", 1000)
     for number in range(1, SHARDS):
         os.link(folder / "0.tar", folder / f"{number}.tar")
     words = [

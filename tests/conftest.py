@@ -40,6 +40,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("docs") and item.config.option.markexpr != "docs":
+        pytest.skip("takes minutes, and needs -m docs")
     if item.get_closest_marker("gpu"):
         import torch
 

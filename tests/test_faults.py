@@ -28,6 +28,7 @@ from audiobench.corpus.discover import discover
 from audiobench.corpus.storage.sources import Source
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.result.damage import blaming_damage
+from audiobench.result.files import to_json
 from tests.support.codecs import by_ffmpeg, by_libsndfile, tones
 from tests.support.helpers import features_by_id, noise, wait_for, wav_bytes, write_audio, write_manifest, write_tar
 from tests.support.results import example_result
@@ -112,6 +113,15 @@ def test_the_next_pack_removes_what_a_killed_one_left(jobs, files, capsys):
     assert list(Path().glob(".shards*")) == [running.parent]
 
 
+def test_a_short_pair_and_samples_of_64_bits_are_named():
+    changed("watch", ("watched", "history", 1), [])
+    with pytest.raises(InputError, match=r"watched\.history\.1\.0 is missing"):
+        audiobench.load_result("result.json")
+    sound = wav_bytes()
+    with pytest.raises(InputError, match="format that is not read"):
+        audio.decode(Clip("a", Source("a")), sound[:34] + b"\x40" + sound[35:])
+
+
 def changed(name, path, value):
     data = json.loads((STORED / f"format-1/{name}.json").read_text())
     reduce(getitem, path[:-1], data)[path[-1]] = value
@@ -159,14 +169,16 @@ def test_any_damage_to_a_result_is_an_input_error_or_leaves_it_whole(name):
     paths = list(leaves(json.loads((STORED / f"format-1/{name}.json").read_text())))
     for _ in range(12):
         path = (path := rng.choice(paths))[: rng.randint(1, len(path))]
-        changed(name, path, rng.choice(ODD_VALUES))
+        data = changed(name, path, rng.choice(ODD_VALUES))
         try:
             result = audiobench.load_result("result.json")
             with blaming_damage("result.json"):
-                assert not result.document().title.count("nan")
-        except InputError as error:
-            assert "AssertionError" not in str(error)
+                result.document()
+        except InputError:
             refused += 1
+        else:
+            others = {place: leaf for place, leaf in leaves(data).items() if place[: len(path)] != path}
+            assert others.items() <= leaves(json.loads(to_json(result))).items()
     assert refused
 
 

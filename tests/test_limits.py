@@ -170,8 +170,8 @@ def test_windows_hold_all_of_a_recording_once(backend, layout):
 
 def test_a_recording_past_the_limit_on_a_clip_is_timed_in_windows():
     long_wav("long.wav", 4 * 3600)
-    words = ["data.path=long.wav", "data.window_seconds=2", "device=cpu", "loader.batch_size=2"]
+    words = ["data.path=long.wav", "data.window_seconds=8", "device=cpu", "loader.batch_size=2"]
     with audiobench.build_loader(*words, "loader.workers=0") as loader:
-        assert (len(loader), next(iter(loader)).texts) == (3600, ["", ""])
+        assert (len(loader), next(iter(loader)).texts) == (900, ["", ""])
     assert main([*words, "model=emulated", "model.step_ms=2", "measure.seconds=0.2", "output_dir=out"]) == 0
     assert "cut into windows" in Path("out/report.md").read_text()

@@ -27,7 +27,7 @@ def parse(kind: type[T], data: Any, prefix: str = "") -> T:
 def _describe(problem: Mapping[str, Any], data: Any, prefix: str) -> str:
     path = [prefix] if prefix else []
     for part in problem["loc"]:  # a location also holds the names of union members, which are no keys of the data
-        if isinstance(data, list) or (isinstance(data, dict) and part in data):
+        if part in (range(len(data)) if isinstance(data, list) else data if isinstance(data, dict) else ()):
             data = data[part]
             path.append(str(part))
     if problem["type"] == "missing":

@@ -28,7 +28,7 @@ class Jobs:
         threading.Thread(target=self._follow, daemon=True).start()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
+            self.port = probe.getsockname()[1]
 
     def python(self, *words, variables=None, core=None):
         process = psutil.Popen(
@@ -48,7 +48,7 @@ class Jobs:
             f"--nnodes={nodes}",
             f"--nproc-per-node={2 // nodes}",
             "--master-addr=127.0.0.1",
-            f"--master-port={self._port}",
+            f"--master-port={self.port}",
         ]
         return [
             self.python("-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *words, variables=variables)
@@ -58,7 +58,7 @@ class Jobs:
     def srun(self, *words, bound=False):
         """Two tasks with Slurm's variables; if `bound`, each on a core of its own."""
         cores = sorted(os.sched_getaffinity(0)) if bound else [None, None]
-        port = {"MASTER_PORT": str(self._port)}
+        port = {"MASTER_PORT": str(self.port)}
         return [self.python(*words, variables=slurm_variables(task) | port, core=cores[task]) for task in range(2)]
 
     def finish(self, agents):

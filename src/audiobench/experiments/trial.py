@@ -193,7 +193,7 @@ def open_trial(
         own = settings.changed((sample.changes if sample else {}) | ({"data.cache": "cold"} if is_cold else {}))
         left_to_gpu = [] if sampling == "never" else work_of_a_missing_gpu(settings, device)
         own = own.changed({"pipeline": {name: keys for name, keys in own.pipeline.items() if name not in left_to_gpu}})
-        with loader_for_group(own, group, timed) as loader:
+        with loader_for_group(own, group, timed, is_timed=sampling != "never") as loader:
             _require_same_corpus(source, group)
             progress("Building the model", 0.0)
             corpus = CorpusFacts(

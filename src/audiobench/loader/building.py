@@ -22,8 +22,8 @@ from audiobench.pipeline.pipeline import Pipeline, pipeline_from
 from audiobench.pipeline.stored import kaldi_features, on_stored
 
 
-def loader_for_group(settings: Settings, group: RankGroup, catalog: Catalog) -> Loader:
-    require_fitting(backend := open_backend(_job(settings, group.budget().cores, catalog)), repeats=False)
+def loader_for_group(settings: Settings, group: RankGroup, catalog: Catalog, *, is_timed: bool = True) -> Loader:
+    require_fitting(backend := open_backend(_job(settings, group.budget().cores, catalog)), repeats=is_timed)
     return Loader(backend, group.rank, group.size, settings.loader.uneven, settings.seed)
 
 

@@ -156,7 +156,10 @@ def _sought(stream: Any, opening: list[Any], start: int) -> tuple[int, Iterator[
 
 def _samples(frames: list[Any]) -> NDArray[np.float32]:
     """Of frames that are alike, as [frames, channels]."""
-    values = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
+    try:
+        values = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
+    except ValueError:
+        raise DamageError(f"its samples are in a format that is not read, {frames[0].format.name}") from None
     values = values.T if frames[0].format.is_planar else values.reshape(-1, frames[0].layout.nb_channels)
     if values.dtype.kind == "f":
         return np.asarray(values, np.float32)
