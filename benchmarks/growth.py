@@ -69,7 +69,7 @@ def main() -> dict[str, Any]:
     print("| Input | Usual | Seconds | At ten times | MB | At ten times |\n" + "| --- " * 6 + "|")
     found = {}
     for name, (write, usual) in [*CORPORA.items(), ("Steps of a passive profile", (None, 20_000))]:
-        figures = []
+        figures: list[tuple[float, float]] = []
         for count in (usual, FACTOR * usual):
             with TemporaryDirectory() as scratch:
                 case = (write(Path(scratch), count),) if write else (Path(scratch), count)

@@ -45,12 +45,13 @@ class Tones(Dataset[tuple[torch.Tensor, int]]):
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--lr", type=float, default=1e-3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layers = [nn.Conv1d(64, 128, 5), nn.ReLU(), nn.Conv1d(128, 128, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)]
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, WORDS)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
     for features, words in DataLoader(Tones(), batch_size=8, shuffle=True, num_workers=arguments.workers):
         loss = nn.functional.cross_entropy(model(features.to(device)), words.to(device))
         optimizer.zero_grad()

@@ -80,7 +80,8 @@ def test_each_commands_keys_exist(block, monkeypatch):
 def test_each_link_leads_to_a_file_and_a_heading():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / name if name else page).exists(), (page.name, name)
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             assert not anchor or anchor in (
                 re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings

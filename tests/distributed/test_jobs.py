@@ -14,6 +14,7 @@ PROGRAMS = str(Path(__file__).with_name("programs.py"))
 LONG = [*QUICK, "measure.seconds=600", "timeout_seconds=5"]
 
 
+@pytest.mark.parametrize(("backend", "corpus"), [("torch", "files"), ("dali", "shards")], indirect=True)
 def test_torchrun_gives_one_report(jobs, backend, corpus, files):
     model = "conformer_tiny" if corpus == files else "emulated"  # the layout does not bear on the model
     words = ["device=cpu", "measure.seconds=0.2", "loader.batch_size=2", f"backend={backend}", f"data.path={corpus}"]

@@ -18,7 +18,7 @@ def output_of(jobs, started):
     return outputs[0]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("backend", "ranks"), [("torch", 2), ("dali", 1)], indirect=["backend"])
 def test_a_model_learns_the_spoken_digits(backend, corpora, jobs, ranks):
     words = [str(EXAMPLES / "plain_loop.py"), f"backend={backend}", f"data.path={corpora / 'webdataset'}", "device=cpu"]
     words += ["loader.batch_size=6", "backend.pool=thread"][: 1 + (backend == "torch")]

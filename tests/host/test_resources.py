@@ -56,4 +56,5 @@ def test_ranks_share_the_host(monkeypatch):
 @pytest.mark.parametrize(("limit_bytes", "is_cold"), [(1000, True), (10**9, False)])
 def test_a_corpus_larger_than_the_cgroups_memory_is_read_cold(files, monkeypatch, limit_bytes, is_cold):
     monkeypatch.setattr("audiobench.host.resources.cgroup_memory", lambda *where: [(limit_bytes, limit_bytes)])
+    monkeypatch.setattr("audiobench.loader.memory.total_memory_bytes", lambda: 2**33)  # the loader itself fits
     assert audiobench.build_loader(f"data.path={files}", "device=cpu").measuring.is_cold == is_cold

@@ -24,6 +24,7 @@ from audiobench.errors import InputError
 from audiobench.loader.batching import plan_share, steps_of, with_steps
 from audiobench.loader.feed import Feed
 from audiobench.loader.measuring import Epochs, Measuring
+from audiobench.loader.memory import require_fitting
 from audiobench.loader.progress import LOOK_BATCHES, Iteration, Neighbour, State
 from audiobench.loader.skipping import plan_rest
 from audiobench.loader.splitting import epoch_order, rank_shares, shares_by_seconds, whole_shards
@@ -267,6 +268,7 @@ class Loader:
             return batches
 
         self._take_place()
+        require_fitting(self.backend, repeats=True)
         return (
             self.measuring.epoch_feed(Epochs(same_epoch), self.plan_epoch, scale)
             if whole_epoch

@@ -18,7 +18,6 @@ from audiobench.corpus.catalog import Clips
 from audiobench.host.resources import total_memory_bytes
 from audiobench.loader.batching import plan_share, steps_of
 from audiobench.loader.feed import Feed
-from audiobench.loader.memory import require_fitting
 from audiobench.loader.order import Order
 from audiobench.loader.splitting import scatter
 from audiobench.result.answer import CacheState
@@ -53,7 +52,6 @@ class Measuring:
     """
 
     def __init__(self, backend: Backend, share: Clips, seed: int, start: Start) -> None:
-        require_fitting(backend, repeats=True)
         # A large shuffle buffer would do a short pass's reading before its first batch. Once full, it costs nothing.
         batching = replace(backend.job.batching, mixed_clips=min(backend.job.batching.mixed_clips, MIN_WINDOW_CLIPS))
         job = self._job = replace(backend.job, batching=batching)

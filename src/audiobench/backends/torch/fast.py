@@ -63,13 +63,15 @@ class FastPreprocessor(Preprocessor):
 
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         samples, rate_hz = decode_quickly(clip, encoded)
-        to_hz = self._pipeline.rate_hz
-        takes_int16 = self._starts_with_spectra if rate_hz == to_hz else has_filter(rate_hz, to_hz)
-        if samples.dtype != np.int16 or (takes_int16 and samples.shape[1] == 1):
+        if samples.dtype != np.int16 or (samples.shape[1] == 1 and self._takes_int16(rate_hz)):
             return _unchanged_tensor(samples).T, rate_hz
         signal = self._samples.take(*samples.T.shape)
         to_floats(samples.T, signal.numpy())
         return signal, rate_hz
+
+    def _takes_int16(self, rate_hz: int) -> bool:
+        to_hz = self._pipeline.rate_hz
+        return self._starts_with_spectra if rate_hz == to_hz else has_filter(rate_hz, to_hz)
 
     def _filter(self, rate_hz: int) -> Transform:
         return Resampler(rate_hz, self._pipeline.rate_hz)
