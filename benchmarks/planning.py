@@ -31,7 +31,7 @@ class Workload:
     is_told: bool = True  # if not, the plan is given the server's URL, and no figure
 
 
-# The model was not fitted to these. If it is changed because of them, replace them.
+# The predictions were not fitted to these, though the interval was. If they are changed because of them, replace them.
 WORKLOADS = {
     "MP3, Kaldi's features": Workload("16 kHz MP3", ("pipeline=fbank", "loader.batch_size=6"), 30),
     "FLAC, log-mel, on a server": Workload("16 kHz FLAC", ("loader.batch_size=10",), 90, (20, 8)),

@@ -175,3 +175,19 @@ def test_a_recording_past_the_limit_on_a_clip_is_timed_in_windows():
         assert (len(loader), next(iter(loader)).texts) == (900, ["", ""])
     assert main([*words, "model=emulated", "model.step_ms=2", "measure.seconds=0.2", "output_dir=out"]) == 0
     assert "cut into windows" in Path("out/report.md").read_text()
+
+
+def test_an_overstated_duration_makes_no_window_past_the_end():
+    write_audio(Path("a.wav"), 1.98)
+    write_manifest(Path("m.json"), [{"audio_filepath": "a.wav", "duration": 2.1}])
+    assert len(features_by_id("torch", "m.json", "data.window_seconds=1", "loader.workers=0")) == 2
+
+
+def test_the_estimate_charges_neither_a_windows_recording_nor_one_long_clip_to_every_worker(monkeypatch):
+    monkeypatch.setattr("audiobench.loader.memory.total_memory_bytes", lambda: 3 * 10**9)
+    for number in range(200):
+        long_wav(f"{number:03}.wav", 3600 if number == 99 else 1)
+    assert len(audiobench.build_loader("data.path=.", "loader.workers=8")) == 13
+    assert (
+        len(audiobench.build_loader("data.path=[000.wav,099.wav]", "loader.workers=8", "data.window_seconds=9")) == 26
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import audiobench
+from audiobench.analysis.storage import Reads
 from audiobench.cli.main import main
 from audiobench.experiments.what_if import WhatIf, with_prediction
 from audiobench.report.results import conclude
@@ -148,3 +149,9 @@ def test_a_fit_to_one_short_trial_is_said():
     (rank,) = result.timings.ranks
     trial = replace(result.timings, ranks=[replace(rank, blocks=rank.blocks[:1])], elapsed_seconds=3.0)
     assert "short trials, 3.0 s in all" in predicted(replace(result, timings=trial)).beyond_measured[0]
+
+
+def test_workers_that_ask_for_their_blocks_at_once_lose_what_the_queue_does_not_cover():
+    """Six blocks of 280 ms, against a queue of 630 ms, once in 6 x 7 steps."""
+    losses = [Reads(1 / 7, 30, 40, 1, False, bunching=side).late_ms(6, 58, 630) for side in (-1, 1)]
+    assert losses == [0, pytest.approx((30 + 6 * 280 - 630) / 42, rel=0.01)]

@@ -122,3 +122,20 @@ def test_a_lost_worker_is_named_with_the_likely_cause(files, backend, number, sa
             list(batches)
         assert children() <= before
         assert len(list(loader)) == 11
+
+
+def test_an_idle_worker_that_has_died_is_replaced(files):
+    before = children()
+    with build(files) as loader:
+        assert len(list(loader)) == 11
+        os.kill(worker := max(children() - before), signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        assert len(list(loader)) == 11
+
+
+def test_a_look_in_the_middle_of_an_epoch_leaves_the_devices_draws_alone(files):
+    def epoch(looks):
+        with build(files, "pipeline=augmented", "loader.workers=0", ON_DEVICE) as loader:
+            return contents(batch for at, batch in enumerate(loader) if at != 5 or not looks or next(iter(loader)))
+
+    assert epoch(looks=True) == epoch(looks=False)

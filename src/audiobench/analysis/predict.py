@@ -16,7 +16,7 @@ CACHE_SHARE = 0.8  # of a host's memory, that can hold the corpus
 WORKERS_PER_CORE, LEAST_MOST_WORKERS = 4, 8  # the most that are chosen, since each takes memory
 CLOSE_RATIO = 1.02  # of paces: more workers than come this close to the best are not worth having
 # The interval moves each cost by this share, beside the noise of its measurement:
-CPU_MARGIN, WAIT_MARGIN = 0.25, 0.06
+CPU_MARGIN, WAIT_MARGIN = 0.25, 0.10
 ADDED_MARGIN, STEP_MARGIN = 1.0, 0.015  # of what loading adds to a step; and of the step, for what that may be besides
 CLIENT_REQUEST_MS, CLIENT_MEGABYTE_MS = 3.0, 2.0  # of CPU time: the most that is allowed for an unmeasured client
 
@@ -192,7 +192,7 @@ def _placed(way: Way, machine: Machine, side: int) -> Model:
         unknown_ms = (CLIENT_REQUEST_MS * way.requests + CLIENT_MEGABYTE_MS * way.size_bytes / 1e6) * (1 + side) / 2
         client_ms = unknown_ms if way.client_ms is None else way.client_ms
         latency_ms = slower * (machine.latency_ms or 0.0)
-        reads = Reads(way.requests, latency_ms, slower * transfer_ms, machine.ranks, is_one, client_ms)
+        reads = Reads(way.requests, latency_ms, slower * transfer_ms, machine.ranks, is_one, client_ms, side)
     load = replace(model.load, step_cpu_share=0.0) if side < 0 and not machine.is_step_known else model.load
     return replace(
         model,

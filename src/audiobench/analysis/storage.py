@@ -17,6 +17,8 @@ class Reads:
     ranks: int
     by_one_thread: bool  # for all of a rank's workers
     client_ms: float = 0.0  # of CPU time, in the thread that reads
+    # How readers' requests for blocks of shards fall: spread evenly (-1), at random (0), or all at once (1).
+    bunching: int = 0
 
     @property
     def alone_ms(self) -> float:
@@ -37,12 +39,13 @@ class Reads:
         A block takes longer by the others that are in flight. They are fewer the slower training goes, so the answer is
         the loss that is consistent with itself.
         """
-        if not 0 < self.requests < 1:
+        if not 0 < self.requests < 1 or (self.bunching < 0 and covered_ms > self.alone_ms / self.requests):
             return 0.0
         clients = readers * self.ranks
 
         def loss_ms(pace_ms: float) -> float:
             in_flight = 1 / (1 - min(1.0, self.floor_ms / pace_ms) * (clients - 1) / clients)
+            in_flight = clients if self.bunching > 0 else in_flight  # workers take turns, and so can stay in step
             late_ms = self.latency_ms + in_flight * self.transfer_ms / self.requests - covered_ms
             return self.requests * self.ranks / in_flight * max(0.0, late_ms)  # waits that overlap count once
 

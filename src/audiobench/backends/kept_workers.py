@@ -44,7 +44,11 @@ class KeptWorkers:
         is_kept = not (endless or has_own_code) and all(
             len(plan.clips) <= MOST_SENT_CLIPS and plan.clips.is_part_of(job.catalog.clips) for plan in plans
         )
-        if is_kept and self._idle and os.getpid() == self._owner:
+        if os.getpid() != self._owner:  # those that it inherited are another process's
+            self._inherited, self._idle, self._owner = self._idle, [], os.getpid()
+        if self._idle and not self._idle[0].is_alive():
+            self.stop()
+        if is_kept and self._idle:
             (pool := self._idle.pop()).order(plans, seed)
         else:
             pool = _Pool(job, preprocessor, plans, seed, endless)
@@ -83,6 +87,9 @@ class _Pool:
 
     def epoch(self) -> Iterator[Batch]:
         return (self._ring.unpack(one) if isinstance(one, Parcel) else one for one in self._processes.epoch())
+
+    def is_alive(self) -> bool:
+        return self._processes.are_alive()
 
     def close(self) -> None:
         self._processes.close()

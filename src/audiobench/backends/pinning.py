@@ -41,7 +41,7 @@ class Uploader:
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             there = tensor.to(self._device, non_blocking=True)
         self._in_flight.append((done := self._stream.record_event(), tensor))
         (training := torch.cuda.current_stream(self._device)).wait_event(done)

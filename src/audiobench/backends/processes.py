@@ -70,6 +70,9 @@ class Processes:
                 raise item
             yield item
 
+    def are_alive(self) -> bool:
+        return all(worker.is_alive() for worker in self._iterator._workers)
+
     def close(self) -> None:
         """Dropping the iterator would stop them too, but a traceback can keep it alive."""
         iterator, self._iterator, self._loader._iterator = self._iterator, None, None

@@ -13,13 +13,13 @@ from audiobench.corpus.probe import Header, headers
 from audiobench.errors import InputError
 
 MAX_WINDOWS = 2 * 10**7
-LEAST_REST_SECONDS = 0.05  # a shorter one may lie past the end, since manifests round durations
+LEAST_REST_SECONDS = 0.05  # a shorter one holds a few frames at most
 
 
 def in_windows(catalog: Catalog, seconds: float) -> Catalog:
     """A clip whose length cannot be read stays as it is, to be reported or skipped as any bad one."""
     lengths = catalog.clips.seconds.copy()
-    unknown = np.flatnonzero(lengths == 0)
+    unknown = np.flatnonzero((lengths == 0) | (lengths > seconds))  # a stated length may lie past the end
     for at, header in zip(unknown.tolist(), headers(catalog.clips.take(unknown)), strict=True):
         lengths[at] = header.seconds if isinstance(header, Header) else _length_past_the_limit(header.clip)
     if (total := np.ceil(lengths / seconds).sum()) > MAX_WINDOWS:

@@ -156,7 +156,9 @@ class Trial:
     def first_step(self) -> list[Placement]:
         """`checked_step` on an epoch's first batch. Returns every rank's rows."""
         with closing(iter(self.loader)) as epoch:
-            return self.group.gather_all(self.checked_step(next(epoch, None)))
+            rows = self.group.gather_all(self.checked_step(next(epoch, None)))
+        self.loader.backend.stop_idle_workers()
+        return rows
 
     def checked_step(self, batch: Batch | None) -> list[Placement]:
         """Check placement; then, if every rank can, step and check again, since only a step makes optimizer state."""

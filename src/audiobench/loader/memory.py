@@ -44,26 +44,30 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
             f"{duration(batch_clips * usual)} of audio, and the limit is {duration(MAX_REPEATED_SECONDS)}.\n"
             f"{cutting}{'Or lower' if cutting else 'Lower'} {batch_key}."
         )
-    pipeline, encoded_bytes = (
-        job.pipeline,
-        float(clips.sizes.clip(min=0).mean()) * (not job.catalog.examples[0].is_segment),
-    )
+    pipeline, place, memory = job.pipeline, find_place(), total_memory_bytes()
+    ranks, lanes, share = place.ranks_here, backend.plans, len(clips) / place.world_size
+    has_segments = any(clip.is_segment for clip in job.catalog.examples)  # which are not read with their recordings
+    encoded_bytes = 0.0 if has_segments else float(clips.sizes.clip(min=0).mean())
     batch_bytes = batch_clips * _size_bytes(pipeline.output, usual)
-    work_bytes = WORK_COPIES * max(_size_bytes(pipeline.before(stage), longest) for stage in (*pipeline.stages, None))
-    held_clips = batch_clips + (
-        min(job.batching.mixed_clips, len(clips) / max(1, job.workers)) if job.catalog.shards else 0
+    work_bytes, most_work_bytes = (
+        WORK_COPIES * max(_size_bytes(pipeline.before(stage), seconds) for stage in (*pipeline.stages, None))
+        for seconds in (usual, longest)
     )
-    making_bytes = batch_bytes + held_clips * encoded_bytes + work_bytes
-    batches = math.inf if repeats else math.ceil(len(clips) / batch_clips)
-    are_processes, lanes = job.backend.pool == "process" and not backend.traits.native_threads, backend.plans
-    needed = min(lanes, batches) * making_bytes + min(backend.read_ahead.capacity + 1, batches) * batch_bytes
-    ranks, memory = find_place().ranks_here, total_memory_bytes()
-    if (needed := ranks * (needed + are_processes * job.workers * PROCESS_BYTES)) > memory:
-        is_batch_too_large = ranks * (making_bytes + 3 * batch_bytes) > memory
+    making_bytes, batches = (
+        batch_bytes + batch_clips * encoded_bytes + work_bytes,
+        math.inf if repeats else math.ceil(share / batch_clips),
+    )
+    mixing_bytes = (
+        encoded_bytes * min(lanes * job.batching.mixed_clips, share) * bool(job.catalog.shards and job.batching.shuffle)
+    )
+    processes = job.workers * (job.backend.pool == "process" and not backend.traits.native_threads)
+    own_bytes = min(lanes, batches) * making_bytes + min(backend.read_ahead.capacity + 1, batches) * batch_bytes
+    if (
+        needed := ranks * (own_bytes + mixing_bytes + processes * PROCESS_BYTES) + most_work_bytes - work_bytes
+    ) > memory:
+        is_batch_too_large = max(ranks * (making_bytes + 3 * batch_bytes), most_work_bytes) > memory
         keys = f"{batch_key}, or the sizes in pipeline" if is_batch_too_large else "loader.workers or loader.prefetch"
-        keys = (
-            "loader.shuffle_clips" if (held_clips - batch_clips) * encoded_bytes * lanes * ranks > needed / 2 else keys
-        )
+        keys = "loader.shuffle_clips" if ranks * mixing_bytes > needed / 2 else keys
         raise InputError(
             f"The loader would take about {size(needed)} of memory, and there is {size(memory)}: batches of "
             f"{size(batch_bytes)}, {job.prefetch:,} queued, {count(job.workers, 'worker')}, {count(ranks, 'rank')}.\n"

@@ -79,7 +79,7 @@ def read_record(path: str | os.PathLike[str], kinds: Sequence[type[R]]) -> R:
         kind = next((one for one in kinds if getattr(one, "kind", None) == data.get("kind")), kinds[0])
         require_plain(data)
         require_consistent(record := parse(kind, with_traits(data) | {"unknown": []}))
-        return replace(record, unknown=list(_unknown_fields(data, record, ())))
+        return replace(record, unknown=sorted(_unknown_fields(data, record, ()), key=lambda one: repr(one[0])))
     except InputError as error:
         raise InputError(f"{file} is damaged, or from a later audiobench: {error}") from None
 

@@ -46,6 +46,7 @@ MAX_GRAPH_CLIPS = 2**16  # a reader takes its whole list before it starts, so a 
 MAX_REMOTE_GRAPH_CLIPS = 2**12  # for a native reader, since vetting each takes a request
 SAMPLE_CLIPS, REMOTE_SAMPLE_CLIPS = 2048, 64  # that are vetted before the reader is chosen
 TIMED_BATCHES, TIMED_CLIPS = 12, 3  # on which stages are timed; the clips of each, on the CPU
+STATED_SLACK_SECONDS = 0.02  # by which a manifest may round a duration
 READER_QUEUE_BATCHES = 2  # each reader keeps a queue of its own, ahead of the pipeline's
 
 
@@ -151,7 +152,7 @@ class DaliBackend(Backend):
                     except RuntimeError as error:
                         _raise_our_own(error)
                         _name_bad_clip(self._suspects(plan, number, clips, delivered, is_fed))
-                        _name_lost_file(clips)
+                        _name_lost_file(clips, error)
                         _blame_s3(job, error)
                         raise
                     graph.pipeline.release_outputs()
@@ -162,10 +163,12 @@ class DaliBackend(Backend):
                     positions = [graph.source.position_of(np.asarray(outputs[3][row])) for row in range(valid)]
                     delivered[positions] = True
                     own = [clips[position] for position in positions]
-                    _name_bad_clip(filter(self._vetting.has_changed, own))
                     if sums and not np.isfinite(outputs[-1].as_array()).all():
                         _name_bad_clip(own)
-                    batch = self._to_batch(outputs[:-1] if sums else outputs, own)
+                    *outputs, sizes = outputs[:-1] if sums else outputs
+                    batch = self._to_batch(outputs, own)
+                    if not is_fed:
+                        _name_bad_clip(self._changed(own, sizes.as_array().tolist(), batch))
                     yield replace(batch, texts=[texts[position] for position in positions]) if texts else batch
             finally:
                 del graph  # stops its threads, even if a traceback keeps this frame
@@ -196,6 +199,16 @@ class DaliBackend(Backend):
         costs, groups = stage_costs(names, times_ms * whole / size)
         self.traits = replace(self.traits, merged_stages=tuple(groups))
         return costs, 0.0
+
+    def _changed(self, clips: list[Clip], sizes: list[int], batch: Batch) -> Iterator[Clip]:
+        """DALI decodes what is left of a WAV that was cut short, and says nothing. Its NeMo reader gives no size."""
+        for clip, size, seconds in zip(clips, sizes, batch.seconds, strict=False):
+            if self.reader == NEMO:
+                is_short = seconds < self.job.pipeline.kept_seconds(clip.seconds) - STATED_SLACK_SECONDS
+                if is_short and self._vetting.has_changed(clip, paths.size_of(clip.source.path)):
+                    yield clip
+            elif self._vetting.has_changed(clip, size):
+                yield clip
 
     def _suspects(
         self, plan: WorkerPlan, number: int, clips: Sequence[Clip], delivered: Any, is_fed: bool
@@ -232,15 +245,15 @@ def _build(
         try:
             graph.pipeline.build()
         except RuntimeError as error:
-            _name_lost_file(plan.clips)
+            _name_lost_file(plan.clips, error)
             _blame_s3(job, error)
             raise
     return graph
 
 
-def _name_lost_file(clips: Clips) -> None:
+def _name_lost_file(clips: Clips, error: RuntimeError) -> None:
     """Raise InputError for one that has been deleted or cut short since the corpus was listed."""
-    for clip in clips.recordings():
+    for clip in clips.recordings() if re.search("reader|decoder", str(error), re.IGNORECASE) else ():
         if not paths.is_remote(clip.source.path):
             audio.header(clip, None)
 

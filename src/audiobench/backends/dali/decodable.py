@@ -41,10 +41,9 @@ class Vetting:
         self._sizes: dict[int, int] = {}  # of files, by the hash of the path
         self.has_floats = False
 
-    def has_changed(self, clip: Clip) -> bool:
-        """In size, since it was looked at. DALI would decode what is left of a WAV, and say nothing."""
-        path = clip.source.local_file
-        return bool(path) and self._sizes.get(hash(path), size := paths.size_of(clip.source.path)) != size
+    def has_changed(self, clip: Clip, size_bytes: int | None) -> bool:
+        """Whether a file was of another size when it was looked at."""
+        return self._sizes.get(hash(clip.source.path), size_bytes) != size_bytes
 
     def first_unfit(self, clips: Clips) -> Clip | None:
         recordings = clips.recordings()

@@ -18,7 +18,7 @@ from audiobench.pipeline.pipeline import AUDIO_STAGES
 
 @dataclass(frozen=True)
 class Graph:
-    pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples, tags, and each retiming
+    pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples, tags, each retiming, and sizes
     source: readers.Reader
     nodes: dict[str, readers.Node]  # each stage's output, in order
 
@@ -76,6 +76,7 @@ def define(
         if on_gpu and "copy" not in nodes:
             features = nodes["copy"] = features.gpu()
         outputs = [features, signal.length, samples, source.tag, *retimings]
+        outputs += [(source.audio if source.encoded is None else source.encoded).shape()[0]]
         outputs += [fn.reductions.sum(source.audio)] if sums else []
         pipeline.set_outputs(*([nodes[until]] if until else outputs))
     return Graph(pipeline, source, nodes)

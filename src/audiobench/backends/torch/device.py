@@ -1,6 +1,7 @@
 """`backend=torch_device`: workers make a batch of waveforms, and the training device does the rest."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
@@ -31,10 +32,14 @@ class DeviceStages:
         note = f"Features were computed by the training process, on the {where}, and count as loading."
         self.notes = [note] if self._stages else []
 
-    def start_epoch(self, plans: Sequence[WorkerPlan], seed: int) -> None:
-        """It draws as one more worker would."""
-        made = sum(plan.resumed[1] for plan in plans if plan.resumed)
-        self._seeds = (batch_seed(seed, len(plans), at) for at in count(made))
+    def seeded(
+        self, batches: Generator[Batch, None, None], plans: Sequence[WorkerPlan], seed: int
+    ) -> Generator[Batch, None, None]:
+        """It draws for each of `batches` as one more worker would, whatever other epochs run meanwhile."""
+        with closing(batches):
+            for at, batch in enumerate(batches, sum(plan.resumed[1] for plan in plans if plan.resumed)):
+                self._seeds = count(batch_seed(seed, len(plans), at))
+                yield batch
 
     def __call__(self, batch: Batch, done: Charge) -> Batch:
         """Of a padded batch that is on the device. The host works out the lengths, and so never waits for it."""
@@ -78,8 +83,7 @@ class TorchDeviceBackend(TorchBackend):
         return Preprocessor(self.job, self._in_workers, rng)
 
     def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        self._on_device.start_epoch(plans, seed)
-        return super().batches(plans, seed, endless=endless)
+        return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def resume(self, plans: Sequence[WorkerPlan], seed: int, delivered: int) -> Generator[Batch, None, None]:
         return self.batches(WorkerPlan.after(plans, delivered), seed, endless=False)

@@ -72,8 +72,7 @@ class PackedBackend(TorchFastBackend):
         return (Packer if only_decodes else FastPreprocessor)(self.job, self._in_workers, rng)
 
     def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        self._on_device.start_epoch(plans, seed)
-        return super().batches(plans, seed, endless=endless)
+        return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         batch = super().to_device(batch, done)
