@@ -67,7 +67,7 @@ def readers_files():
     Path("package/train.py").symlink_to(ROOT / "examples/train.py")
 
 
-@pytest.mark.parametrize("block", blocks("sh"))
+@pytest.mark.parametrize("block", list(blocks("sh")))
 def test_each_commands_keys_exist(block, monkeypatch):
     monkeypatch.chdir(ROOT)
     for line in commands(block):
@@ -101,7 +101,7 @@ def test_each_command_runs(block, readers_files, jobs):
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize("block", blocks("python"))
+@pytest.mark.parametrize("block", list(blocks("python")))
 def test_each_snippet_runs(block, jobs):
     statuses, outputs = jobs.finish([jobs.python("-c", re.sub(r"seconds=\d+", "seconds=2", block))])
     assert statuses == [0], outputs[0]
