@@ -9,6 +9,7 @@ import torch
 from audiobench.config.settings import BackendSettings
 from audiobench.config.target import Target
 from audiobench.corpus.catalog import Catalog, Clips
+from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.pipeline import Pipeline
 
 MIN_WINDOW_CLIPS = 256  # as many as webdataset's users commonly shuffle
@@ -60,3 +61,8 @@ class Job:
     collate: Target | None = None
     pin_memory: bool = True
     timeout_seconds: float = math.inf  # for which a worker may do nothing
+
+    @property
+    def has_own_code(self) -> bool:
+        """A stage or a collate function of the user's."""
+        return bool(self.collate or self.pipeline.find(Custom))

@@ -19,7 +19,6 @@ from audiobench.backends.processes import Processes
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
 from audiobench.backends.workers import Batches
 from audiobench.corpus.catalog import Clips
-from audiobench.pipeline.custom import Custom
 
 MOST_SENT_CLIPS = 100_000  # in a worker's plan. Forking for a larger epoch costs less than sending it
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes. By default it returns each batch's files to the system.
@@ -40,8 +39,7 @@ class KeptWorkers:
     ) -> Generator[Batch, None, None]:
         job = self._job
         # The user's own code must see what the training process has changed since the last epoch.
-        has_own_code = job.collate or any(isinstance(stage, Custom) for stage in job.pipeline.stages)
-        is_kept = not (endless or has_own_code) and all(
+        is_kept = not (endless or job.has_own_code) and all(
             len(plan.clips) <= MOST_SENT_CLIPS and plan.clips.is_part_of(job.catalog.clips) for plan in plans
         )
         if os.getpid() != self._owner:  # those that it inherited are another process's

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, suppress
 import torch
 
 from audiobench.loader.loader import Loader
-from audiobench.pipeline.custom import Custom
 from audiobench.result.hotspots import Hotspot
 from audiobench.timing.hotspots import hotspots_from
 from audiobench.timing.sampler import Sampler
@@ -19,8 +18,11 @@ LEAST_BATCHES = 2
 def own_hotspots(loader: Loader, seconds: float) -> list[Hotspot]:
     """From one worker's batches, made in this thread for a share of a measurement's `seconds`."""
     job, backend = loader.job, loader.backend
-    has_own = job.collate or any(isinstance(stage, Custom) for stage in job.pipeline.stages)
-    if not has_own or backend.traits.native_threads or threading.current_thread() is not threading.main_thread():
+    if (
+        not job.has_own_code
+        or backend.traits.native_threads
+        or threading.current_thread() is not threading.main_thread()
+    ):
         return []
     preprocess, sampler = backend.preprocessor(torch.Generator()), None
     with ExitStack() as stack:

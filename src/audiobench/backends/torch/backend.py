@@ -1,13 +1,16 @@
 """`backend=torch`: torchaudio's transforms, clip by clip, in the workers."""
 
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 
 import torch
 
 from audiobench.backends.base import Backend
+from audiobench.backends.batch import Batch
 from audiobench.backends.job import Job
 from audiobench.backends.torch.decoders import find_decoder
 from audiobench.backends.torch.transforms import Preprocessor
+from audiobench.backends.worker_plan import WorkerPlan
 from audiobench.result.answer import Traits
 
 ON_DEVICE = "backend=torch_fast backend.features=device"
@@ -30,3 +33,6 @@ class TorchBackend(Backend):
 
     def preprocessor(self, rng: torch.Generator) -> Preprocessor:
         return Preprocessor(self.job, self.job.pipeline, rng)
+
+    def resume(self, plans: Sequence[WorkerPlan], seed: int, delivered: int) -> Generator[Batch, None, None]:
+        return self.batches(WorkerPlan.after(plans, delivered), seed, endless=False)

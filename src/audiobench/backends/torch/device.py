@@ -85,8 +85,5 @@ class TorchDeviceBackend(TorchBackend):
     def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
         return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
-    def resume(self, plans: Sequence[WorkerPlan], seed: int, delivered: int) -> Generator[Batch, None, None]:
-        return self.batches(WorkerPlan.after(plans, delivered), seed, endless=False)
-
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         return self._on_device(super().to_device(batch, done), done)

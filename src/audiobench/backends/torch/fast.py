@@ -126,9 +126,6 @@ class TorchFastBackend(TorchBackend):
             return super().batches(plans, seed, endless=endless)
         return self._workers.batches(self.preprocessor, plans, seed, endless=endless)
 
-    def resume(self, plans: Sequence[WorkerPlan], seed: int, delivered: int) -> Generator[Batch, None, None]:
-        return self.batches(WorkerPlan.after(plans, delivered), seed, endless=False)
-
     def stop_idle_workers(self) -> None:
         self._upload.finish()
         self._workers.stop()
