@@ -137,11 +137,7 @@ COMMANDS: dict[str, tuple[str, str, str]] = {
         f"data.path={{wav}} pipeline=waveform backend.pool=thread {PYTHON_STAGE}",
         "",
     ),
-    "waveforms from processes": (
-        "hand_over",
-        "data.path={wav} backend=torch_fast pipeline=waveform model.step_ms=4",
-        "",
-    ),
+    "waveforms from processes": ("hand_over", "data.path={wav} pipeline=waveform model.step_ms=4", ""),
     "no buckets": ("padding", "model.step_ms=0 model.ms_per_audio_second=2", ""),
     "stock stages": ("faster_backend", "data.path={wav}", ""),
     "FLAC": ("costly_decode", "pipeline=waveform backend=torch_fast backend.pool=thread", "pack.format=wav"),

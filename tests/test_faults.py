@@ -148,10 +148,10 @@ def test_a_damaged_result_has_its_field_named_and_nothing_is_written(capsys, com
     assert not Path("out").exists()
 
 
-def test_fields_that_contradict_one_another_write_nothing_either(capsys):
+def test_a_field_that_contradicts_another_is_named_too(capsys):
     changed("compare", ("rows", 1, "baseline"), 99)
     assert main(["report", "result.json", "output_dir=out"]) == 2
-    assert "result.json is damaged" in capsys.readouterr().err
+    assert "rows.1.baseline does not fit" in capsys.readouterr().err
     assert not Path("out").exists()
 
 

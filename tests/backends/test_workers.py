@@ -4,6 +4,10 @@ import gc
 import os
 import shutil
 import signal
+import threading
+import time
+from contextlib import closing
+from itertools import islice
 from types import SimpleNamespace
 
 import psutil
@@ -12,8 +16,9 @@ import torch
 
 import audiobench
 from audiobench import InputError
-from audiobench.backends import buffers
+from audiobench.backends import buffers, threads
 from audiobench.errors import WorkerError
+from tests.support.helpers import wait_for
 
 ON_DEVICE = "backend.features=device"
 
@@ -139,3 +144,56 @@ def test_a_look_in_the_middle_of_an_epoch_leaves_the_devices_draws_alone(files):
             return contents(batch for at, batch in enumerate(loader) if at != 5 or not looks or next(iter(loader)))
 
     assert epoch(looks=True) == epoch(looks=False)
+
+
+STUCK_READ = """
+import sys, threading
+from audiobench.cli.main import main
+from audiobench.corpus import audio
+
+read = audio.read
+
+def stuck(clip):
+    if threading.current_thread().name == "audiobench-loader":
+        threading.Event().wait()
+    return read(clip)
+
+audio.read = stuck
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("words", [["backend.pool=thread"], ["backend=dali", "backend.reader=external"]])
+def test_a_thread_that_waits_for_ever_is_named_and_the_command_ends(files, jobs, words):
+    if "backend=dali" in words:
+        pytest.importorskip("nvidia.dali")
+    words = [*words, f"data.path={files}", "model=emulated", "loader.workers=1", "timeout_seconds=3"]
+    (status,), (output,) = jobs.finish([jobs.python("-c", STUCK_READ, *words)])
+    assert (status, "Traceback" in output) == (1, False), output
+    assert "thread 0 has done nothing for 3 s.\nIt is waiting for storage" in output
+
+
+def test_a_thread_that_is_only_slow_has_all_the_time_it_needs(monkeypatch):
+    monkeypatch.setattr(threads, "POLL_SECONDS", 0.05)
+
+    def busy():
+        start = time.monotonic()
+        while time.monotonic() < start + 0.9:
+            time.sleep(0.001)
+        yield "late"
+
+    assert list(threads.in_threads([busy()], 1, timeout_s=0.5)) == ["late"]
+
+
+def test_threads_take_turns_work_only_so_far_ahead_and_end_with_their_generator():
+    made, before = [], threading.active_count()
+    sources = [(made.append(item) or item for item in items) for items in ("a", "bcdefghij")]
+    with closing(threads.in_threads(sources, 2, timeout_s=60)) as items:
+        assert list(islice(items, 4)) == list("abcd")
+        wait_for(lambda: "f" in made)
+    assert (sorted(made), threading.active_count()) == (list("abcdef"), before)
+
+
+def test_only_kept_workers_say_that_they_are(files):
+    with build(files) as kept, build(files, "loader.collate._target_=builtins.len") as own:
+        assert (kept.backend.traits.kept_workers, own.backend.traits.kept_workers) == (True, False)

@@ -50,6 +50,13 @@ def test_advice_follows_the_cause(world, cores, cpu_ms, code, overrides, words):
     assert words in finding.message
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_threads_are_not_advised_in_place_of_kept_workers(is_kept):
+    finding = result_of(World(20, 50, 2, handover_ms=15), 8, 20, traits=Traits(kept_workers=is_kept)).findings[0]
+    assert finding.code == "hand_over"
+    assert (finding.overrides == ["backend.pool=thread"]) is ("Threads" in finding.message) is (not is_kept)
+
+
 @pytest.mark.parametrize(
     ("stage", "code"),
     [("decode", "costly_decode"), ("resample", "costly_resample"), ("read", "costly_read"), ("mel", "costly_features")],

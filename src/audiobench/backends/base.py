@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from audiobench.backends.batch import Batch, Example, collate
 from audiobench.backends.job import Job
 from audiobench.backends.processes import from_data_loader
+from audiobench.backends.threads import from_threads
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
-from audiobench.backends.workers import Batches, from_threads
+from audiobench.backends.workers import Batches
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.errors import InputError

@@ -14,12 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from audiobench.backends.batch import Batch
 from audiobench.backends.job import Job
-from audiobench.backends.workers import Batches
+from audiobench.backends.workers import POLL_SECONDS, WAITING_CAUSE, Batches
 from audiobench.errors import InputError, WorkerError
 from audiobench.host.resources import MORE_SHARED_MEMORY, SHARED_MEMORY
 from audiobench.host.signals import holding_interrupts
 
-POLL_SECONDS = 0.5
 DYING_SECONDS = 0.2  # a worker's sockets close a moment before it can be seen to have ended
 LIKELY_CAUSES = {
     "SIGKILL": "That is how the system ends a process when memory runs out. Lower loader.workers or the batch size.",
@@ -107,8 +106,8 @@ class Processes:
                 raise self._silent(number, workers[number])
 
     def _silent(self, number: int, worker: Any) -> WorkerError:
-        cause = "It is waiting for storage or for a lock. If it may wait longer, raise timeout_seconds."
-        cause = "A signal or a debugger has stopped it." if _status(worker.pid) == psutil.STATUS_STOPPED else cause
+        is_stopped = _status(worker.pid) == psutil.STATUS_STOPPED
+        cause = "A signal or a debugger has stopped it." if is_stopped else WAITING_CAUSE
         worker.kill()
         return WorkerError(f"{_named(number, worker)} has done nothing for {self._job.timeout_seconds:g} s.\n{cause}")
 

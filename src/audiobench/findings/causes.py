@@ -102,7 +102,7 @@ def _restarts(analysis: Analysis) -> Iterator[Finding]:
     if rank.epoch.keeps_workers is False and gain > 1 + NOTABLE_SHARE:
         cure = f"With persistent_workers=True, {predicted(gain)}"
         overrides = [] if setup else ["loader.persistent_workers=True"]
-    to_threads = bool(setup and setup.workers and not setup.has_threads)
+    to_threads = bool(setup and setup.gains_from_threads)
     yield Finding(
         "epoch_restart",
         f"Starting an epoch of {count(batches, 'batch')} takes {ms(restart_ms)} ms, which is "

@@ -50,7 +50,7 @@ def costly_hand_over(model: Model, setup: Setup | None, hotspots: Sequence[Hotsp
     if copying_ms < COSTLY_HAND_OVER_SHARE * load.cpu_ms:
         return []
     cause = f"About {ms(copying_ms)} ms of a batch's CPU time goes on handing its {size(load.batch_bytes)} over."
-    return [_hand_over(cause, to_threads=bool(setup))]
+    return [_hand_over(cause, setup)]
 
 
 def _outside_the_work_ms(load: Load, setup: Setup | None, hotspots: Sequence[Hotspot]) -> float:
@@ -59,9 +59,11 @@ def _outside_the_work_ms(load: Load, setup: Setup | None, hotspots: Sequence[Hot
     return sum(one.ms_per_batch * (1 - one.waiting_share) for one in hotspots if one.category == "hand-over")
 
 
-def _hand_over(cause: str, *, to_threads: bool) -> Finding:
-    cure = "Threads hand over for free, and fewer or smaller tensors cost less."
-    return Finding("hand_over", f"{cause} {cure}", ["backend.pool=thread"] * to_threads)
+def _hand_over(cause: str, setup: Setup | None, *, is_device_copy: bool = False) -> Finding:
+    threads_help = not is_device_copy and (setup is None or setup.gains_from_threads)
+    cure = "Threads hand over for free, and fewer" if threads_help else "Fewer"
+    overrides = ["backend.pool=thread"] if setup and threads_help else []
+    return Finding("hand_over", f"{cause} {cure} or smaller tensors cost less.", overrides)
 
 
 def why_slower(model: Model, setup: Setup, ranks: int) -> str:
@@ -82,12 +84,11 @@ def why_slower(model: Model, setup: Setup, ranks: int) -> str:
 def why_not_more_workers(model: Model, setup: Setup | None) -> Finding:
     load, workers = model.load, count(model.load.workers, "thread" if model.load.in_threads else "worker")
     if model.limit == "hand_over":
-        has_threads = setup and not load.in_threads and load.handover_ms > load.copy_ms
         cause = (
             f"The limit is the hand-over: the training thread spends {ms(load.handover_ms + load.copy_ms)} ms taking "
             f"each batch of {size(load.batch_bytes)}, however many workers make them."
         )
-        return _hand_over(cause, to_threads=bool(has_threads))
+        return _hand_over(cause, setup, is_device_copy=load.copy_ms >= load.handover_ms)
     if model.limit == "shards":
         cause = (
             f"{count(setup.corpus.shards, setup.corpus.sequential_shards or 'shard')} cannot be entered in the middle, "

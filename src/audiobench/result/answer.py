@@ -79,6 +79,7 @@ class Traits:
     native_threads: bool = False  # its workers are threads outside Python, at least one, which share each batch
     serial_reader: bool = False  # it asks remote storage for one clip after another, however many workers it has
     one_reader: bool = False  # one thread reads for all its workers, from any storage
+    kept_workers: bool = False  # they outlive an epoch, and hand batches over in memory that they reuse
     stage_note: str = ""  # on how to read its stages' costs
     merged_stages: tuple[tuple[str, ...], ...] = ()  # neighbours whose costs are known only together
     # The override that does the same work in another way, where there is one:
@@ -128,6 +129,11 @@ class Setup:
     @property
     def has_threads(self) -> bool:
         return self.traits.native_threads or self.pool == "thread"
+
+    @property
+    def gains_from_threads(self) -> bool:
+        """Whether threads would spare it the start of worker processes, and the hand-over from them."""
+        return bool(self.workers) and not (self.has_threads or self.traits.kept_workers)
 
     @property
     def is_cold(self) -> bool:

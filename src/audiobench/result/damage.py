@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from audiobench.errors import InputError
-from audiobench.result.records import Record
+from audiobench.result.records import CompareRecord, Record
 from audiobench.result.timings import Block, RankTimings, Series, Timings
 from audiobench.schema import parse
 
@@ -45,7 +45,7 @@ def require_consistent(record: Record) -> None:
     for path, part in _records_in(record, ()):
         for name, is_sound in _conditions(part).items():
             if not is_sound:
-                value = getattr(part, name)
+                value = getattr(part, name, None)
                 raise InputError(f"{_named((*path, name))} {'is empty' if value == [] else 'does not fit the rest'}.")
 
 
@@ -72,6 +72,11 @@ def blaming_damage(*paths: str) -> Iterator[None]:
 def _conditions(part: Any) -> dict[str, bool]:
     """Whether each field is sound."""
     match part:
+        case CompareRecord():
+            return {
+                f"rows.{at}.baseline": row.baseline is None or 0 <= row.baseline < len(part.rows)
+                for at, row in enumerate(part.rows)
+            }
         case Timings():
             return {"ranks": bool(part.ranks), "look": part.look in (0, 1, 2)}
         case RankTimings():

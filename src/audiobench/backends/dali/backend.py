@@ -29,8 +29,8 @@ from audiobench.backends.dali.readers import EXTERNAL, NEMO, reader_name, reader
 from audiobench.backends.dali.requirements import require_gpu_support
 from audiobench.backends.dali.stage_times import stage_costs, time_beginnings
 from audiobench.backends.job import Job
+from audiobench.backends.threads import in_threads
 from audiobench.backends.worker_plan import WorkerPlan
-from audiobench.backends.workers import in_threads
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip, Clips
 from audiobench.corpus.decoding import spans
@@ -139,7 +139,8 @@ class DaliBackend(Backend):
         job = replace(self._job_for(plan.clips), prefetch=int(min(self.job.prefetch, steps)))
         is_fed, texts, threads = reader_name(job) == EXTERNAL, dict[int, str | None](), job.workers // self._readers
         parts = [self._feeder.inputs(part, texts, threads, endless=endless) for part in plan.dealt(self._readers)]
-        with closing(in_threads(parts, READER_QUEUE_BATCHES)) as inputs:  # they start only if the graph asks
+        # The threads start only if the graph asks.
+        with closing(in_threads(parts, READER_QUEUE_BATCHES, job.timeout_seconds)) as inputs:
             graph = _build(job, plan, inputs, seed, sums=(sums := self._vetting.has_floats and not is_fed))
             self.pipelines.add(graph.pipeline)
             clips = graph.source.clips

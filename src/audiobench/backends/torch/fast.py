@@ -99,6 +99,7 @@ class TorchFastBackend(TorchBackend):
         super().__init__(job)
         self._workers, self._upload = KeptWorkers(job), Uploader(job.device)
         self._in_workers = job.pipeline
+        self.traits = replace(self.traits, kept_workers=not job.has_own_code)
         formats = {clip.format for clip in job.catalog.examples}
         self.notes = [
             (
