@@ -5,15 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
-
-import numpy as np
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.intervals import Values
-from audiobench.analysis.laps import conditions_of, lap_level, undisturbed
-from audiobench.analysis.load import Load
-from audiobench.analysis.model import USABLE_SHARE, Model
 from audiobench.analysis.predict import (
     ADDED_MARGIN,
     CLOSE_RATIO,
@@ -22,18 +15,15 @@ from audiobench.analysis.predict import (
     Way,
     machine_like,
     predict,
-    requests_for,
     way_of,
 )
 from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.analysis.ways import measured_ways, scaled
 from audiobench.defaults import usual_workers
 from audiobench.result.plans import Conditions, Cost, Evidence, Option, Prediction
-from audiobench.result.timings import Lap
 
 AS_GOOD_RATIO = 1.035  # of an option's pace over the best's, so that it is within 5% when both are really run
-SAME_AUDIO_SHARE = 0.15  # within which the timed batches are only a draw from the corpus, and were not cropped
 MOST_CORES_RATIO = 64
-PROCESS_MARGIN = 0.05  # by which two processes of one loader may differ
 ROUNDING_SHARE = 0.01
 HARMLESS_STAGES = {"dither"}  # which stored features may rule out
 # What each change asks of a team: other code; rewriting the corpus; and doing that with a loss, or for one pipeline.
@@ -86,14 +76,7 @@ class Plan:
 
     @cached_property
     def measured(self) -> list[tuple[Cost, Way]]:
-        """At the mean speed of this machine, and for a batch of the corpus's mean length."""
-        if not (survey := self.evidence.survey) or not (costs := [one for one in self.evidence.costs if one.laps]):
-            return []
-        laps = [lap for one in costs for lap in one.laps]
-        conditions, timed_seconds = conditions_of(laps, True).mean(axis=0), fmean(lap.audio_seconds for lap in laps)
-        is_drawn = abs(timed_seconds / survey.batch_seconds - 1) < SAME_AUDIO_SHARE
-        conditions = np.array([conditions[0], math.log(survey.batch_seconds if is_drawn else timed_seconds)])
-        return [(one, self._way(one, self._with_like_laps(one, costs, conditions), conditions)) for one in costs]
+        return measured_ways(self.evidence, self.machine.step_ms or 0.0)
 
     @cached_property
     def host_ratio(self) -> float | None:
@@ -122,7 +105,7 @@ class Plan:
             backend, batches = setup.backend if setup else "", 1.0
             if ways and not setup:  # the user's own batches may hold more audio, and are read from the same corpus
                 batches = way.audio_seconds / ways[0][1].audio_seconds or 1.0
-            ways = [(cost, _scaled(one, batches, self.host_ratio or 1.0, way.model)) for cost, one in ways]
+            ways = [(cost, scaled(one, batches, self.host_ratio or 1.0, way.model)) for cost, one in ways]
             if ways:
                 like = ways[0][1]
                 way = replace(way, audio_seconds=like.audio_seconds, size_bytes=like.size_bytes, requests=like.requests)
@@ -219,66 +202,6 @@ class Plan:
             is_combined=is_other and cost.is_packed and cost.backend != self.evidence.costs[0].backend,
         )
 
-    def _with_like_laps(self, cost: Cost, costs: list[Cost], conditions: Values) -> list[Lap]:
-        """The corpus as it is and in shards of the same codec share their laps, unless they surely differ. Otherwise
-        noise alone would recommend rewriting it."""
-        assert self.evidence.survey
-        same = {
-            "auto",
-            *self.evidence.survey.setup.corpus.formats[: len(self.evidence.survey.setup.corpus.formats) == 1],
-        }
-        pair = {one.is_packed: one for one in costs if one.backend == cost.backend and one.store in same}.values()
-        if cost.store not in same or len(pair) < 2:
-            return undisturbed(cost.laps)
-        first, second = (self._way(one, undisturbed(one.laps), conditions) for one in pair)
-        differs = abs(math.log(first.model.worker_ms / second.model.worker_ms)) > math.hypot(
-            first.noise, second.noise, PROCESS_MARGIN
-        )
-        return [lap for one in ([cost] if differs else pair) for lap in undisturbed(one.laps)]
-
-    def _way(self, cost: Cost, laps: list[Lap], conditions: Values) -> Way:
-        survey, setup = self.evidence.survey, cost.setup
-        assert survey and setup
-        busy = sum(lap.batches * lap.cpu_ms for lap in laps) / sum(
-            lap.batches * (lap.wall_ms - lap.disturbed_ms) for lap in laps
-        )
-        level = lap_level(laps, conditions[: 1 if setup.fixed_seconds else 2], min(1.0, busy))
-        kept, is_native = next(one for one in survey.kept if one.store == cost.store), setup.traits.native_threads
-        size_bytes, step_share = kept.audio_second_bytes * survey.batch_seconds, self.evidence.step_cpu_share
-        in_shards = cost.is_packed or survey.setup.corpus.layout != "local"
-        requests = requests_for(survey.batch_clips, size_bytes, in_shards=in_shards, has_segments=survey.has_segments)
-        load = Load(
-            workers=1,
-            in_threads=setup.has_threads,
-            cores=self.evidence.cores,
-            loader_ms=level.ms,
-            cpu_ms=busy * level.ms,
-            handover_ms=min(level.ms, cost.handover_ms),
-            copy_ms=0.0,
-            own_cpu_ms=0.0,
-            queued_ms=0.0,
-            step_cpu_share=1.0 if step_share is None else step_share,
-            busy_processes=None,
-            threads_per_process=1,
-            batch_bytes=0.0,
-            pauses=False,
-        )
-        model = Model(
-            load=load,
-            limit="workers",
-            step_ms=self.machine.step_ms or 0.0,
-            worker_ms=level.ms,
-            cpu_ms=load.cpu_ms / USABLE_SHARE,
-            added_ms=load.handover_ms,
-            shares_gil=setup.has_threads and not is_native,
-            shared_clips=survey.batch_clips if is_native else None,
-            prefetch=setup.prefetch,
-        )
-        probed = survey.storage
-        client_ms = probed.request_cpu_ms * requests + probed.megabyte_cpu_ms * size_bytes / 1e6 if probed else None
-        noise = 2 * math.sqrt(level.variance + level.unseen_variance)
-        return Way(model, noise, survey.batch_seconds, size_bytes, requests, setup, client_ms=client_ms)
-
 
 def _at_worst(prediction: Prediction) -> float:
     return prediction.stall_interval[1] if prediction.stall_interval else prediction.stall_share
@@ -296,18 +219,3 @@ def least_change(options: Sequence[tuple[float, Option]]) -> Option:
     best_ms = min(one.end_to_end_ms for _, one in allowed)
     good = [(effort, one) for effort, one in allowed if one.end_to_end_ms <= AS_GOOD_RATIO * best_ms]
     return min(good, key=lambda pair: (_at_worst(pair[1]) > STALL_LIMIT, pair[1].stall_share > STALL_LIMIT, pair[0]))[1]
-
-
-def _scaled(way: Way, batches: float, speed: float, recorded: Model) -> Way:
-    """For a batch so many times as large, on cores that take `speed` times as long, beside the `recorded` step."""
-    model, load = way.model, way.model.load
-    model = replace(
-        model,
-        load=replace(load, cores=recorded.load.cores, handover_ms=batches * load.handover_ms),
-        worker_ms=batches * (model.waiting_ms + speed * (model.worker_ms - model.waiting_ms)),
-        cpu_ms=batches * speed * model.cpu_ms,
-        added_ms=batches * model.added_ms,
-        contention=0.0 if recorded.shares_gil else recorded.contention,
-    )
-    amounts = {name: batches * getattr(way, name) for name in ("audio_seconds", "size_bytes", "requests")}
-    return replace(way, model=model, client_ms=way.client_ms and batches * way.client_ms, **amounts)

@@ -15,7 +15,7 @@ from audiobench.errors import InputError, redact
 from audiobench.experiments.child import Outcome
 from audiobench.experiments.runner import Runner
 from audiobench.experiments.tasks import Inspection, TimedBlock, inspect_setup, time_turns
-from audiobench.experiments.trial import Sampling
+from audiobench.experiments.timed_corpus import Sampling
 from audiobench.host.environment import environment
 from audiobench.loader.opening import wanted_of
 from audiobench.report.results import conclude_comparison

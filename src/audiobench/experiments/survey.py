@@ -19,7 +19,8 @@ from audiobench.corpus.storage import paths
 from audiobench.errors import InputError
 from audiobench.experiments.output import refuse_inside_corpus
 from audiobench.experiments.stores import feature_error, store_named
-from audiobench.experiments.trial import open_trial, sample_changes
+from audiobench.experiments.timed_corpus import sample_changes
+from audiobench.experiments.trial import open_trial
 from audiobench.host.environment import environment
 from audiobench.loader.opening import open_corpus
 from audiobench.pipeline.pipeline import pipeline_from

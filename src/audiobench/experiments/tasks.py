@@ -22,7 +22,8 @@ from audiobench.checks.placement import raise_on_fault
 from audiobench.config.settings import Settings
 from audiobench.corpus.probe import with_true_sizes
 from audiobench.corpus.storage import paths
-from audiobench.experiments.trial import Sampling, Trial, open_trial
+from audiobench.experiments.timed_corpus import Sampling
+from audiobench.experiments.trial import Trial, open_trial
 from audiobench.host.environment import environment
 from audiobench.loader.building import loader_for_group
 from audiobench.loader.loader import Loader

@@ -5,9 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 
@@ -17,19 +15,15 @@ from audiobench.checks.parity import check_parity
 from audiobench.checks.placement import inspect_placement, raise_on_fault
 from audiobench.config.settings import Settings
 from audiobench.corpus.catalog import Catalog
-from audiobench.corpus.discover import columnar_layout
-from audiobench.corpus.packing.cache import cache_root
-from audiobench.corpus.packing.sample import convert_sample
 from audiobench.distributed.group import RankGroup
 from audiobench.distributed.job import joined_job
 from audiobench.errors import InputError
-from audiobench.experiments.output import check_output_dir, refuse_inside_corpus
-from audiobench.experiments.stores import feature_error, store_named
+from audiobench.experiments.output import check_output_dir
+from audiobench.experiments.timed_corpus import Sample, Sampling, open_timed_corpus
 from audiobench.loader.building import loader_for_group
 from audiobench.loader.feed import Feed
 from audiobench.loader.loader import Loader
 from audiobench.loader.measuring import exceeds_memory
-from audiobench.loader.opening import open_corpus, wanted_of
 from audiobench.models.registry import Trainer, build_trainer
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.report.results import AnyResult
@@ -37,11 +31,6 @@ from audiobench.result.answer import CorpusFacts, Setup, SplitBy
 from audiobench.result.checks import Parity, Placement
 from audiobench.timing.clock import Clock, clock_for
 from audiobench.timing.stage_costs import Costs, find_costs
-
-LOCAL_SHARDS, REMOTE_SHARDS = 32, 8  # that a timed run looks into; a remote one has to be fetched whole for that
-ENTRY_SLACK_SECONDS = 0.02  # a sample's clips have their true lengths, which a manifest rounds
-# Whether a sample may stand in for data.path. The built-in corpus comes in both layouts, but in only one store.
-Sampling = Literal["never", "if needed", "every layout", "every store"]
 
 
 class Progress(Protocol):
@@ -51,15 +40,6 @@ class Progress(Protocol):
 
 def silent(*news: object) -> None:
     """The `Progress` of every rank but the first."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A converted sample, which is read in place of data.path."""
-
-    changes: dict[str, object]  # to the settings, with which it is read
-    identity: str  # equal for samples of the same clips, however they are kept
-    feature_error: Callable[[], float | None] | None
 
 
 @dataclass(frozen=True)
@@ -189,7 +169,7 @@ def open_trial(
         group.gather(None)
         # Half of the cores stand in for the device, whatever loader.workers is: the step must not depend on the loader.
         torch.set_num_threads(max(1, math.floor(group.budget().cores / 2)))
-        source, timed, sample = _open_corpus(settings, group, progress, sampling)
+        source, timed, sample = open_timed_corpus(settings, group, progress, sampling)
         # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
         is_cold = settings.data.cache == "auto" and exceeds_memory(source.whole_bytes) if sample else False
         own = settings.changed((sample.changes if sample else {}) | ({"data.cache": "cold"} if is_cold else {}))
@@ -239,56 +219,6 @@ def work_of_a_missing_gpu(settings: Settings, device: torch.device) -> list[str]
         return []
     names = [stage.name for stage in pipeline_from(settings.pipeline).stages]
     return names[min((names.index(name) for name in reading.on_gpu if name in names), default=len(names)) :]
-
-
-def _open_corpus(
-    settings: Settings, group: RankGroup, progress: Progress, sampling: Sampling
-) -> tuple[Catalog, Catalog, Sample | None]:
-    """The user's corpus; the one to read; and what makes that a sample, if it is one."""
-    data = settings.data
-    progress("Reading the corpus" if data.path else "Preparing the built-in corpus", 0.0)
-    is_staged = sampling == "every store" or (sampling == "every layout" and data.path is not None)
-    usual_shards = max(REMOTE_SHARDS if "://" in str(data.path) else LOCAL_SHARDS, 2 * group.size)
-    most_shards = None if sampling == "never" else usual_shards if data.sample_shards == "auto" else data.sample_shards
-    # Where a path holds both layouts, both samples come from the same one.
-    own = settings
-    if is_staged and data.path is not None:
-        own = settings.changed({"data.layout": columnar_layout(data.path or "", wanted_of(settings)) or "local"})
-    # `check` decodes each clip itself, since DALI's decoder says nothing of damage inside a FLAC.
-    source = open_corpus(own, most_shards, partial(progress, "Reading headers"), decodes=sampling == "never")
-    layout = source.layout if data.layout == "auto" else data.layout
-    if sampling == "never" or (layout == source.layout and data.store == "auto" and not is_staged):
-        return source, source, None
-    pipeline, store = pipeline_from(settings.pipeline), None
-    if data.store != "auto":
-        store = store_named(data.store, source, pipeline)
-    if (source.features or data.store == "features") and layout in ("parquet", "arrow"):
-        if data.layout != "auto":
-            raise InputError(f"Stored features are timed as files or shards, and not as data={layout}.")
-        layout = "tarred"
-    progress(f"Converting a sample to data={layout}" + f" data.store={data.store}" * bool(store), 0.0)
-    refuse_inside_corpus(data.path, cache_root(data.cache_dir), "data.cache_dir")
-    skip_bad = data.on_error == "skip"
-    folder = convert_sample(source, layout, data.sample_clips, settings.seed, data.cache_dir, skip_bad, store)
-    changes = sample_changes(settings, source, folder, layout)
-    identity = repr((data.path, len(source.clips), data.sample_clips, settings.seed))
-    error = partial(feature_error, store, source, pipeline) if store else None
-    return source, open_corpus(settings.changed(changes)), Sample(changes, identity, error)
-
-
-def sample_changes(settings: Settings, source: Catalog, folder: Path, layout: str) -> dict[str, object]:
-    """To the settings, with which the sample in `folder` is read in place of `source`."""
-    # What the user said of their own manifests, columns and entries does not hold for a sample.
-    own_keys = ("manifest", "audio_column", "text_column", "weights", "repeats", "window_seconds")
-    changes: dict[str, object] = {f"data.{key}": None for key in own_keys}
-    changes |= {"data.path": str(folder), "data.store": "auto", "data.layout": layout}
-    changes |= {"loader.min_seconds": None, "loader.max_seconds": None}
-    if settings.loader.bucket_bins == "entries":
-        sizes = settings.loader.bucket_sizes
-        order = sorted(range(len(source.entry_seconds)), key=source.entry_seconds.__getitem__)
-        bins = [source.entry_seconds[at] + ENTRY_SLACK_SECONDS for at in order]
-        changes |= {"loader.bucket_bins": bins, "loader.bucket_sizes": sizes and [sizes[at] for at in order]}
-    return changes
 
 
 def _require_same_corpus(catalog: Catalog, group: RankGroup) -> None:
