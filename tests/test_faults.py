@@ -27,7 +27,7 @@ from audiobench.corpus.decoding.plain import decode_plain_clip
 from audiobench.corpus.discover import discover
 from audiobench.corpus.storage.sources import Source
 from audiobench.pipeline.pipeline import pipeline_from
-from audiobench.result.damage import blaming_damage
+from audiobench.result import damage
 from audiobench.result.files import to_json
 from tests.support.codecs import by_ffmpeg, by_libsndfile, tones
 from tests.support.helpers import features_by_id, noise, wait_for, wav_bytes, write_audio, write_manifest, write_tar
@@ -148,10 +148,40 @@ def test_a_damaged_result_has_its_field_named_and_nothing_is_written(capsys, com
     assert not Path("out").exists()
 
 
-def test_a_field_that_contradicts_another_is_named_too(capsys):
+BLOCK = ("timings", "ranks", 0, "blocks", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "named"),
+    [
+        ("compare", ("rows", 1, "baseline"), 99, "rows.1.baseline"),
+        ("compare", ("rows", 0, "repeats"), [], "rows.0.repeats"),
+        ("check", ("parity", "errors"), [], "parity.errors"),
+        ("check", ("coverage", "ranks"), [], "coverage.ranks"),
+        ("check", ("contents", "percentiles"), {}, "contents.percentiles"),
+        ("diff", ("changes", 0, "ratio"), None, "changes"),
+        ("plan", ("evidence", "costs", 0, "store"), "x", "evidence.costs.0.store"),
+        ("plan", ("evidence", "costs", 0, "setup"), None, "evidence.costs.0.setup"),
+        ("profile", ("script", "picked"), 9, "script.picked"),
+        ("tune", ("confirmations", 0, "overrides"), [], "confirmations.0.overrides"),
+        ("run", ("summary", "step_ms"), 0, "summary.step_ms"),
+        ("run", ("summary", "stall_ms"), {}, "summary.stall_ms"),
+        ("run", (*BLOCK, "batches"), [], "timings.ranks.0.blocks.0.batches"),
+        ("run", (*BLOCK, "model", "timed_from"), 10**9, "timings.ranks.0.blocks.0.model"),
+        ("run", (*BLOCK, "together", "copy_ms"), [], "timings.ranks.0.blocks.0.together.copy_ms"),
+    ],
+)
+def test_a_field_that_contradicts_another_is_named_too(name, path, value, named):
+    changed(name, path, value)
+    with pytest.raises(InputError, match=f": {named} (is empty|does not fit)"):
+        audiobench.load_result("result.json")
+
+
+def test_damage_that_only_rendering_meets_writes_nothing_either(capsys, monkeypatch):
+    monkeypatch.setattr(damage, "_conditions", lambda part: {})
     changed("compare", ("rows", 1, "baseline"), 99)
     assert main(["report", "result.json", "output_dir=out"]) == 2
-    assert "rows.1.baseline does not fit" in capsys.readouterr().err
+    assert "result.json is damaged" in capsys.readouterr().err
     assert not Path("out").exists()
 
 
@@ -172,11 +202,10 @@ def test_any_damage_to_a_result_is_an_input_error_or_leaves_it_whole(name):
         data = changed(name, path, rng.choice(ODD_VALUES))
         try:
             result = audiobench.load_result("result.json")
-            with blaming_damage("result.json"):
-                result.document()
         except InputError:
             refused += 1
         else:
+            result.document()
             others = {place: leaf for place, leaf in leaves(data).items() if place[: len(path)] != path}
             assert others.items() <= leaves(json.loads(to_json(result))).items()
     assert refused
@@ -219,6 +248,7 @@ def test_a_tar_with_a_damaged_header_gives_all_its_recordings_or_an_input_error(
             assert [data for _, data in audio.read_many(discover("a.tar").clips)] == list(members.values())
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # it would be printed as a traceback
 @pytest.mark.parametrize(
     "kind", ["WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC", "OGG", "OPUS", "MP3", "ipod", "webm"]
 )

@@ -227,7 +227,7 @@ class _Recording:
     def _file(self, start: int = 0) -> BinaryIO:
         """A new one for each decoder, with a position of its own, and with no name to go by."""
         if isinstance(data := self._data(), bytes):
-            return io.BytesIO(data[start:])
+            return _InMemory(data[start:])
         self._to_close.append(guarded := _Guarded(data.file, start, len(data) - start))
         return cast(BinaryIO, guarded)
 
@@ -281,6 +281,13 @@ def _blame(clip: Clip) -> Iterator[None]:
         raise BadClipError(clip, str(error.strerror)) from None
     except OSError as error:
         raise InputError(f"The storage failed on {clip.source.location}: {error.strerror or error}.") from None
+
+
+class _InMemory(io.BytesIO):
+    """A damaged header can send libsndfile before the start. Raising inside its callback would print a traceback."""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return super().seek(max(0, offset) if whence == os.SEEK_SET else offset, whence)
 
 
 class _Guarded(Window):

@@ -6,8 +6,14 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from audiobench.errors import InputError
-from audiobench.result.records import CompareRecord, Record
+from audiobench.result.answer import Summary
+from audiobench.result.checks import Contents, Coverage, Parity
+from audiobench.result.plans import Cost, Evidence
+from audiobench.result.records import CompareRecord, DiffRecord, Record
+from audiobench.result.rows import Row
+from audiobench.result.script import ScriptFacts
 from audiobench.result.timings import Block, RankTimings, Series, Timings
+from audiobench.result.tuning import Confirmation
 from audiobench.schema import parse
 
 MAX_DEPTH, MAX_NUMBER = 64, 1e30
@@ -77,14 +83,50 @@ def _conditions(part: Any) -> dict[str, bool]:
                 f"rows.{at}.baseline": row.baseline is None or 0 <= row.baseline < len(part.rows)
                 for at, row in enumerate(part.rows)
             }
+        case Row():
+            return {"repeats": bool(part.repeats) or part.status != "measured"}
+        case DiffRecord():
+            return {"changes": any(one.ratio and one.interval for one in part.changes[:1])}
+        case Evidence():
+            stores = {one.store for one in part.survey.kept} if part.survey else set()
+            return {f"costs.{at}.store": one.store in stores or not one.laps for at, one in enumerate(part.costs)}
+        case Cost():
+            return {"setup": bool(part.setup or not part.laps)}
+        case Confirmation():
+            return {"overrides": bool(part.overrides)}
+        case ScriptFacts():
+            return {"picked": part.picked is None or 1 <= part.picked <= len(part.loaders)}
+        case Parity():
+            return {"errors": bool(part.errors) or not part.passed}
+        case Coverage():
+            return {"ranks": bool(part.ranks)}
+        case Contents():
+            return {"percentiles": list(part.percentiles) == ["0", "5", "50", "95", "100"]}
+        case Summary():
+            return {
+                "step_ms": part.step_ms != 0,
+                "end_to_end_ms": part.end_to_end_ms != 0,
+                "stall_ms": part.stall_ms.keys() >= {"waiting", "device", "contention", "unexplained"},
+            }
+    return _timing_conditions(part)
+
+
+def _timing_conditions(part: Any) -> dict[str, bool]:
+    match part:
         case Timings():
             return {"ranks": bool(part.ranks), "look": part.look in (0, 1, 2)}
         case RankTimings():
             return {"blocks": bool(part.blocks), "cores": part.cores > 0}
         case Block():
+            loading = {"together": part.together} | ({"unbroken": part.unbroken} if part.unbroken else {})
             return {
-                "model": bool(part.model.period_ms or not part.batches),
+                "batches": bool(part.batches or not part.model.period_ms),
+                "model": bool(part.model.timed_ms or not part.batches),
                 "together": bool(part.together.period_ms or not part.batches),
+            } | {
+                f"{name}.{key}": len(getattr(series, key)) == len(series.period_ms)
+                for name, series in loading.items()
+                for key in ("wait_ms", "copy_ms")
             }
         case Series():
             return {
