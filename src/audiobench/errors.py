@@ -56,5 +56,7 @@ def redact(text: str) -> str:
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """A sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
     choices = sorted(valid)
-    nearest = get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    group = "".join(word.rpartition(".")[:2])  # if all share it, it would make any two of them seem near
+    group = group if all(one.startswith(group) for one in choices) else ""
+    nearest = get_close_matches(word.removeprefix(group).lower(), [one.removeprefix(group) for one in choices], n=1)
+    return f"Did you mean {group}{nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from audiobench.errors import InputError, suggestion
 
@@ -14,6 +14,16 @@ class Section(BaseModel):
     """A group of config keys: immutable, and strict about unknown ones."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def _as_share(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['msg']}. It is a share, so 0.1 means 10%") from None
+
+
+SHARE = WrapValidator(_as_share)  # follows the range of a key whose user may well type 10, or 10%
 
 
 def parse(kind: type[T], data: Any, prefix: str = "") -> T:

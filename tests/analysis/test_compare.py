@@ -197,3 +197,13 @@ def test_own_loaders_are_compared_without_parity(tmp_path):
 def test_compare_refuses_what_is_not_two_named_loaders(loaders):
     with pytest.raises(audiobench.InputError, match=r"two loaders or more|must be iterable"):
         audiobench.compare(loaders, len)
+
+
+def test_a_baseline_that_may_be_waiting_is_not_kept_on_noise():
+    result = compared(*(row(name, World(20, 100, 1)) for name in "ab"))
+    first, second = result.rows
+    assert recommendation_lines(result)[0].startswith("Keep a")
+    unsure = replace(first, summary=replace(first.summary, stall_interval=(-0.1, 0.23)))
+    result = replace(result, rows=[unsure, replace(second, training=Ratio(1.3, (0.15, 11)))])
+    assert recommendation_lines(result)[0].startswith("Too noisy to choose: a may wait for data")
+    assert [cells[-1] for cells in table_rows(result)] == ["0-23%", "0%"]

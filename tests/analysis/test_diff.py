@@ -151,7 +151,9 @@ def test_stored_results_are_compared_without_torch():
         (["diff", "a"], "two saved results"),
         (["diff", "a", "gone"], "Cannot read gone"),
         (["diff", "a", str(STORED / "compare.json")], "is one of compare"),
-        (["diff", "a", "a", "diff.max_slowdown=10"], "less than 5"),
+        (["diff", "a", "a", "diff.max_slowdown=10"], "less than 5. It is a share"),
+        (["report", "a", "what_if.gpus=8"], "Choose from: what_if.cores"),
+        (["report", "a", "what_if.rank=8"], "Did you mean what_if.ranks?"),
         (["diff", "a", "a", "diff.slowdown=0.1"], "Did you mean diff.max_slowdown?"),
         (["diff.max_slowdown=0.1"], "is a key of diff"),
         (["require.max_stall=10"], "less than 1"),
@@ -169,3 +171,9 @@ def test_a_stall_is_tested_by_its_interval(most, outcome):
     summary = audiobench.load_result(saved("a", 100)).summary
     assert stall_outcome(replace(summary, epoch_stall_share=0.5, epoch_stall_interval=(0.45, 0.55)), most) == outcome
     assert stall_outcome(None, most) == "too_noisy"
+
+
+def test_a_script_set_against_a_built_in_loader_is_said_to_be_another():
+    result = diff(str(STORED / "profile.json"), str(STORED / "run.json"), DiffSettings())
+    assert ("loader", "your own", "audiobench's") in [(one.name, one.before, one.after) for one in result.differences]
+    assert "The data or the batches differ" in result.document().lead

@@ -221,3 +221,11 @@ def test_workers_pack_int16_only_where_that_loses_nothing(tmp_path, subtype, dty
     stock, ours = (features_by_id(backend, tmp_path, "pipeline=waveform") for backend in ("torch", on_device))
     for name in ("a.flac", "b.wav", "c.wav"):
         np.testing.assert_allclose(ours[name], stock[name], atol=1e-5)
+
+
+def test_torch_device_does_no_work_on_waveforms_and_is_not_blamed_for_features(files):
+    words = ["backend=torch_device", f"data.path={files}", "device=cpu", "loader.workers=0"]
+    with audiobench.build_loader(*words, "pipeline=waveform") as loader, audiobench.build_loader(*words) as usual:
+        batch = next(iter(loader))
+        assert loader.backend.to_device(batch) is batch
+        assert [one.backend.traits.features_in_workers for one in (loader, usual)] == [None, "backend=torch"]

@@ -139,6 +139,15 @@ def test_augmentors_become_stages_and_nothing_is_dropped_unsaid(data):
         assert len(epoch(word)) == 1
 
 
+@pytest.mark.parametrize("value", [0, 6])
+def test_a_mistyped_override_is_refused_unless_it_has_a_plus(value):
+    words = [recipe(), "data.path=x"]
+    with pytest.raises(audiobench.InputError, match=r"Did you mean model\.train_ds\.num_workers\?"):
+        compose([*words, f"model.train_ds.num_worker={value}"])
+    assert outcomes(*words, "+model.train_ds.num_worker=6")["model.train_ds.num_worker"] == "left out"
+    assert compose([*words, "model.train_ds.use_lhotse=true"])["recipe_reading"]["is_lhotse"]
+
+
 def test_the_command_line_wins():
     config = compose(
         [recipe("lhotse"), "data.path=x", "loader.batch_size=3", "pipeline.mel.n_mels=128", "~pipeline.dither"]

@@ -54,7 +54,7 @@ def test_advice_follows_the_cause(world, cores, cpu_ms, code, overrides, words):
 def test_threads_are_not_advised_in_place_of_kept_workers(is_kept):
     finding = result_of(World(20, 50, 2, handover_ms=15), 8, 20, traits=Traits(kept_workers=is_kept)).findings[0]
     assert finding.code == "hand_over"
-    assert (finding.overrides == ["backend.pool=thread"]) is ("Threads" in finding.message) is (not is_kept)
+    assert (finding.overrides == ["backend.pool=thread"]) is ("threads" in finding.message) is (not is_kept)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_any_run_gets_its_findings_and_its_words(seed):
     )
     timings = Simulation(world, seed).measure(pick([0.2, 30]), distinct_batches=pick([None, 16])).timings
     result = conclude(timings, ENVIRONMENT, replace(SETUP, workers=world.workers))
-    assert "It saw" in str(result)
+    assert "The run saw" in str(result)
     assert result.findings or result.summary.verdict == "compute_bound"
 
 

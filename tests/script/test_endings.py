@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import audiobench
+from audiobench.cli.arguments import parse_arguments, repeating_command
 from audiobench.cli.main import main
+from audiobench.distributed.launcher import find_place
 from tests.support.helpers import wait_for
 from tests.support.profiling import SCRIPTS, codes, profile
 
@@ -159,6 +161,8 @@ def test_an_interrupted_script_cannot_save_on_its_way_out(jobs):
         ("profile python train.py", "Leave the interpreter out"),
         ("profile loader.workers=2 train.py", "not a key of profile"),
         ("profile profile.replay=maybe train.py", "profile.replay"),
+        ("profile train.py --lr 1 require.max_stall=0.1", "require.max_stall=0.1 is a key of audiobench, so it goes"),
+        ("profile require.max_stall=10% train.py", "It is a share, so 0.1 means 10%"),
         ("profile --lr 1 train.py", "--lr is not an option"),
     ],
 )
@@ -166,3 +170,10 @@ def test_bad_words(words, message, capsys):
     write_script("raise SystemExit")
     assert main(words.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", ["train.py output_dir=x", "-- train.py measure.seconds=4"])
+def test_a_script_may_have_keys_that_are_named_like_ours(words):
+    arguments = parse_arguments(["profile", *words.split()])
+    assert list(arguments.script) == words.removeprefix("-- ").split()
+    assert repeating_command(arguments, find_place()).endswith(f"profile {words}")

@@ -13,6 +13,7 @@ from audiobench.analysis.delivery import queue_wait_ms
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.report.results import conclude
+from audiobench.report.terminal import as_text
 from audiobench.result.timings import ReadAhead
 from audiobench.timing import experiment, places
 from tests.support.results import SETUP
@@ -173,9 +174,9 @@ def test_stall_share_leaves_restarts_out():
 @pytest.mark.parametrize(
     ("one", "words"),
     [
-        (RISING, r"It saw \d+ of 2,000 batches, from across the epoch"),
-        (world(160), r"It saw the first \d+ batches of a stream, in \d+ s; a rarer pause"),
-        (DECISIVE["short epochs"], "It saw a whole epoch, of 40 batches"),
+        (RISING, r"The run saw \d+ of 2,000 batches, from across the epoch"),
+        (world(160), r"The run saw the first \d+ batches of a stream, in \d+ s, and would miss a later pause"),
+        (DECISIVE["short epochs"], "The run saw a whole epoch, of 40 batches"),
     ],
 )
 def test_the_verdict_says_what_was_seen(one, words):
@@ -198,6 +199,12 @@ def test_brief_blocks_time_more_of_a_slow_step_and_agree_with_a_plain_loop():
     brief, full = (Simulation(slow).measure(**sample) for sample in ({"distinct_batches": 16}, {}))
     assert brief.summary.stall_share == pytest.approx(truth_of(slow), abs=0.01)
     assert len(brief.timings.ranks[0].blocks) > 1.5 * len(full.timings.ranks[0].blocks)
+
+
+@pytest.mark.parametrize(("seconds", "is_rough"), [(6, True), (30, False)])
+def test_among_brief_blocks_the_loader_alone_gets_enough_batches_or_the_report_says_so(seconds, is_rough):
+    result = Simulation(world(100, 400, 1)).measure(seconds, distinct_batches=16)
+    assert ("The loader alone was timed on only" in as_text(result.document())) is is_rough
 
 
 @pytest.mark.parametrize(("repeats", "verdict"), [(True, "inconclusive"), (False, "compute_bound")])

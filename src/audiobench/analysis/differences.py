@@ -71,6 +71,7 @@ def _facts(result: RunRecord) -> Iterator[tuple[tuple[Area, str], Any]]:
     yield from ((("config", key), value) for key, value in _flat(config) if key.partition(".")[0] not in NOT_SETTINGS)
     yield ("config", "workers"), result.setup.workers if result.setup else rank.read_ahead.burst
     yield ("config", "ranks in all"), len(result.timings.ranks)
+    yield ("data", "loader"), "audiobench's" if result.setup else "your own"
     if result.setup:
         yield from ((("data", name), getattr(result.setup.corpus, name)) for name in _CORPUS_FACTS)
         yield ("data", "page cache"), result.setup.cache

@@ -76,7 +76,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
 
 
 def _profile_arguments(argv: Sequence[str]) -> Arguments:
-    """Our keys come first. The script, and all that follows it, is left as it is."""
+    """Our keys come first. The script, and all that follows it, is passed on as it is."""
     words = list(takewhile(lambda word: re.match(r"[+~]*[\w.]+=", word), argv))
     script = argv[len(words) :]
     for key in (word.partition("=")[0] for word in words):
@@ -86,7 +86,18 @@ def _profile_arguments(argv: Sequence[str]) -> Arguments:
     first = script[0] if script else ""
     if first.startswith("-") and first not in ("-m", "--", "-h", "--help"):
         raise InputError(f"{first} is not an option of profile. The script's own come after its name.")
+    if first != "--" and (word := _late_key(script)):
+        raise InputError(
+            f"{word} is a key of audiobench, so it goes before the script's name.\n"
+            "If it is meant for the script, put -- before the script's name."
+        )
     return Arguments("profile", words, None, first in ("-h", "--help"), False, script[first == "--" :])
+
+
+def _late_key(script: Sequence[str]) -> str | None:
+    """One of our keys among the script's arguments. output_dir does not count, since many scripts have their own."""
+    keys = tuple(f"{key}=" for key in PROFILE_KEYS if key != "output_dir")
+    return next((word for word in script if word.startswith(keys)), None)
 
 
 def own_keys(words: Sequence[str], group: str, kind: type[S]) -> tuple[S, list[str]]:
@@ -158,5 +169,6 @@ def repeating_command(arguments: Arguments, place: Place) -> str:
         launcher += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", "HOST:PORT"] * (nodes > 1)
     command = [] if arguments.command == "run" else [arguments.command]
     words = [redact(word) for word in arguments.words if not word.startswith("output_dir=")]
+    words += ["--"] if _late_key(arguments.script) else []
     flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
     return shlex.join([*launcher, "-m", "audiobench", *command, *words, *flags, *map(redact, arguments.script)])

@@ -58,7 +58,8 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
     for word in words:
         override = None if str(word).startswith(CONFIG_NAME) else parse_override(word)
         if override and is_its_key(recipe, override.key_or_group) and not override.is_sweep_override():
-            recipe.change(override.key_or_group, None if override.is_delete() else override.value())
+            value = None if override.is_delete() else override.value()
+            recipe.change(override.key_or_group, value, may_add=str(word).startswith(("+", "~")))
             continue
         own.append(word)
         given |= {override.key_or_group: override.value()} if override else {}

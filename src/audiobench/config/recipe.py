@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from audiobench.errors import InputError, redact
+from audiobench.errors import InputError, redact, suggestion
 from audiobench.result.recipe import RecipeKey
 from audiobench.schema import parse
 
@@ -101,6 +101,7 @@ class Recipe:
     def __init__(self, path: str) -> None:
         self.path, self.keys, self.settings = path, list[RecipeKey](), dict[str, Any]()
         self._asked: set[str] = set()
+        self._unwritten: set[str] = set()  # keys that an override brought in without a +
         if not isinstance(content := load_yaml(path), dict):
             raise InputError(f"The recipe {path} is not a mapping of keys.")
         with self._blaming("it"):
@@ -118,7 +119,9 @@ class Recipe:
                 )
         return isinstance(node, DictConfig) and name in node.keys()  # noqa: SIM118 - `in` would resolve it
 
-    def change(self, key: str, value: Any) -> None:
+    def change(self, key: str, value: Any, *, may_add: bool) -> None:
+        if not (may_add or self.has(key)):
+            self._unwritten.add(key)
         with self._blaming(key):
             OmegaConf.update(self._config, key, _inert(value), merge=False)
 
@@ -157,9 +160,19 @@ class Recipe:
         """Each key that nothing has asked for, unless it is off or has its `harmless` value."""
         for name in self.names(section):
             if (key := f"{section}.{name}") not in self._asked and name != "_target_":
+                if key in self._unwritten and name not in harmless:
+                    raise self._unknown(section, key)
                 value = self._written(key)
                 if value != harmless[name] if name in harmless else value not in (None, False, [], {}):
                     self.say(key, "left out", "audiobench has nothing like it")
+
+    def _unknown(self, section: str, key: str) -> InputError:
+        known = {one for one in self._asked if one.rpartition(".")[0] == section}
+        known |= {f"{section}.{name}" for name in self.names(section)}
+        return InputError(
+            f"{key} is not in {self.path}, and audiobench does not read it. To add it anyway, write +{key}.\n"
+            f"{suggestion(key, known - self._unwritten)}"
+        )
 
     def _written(self, key: str) -> Any:
         section, _, name = key.rpartition(".")

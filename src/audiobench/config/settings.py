@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from audiobench.config.target import Target
 from audiobench.errors import redact
 from audiobench.result.recipe import RecipeReading
-from audiobench.schema import Section, parse
+from audiobench.schema import SHARE, Section, parse
 
 # Every number has a range, well above real use. docs/limits.md lists them.
 Count = Annotated[int, Field(ge=1, le=10**6, strict=True)]  # strict, or `true` would pass for 1
@@ -105,7 +105,7 @@ class ProfileSettings(Section):
 
 
 class RequireSettings(Section):
-    max_stall: Annotated[float, Field(ge=0, lt=1)] | None = None
+    max_stall: Annotated[float, Field(ge=0, lt=1), SHARE] | None = None
 
 
 class CompareSettings(Section):

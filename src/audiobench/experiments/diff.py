@@ -10,7 +10,7 @@ from audiobench.analysis.slowdown import find_slowdown, outcome_of
 from audiobench.findings.requirements import slowdown_findings
 from audiobench.report.results import DiffResult, open_run
 from audiobench.result.changes import Change
-from audiobench.schema import Section
+from audiobench.schema import SHARE, Section
 
 MOST_SLOWDOWN = 5  # a share: whoever types 10 means 10%
 REFERENCE_NEEDS = ("cpu", "python", "numpy")  # on which the reference workload's own time depends
@@ -18,7 +18,7 @@ BATCHING_KEYS = ("loader.batch", "loader.bucket", "loader.m", "loader.quadratic"
 
 
 class DiffSettings(Section):
-    max_slowdown: Annotated[float, Field(ge=0, lt=MOST_SLOWDOWN)] | None = None
+    max_slowdown: Annotated[float, Field(ge=0, lt=MOST_SLOWDOWN), SHARE] | None = None
 
 
 def diff(before_path: str, after_path: str, settings: DiffSettings) -> DiffResult:

@@ -83,7 +83,9 @@ def _beside_more_workers(finding: Finding) -> Finding:
         return finding
     overrides = [word for word in finding.overrides if not word.startswith("loader.workers")]
     return replace(
-        finding, message=finding.message.replace(_NO_WORKERS, " That part would remain."), overrides=overrides
+        finding,
+        message=finding.message.replace(_NO_WORKERS, " That part would remain with more workers."),
+        overrides=overrides,
     )
 
 
@@ -97,7 +99,8 @@ def _restarts(analysis: Analysis) -> Iterator[Finding]:
     restart_ms, lost_ms = fmean(rank.restart_ms or [rank.first_batch_ms]), epoch.end_to_end_ms - stall.end_to_end_ms
     # Workers that live on still have their first batches to make.
     saved_ms = min(lost_ms, (restart_ms - rank.read_ahead.burst * analysis.loader_ms) / batches)
-    gain, cure = epoch.end_to_end_ms / (epoch.end_to_end_ms - saved_ms), "Longer epochs would pay it less often."
+    gain = epoch.end_to_end_ms / (epoch.end_to_end_ms - saved_ms)
+    cure = "If this is only a sample of your data, go by that last figure, since longer epochs restart less often."
     overrides = []
     if rank.epoch.keeps_workers is False and gain > 1 + NOTABLE_SHARE:
         cure = f"With persistent_workers=True, {predicted(gain)}"

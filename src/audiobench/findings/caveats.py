@@ -38,8 +38,8 @@ def _caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -> It
         )
     if machine.rank_cores > model.load.cores or prediction.cores != cores:
         yield (
-            f"It was measured on {count(round(cores, 1), 'core')}. Each is taken to be as fast as those, which a "
-            "second hardware thread of a busy core is not."
+            f"It was measured on {count(round(cores, 1), 'core')}. Each is taken to be as fast as those, so count "
+            "physical cores, and not hardware threads."
         )
     if (
         setup

@@ -41,8 +41,8 @@ def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
         each = f" The one to use of each kind: {'; '.join(bests)}." if len(bests) > 1 else ""
         yield Finding("different_work", message + each)
     if (room := hidden_gain(rows)) > NARROW_RATIO:
-        gain = f"a gain of up to {times(room)}" if room < 10 else "any gain"
-        doubt = f"Timings were noisy, so {gain} in training speed cannot be ruled out."
+        gain = f"up to {times(room)} as fast" if room < 10 else "many times as fast"
+        doubt = f"Timings were noisy, so another setup may still train {gain}."
         yield undecided(doubt, [f"compare.repeats={MORE_EVIDENCE * rounds}"] if rows[0].setup else [])
     # What the recommended setup still loses; but not its noise, nor advice on a key that the table has just tried.
     best, swept = best_row(rows), {word.partition("=")[0] for row in rows for word in row.overrides}

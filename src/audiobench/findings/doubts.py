@@ -54,7 +54,9 @@ def _interrupted(analysis: Analysis) -> Iterator[Finding]:
 def _pauses(analysis: Analysis) -> Iterator[Finding]:
     rank = max(analysis.timings.ranks, key=lambda rank: sum(rank.pauses_ms))
     if rank.pauses_ms:
-        how = " The stall counts them by that rate, and its interval allows for so few." * _widens(analysis, "pauses")
+        how = " The stall counts them at that rate. Its interval is wider, since so few were seen." * _widens(
+            analysis, "pauses"
+        )
         yield Finding(
             "pauses",
             f"The loader paused {count(len(rank.pauses_ms), 'time')} in {rank.pulls:,} batches, for up to "
@@ -79,7 +81,7 @@ def _checks(analysis: Analysis) -> Iterator[Finding]:
         said.append(f"the batches that the loader made alone would have it wait {percent(analysis.scanned_share)}")
     if said:
         lead = f"In the blocks training waited {percent(analysis.block_stall.share)} of the time, but"
-        yield Finding("checks_disagree", f"{lead} {', and '.join(said)}. The interval holds both.")
+        yield Finding("checks_disagree", f"{lead} {', and '.join(said)}. The interval was widened for that.")
 
 
 def _drift(analysis: Analysis) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from audiobench.result.timings import Timings
 
 LAYOUT_NAMES = {"local": "loose files", "tarred": "shards", "parquet": "Parquet files", "arrow": "Arrow files"}
 NAMED_LISTS = 3
+FEW_BATCHES = 8  # if batches differ by a fifth, the mean of fewer may well be off by 15%
 _CACHE_STATES = {
     "warm": "The page cache was warm, so storage speed is untested.",
     "cold": "The page cache was cold: clips were evicted before each pass. A storage server's own cache was not.",
@@ -43,15 +44,27 @@ def what_was_seen(timings: Timings) -> str:
     rank = timings.ranks[0]
     if (epoch := rank.epoch) is None:
         return "This is the steady state of the batches that were timed, without epoch restarts."
-    restarts = "" if epoch.counts_restarts else " Restarts are left out: this corpus stands for a large one."
+    restarts = (
+        "" if epoch.counts_restarts else " Epoch restarts are left out, since this corpus stands for a large one."
+    )
     if epoch.seen == epoch.batches:
-        return f"It saw a whole epoch, of {count(epoch.batches, 'batch')}.{restarts}"
+        return f"The run saw a whole epoch, of {count(epoch.batches, 'batch')}.{restarts}"
     seen = f"{epoch.seen:,} of {count(epoch.batches, 'batch')}" if epoch.batches else count(epoch.seen, "batch")
     if epoch.drawn != "start":
         where = "the epoch" if epoch.drawn == "across" else "the corpus"
-        return f"It saw {seen}, from across {where}; a pause rarer than that would be missed.{restarts}"
+        return f"The run saw {seen}, from across {where}, and would miss a pause in the others.{restarts}"
     seen = f"the first {seen}{'' if epoch.batches else ' of a stream'}, in {timings.elapsed_seconds:.0f} s"
-    return f"It saw {seen}; a rarer pause, or a later change of pace, would be missed."
+    return f"The run saw {seen}, and would miss a later pause or change of pace."
+
+
+def rough_loader_label(timings: Timings) -> list[str]:
+    """The stall has an interval, and the loader's own time has none."""
+    if (timed := sum(len(block.loader.timed_ms) for block in timings.ranks[0].blocks)) >= FEW_BATCHES:
+        return []
+    return [
+        f"The loader alone was timed on only {count(timed, 'batch')}, so its time is rough, as is what is predicted "
+        "from it. A larger measure.seconds times more."
+    ]
 
 
 def reading_labels(reading: Reading) -> list[str]:

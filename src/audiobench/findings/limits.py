@@ -61,7 +61,7 @@ def _outside_the_work_ms(load: Load, setup: Setup | None, hotspots: Sequence[Hot
 
 def _hand_over(cause: str, setup: Setup | None, *, is_device_copy: bool = False) -> Finding:
     threads_help = not is_device_copy and (setup is None or setup.gains_from_threads)
-    cure = "Threads hand over for free, and fewer" if threads_help else "Fewer"
+    cure = "Workers that are threads would pass batches on for free, and fewer" if threads_help else "Fewer"
     overrides = ["backend.pool=thread"] if setup and threads_help else []
     return Finding("hand_over", f"{cause} {cure} or smaller tensors cost less.", overrides)
 

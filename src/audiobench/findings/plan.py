@@ -7,6 +7,12 @@ from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.findings.units import percent
 from audiobench.result.answer import Finding
 
+_LASTING_LIMITS = {
+    "latency": " A larger loader.prefetch may cover the wait for storage.",
+    "model": " The loader keeps up, but each step still pays for taking its batch from a worker, for the copy to the "
+    "device, and for any work that loading does in the training process. Fewer or smaller tensors cost less.",
+}
+
 
 def plan_findings(plan: Plan) -> Iterator[Finding]:
     yield from _needs(plan)
@@ -44,8 +50,8 @@ def _needs(plan: Plan) -> Iterator[Finding]:
         yield Finding("needs_storage", f"More cores would not help. The storage has to deliver over {rate:,.0f} MB/s.")
     else:
         ample = plan.on_cores(way, MOST_CORES_RATIO * plan.machine.cores)
-        deeper = " A larger loader.prefetch may cover the wait for storage." * (ample.limit == "latency")
+        why = _LASTING_LIMITS.get(ample.limit, "")
         yield Finding(
             "needs_loader",
-            f"With any number of cores, the GPUs would still wait {percent(ample.stall_share)} of the time.{deeper}",
+            f"With any number of cores, the GPUs would still wait {percent(ample.stall_share)} of the time.{why}",
         )

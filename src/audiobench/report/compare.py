@@ -14,10 +14,12 @@ from audiobench.report import shared
 from audiobench.report.document import Document, Findings, Labels, Part, Plot, Table
 from audiobench.report.plots import plot_speeds
 from audiobench.report.run import describe_stall
-from audiobench.result.answer import Setup
+from audiobench.result.answer import Setup, Summary
 from audiobench.result.records import CompareRecord
 from audiobench.result.rows import NARROW_RATIO, Ratio, Row
 
+WIDE_STALL = 0.2
+UNSURE = "cannot tell"
 NO_PARITY = "There was no parity check: nothing shows that these loaders give the same clips or features."
 
 
@@ -48,15 +50,16 @@ def recommendation_lines(result: CompareRecord) -> tuple[str, str]:
     scope = "with this model, " if all(row.model == baseline.model for row in others) else ""
     margin = "even 3%" if any(row.training and row.training.interval[0] > 1 for row in others) else "measurably"
     advice = f"Keep {baseline.name}: {scope}no other setup trains {margin} faster."
-    if hidden_gain(result.rows) > NARROW_RATIO and baseline.summary.stall_share > STALL_LIMIT:
-        advice = f"Too noisy to choose: {baseline.name} waits for data, but no other setup is surely faster."
+    if hidden_gain(result.rows) > NARROW_RATIO and baseline.summary.stall_interval[1] > STALL_LIMIT:
+        waits = "waits" if baseline.summary.stall_interval[0] > STALL_LIMIT else "may wait"
+        advice = f"Too noisy to choose: {baseline.name} {waits} for data, but no other setup is surely faster."
     gains = [(r.preprocessing.value, r.name) for r in others if r.preprocessing and r.preprocessing.interval[0] > 1]
     if not gains:
         return advice, "None preprocesses measurably faster either."
     (gain, name), summary = max(gains), baseline.summary
     return advice, (
         f"{name} preprocesses {times(gain)} as fast, which pays for steps under {ms(summary.starves_under_ms)} ms. "
-        f"This one takes {ms(summary.step_ms)} ms."
+        f"This model's step takes {ms(summary.step_ms)} ms."
     )
 
 
@@ -70,8 +73,15 @@ def table_rows(result: CompareRecord) -> list[tuple[str, str, str, str]]:
         rank = "baseline" if row.baseline == number else "not ranked"
         loading = f"{ms(summary.loader_ms):>4} ms, {_ratio(row.preprocessing) or rank}"
         training = f"{ms(summary.end_to_end_ms):>4} ms, {_ratio(row.training) or rank}"
-        rows.append((row.name, loading, training, percent(summary.stall_share)))
+        rows.append((row.name, loading, training, _waits(summary)))
     return rows
+
+
+def _waits(summary: Summary) -> str:
+    """Only the range, if it is too wide for one figure to stand for it."""
+    low, high = summary.stall_interval
+    is_wide = high - max(0.0, low) > WIDE_STALL
+    return f"{percent(low)[:-1]}-{percent(high)}" if is_wide else percent(summary.stall_share)
 
 
 def _labels(result: CompareRecord) -> list[str]:
@@ -86,8 +96,10 @@ def _labels(result: CompareRecord) -> list[str]:
         return labels(row.repeats[0], repeated, result.environment)
 
     said = names_by((row, label) for row, setup in measured for label in of(row, setup))
+    is_unsure = any(UNSURE in cell for cells in table_rows(result) for cell in cells[1:])
+    unsure = f' "{UNSURE.capitalize()}" means that noise hides whether the row is faster or slower.' * is_unsure
     units = ("audio" if counts_audio(row.repeats[0]) else "batches" for row, _ in measured[:1])
-    lead = [f"Times are per batch. Ratios are of {unit} per second, against the baseline." for unit in units]
+    lead = [f"Times are per batch. Ratios are of {unit} per second, against the baseline.{unsure}" for unit in units]
     lead += [what_was_seen(row.repeats[0]) for row, _ in measured[:1]]
     return lead + [text if len(names) == len(measured) else f"{_shared(names)}: {text}" for text, names in said]
 
@@ -161,7 +173,8 @@ def _facts(row: Row) -> tuple[str, ...]:
     loader = "your own"
     if setup:
         workers = count(setup.workers, "thread" if setup.has_threads else "worker")
-        loader = f"{setup.reader}, {workers}, features on {setup.features_on}, {shared.describe_batches(setup)}"
+        features = "no features" if setup.left_to_gpu else f"features on {setup.features_on}"
+        loader = f"{setup.reader}, {workers}, {features}, {shared.describe_batches(setup)}"
     return (
         loader,
         f"{ms(summary.step_ms)} ms",
@@ -178,13 +191,9 @@ def _ratio(ratio: Ratio | None) -> str:
         return ""
     low, high = ratio.interval
     if high > 10 * low and not ratio.differs:
-        return "cannot tell"
+        return UNSURE
     span = f"({low:.2f}-{high:.2f})"
-    return (
-        f"{ratio.value:.2f}x {span}"
-        if ratio.differs
-        else f"{'no difference' if ratio.is_narrow else 'cannot tell'} {span}"
-    )
+    return f"{ratio.value:.2f}x {span}" if ratio.differs else f"{'no difference' if ratio.is_narrow else UNSURE} {span}"
 
 
 def _shared(names: list[str]) -> str:

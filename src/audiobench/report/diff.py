@@ -10,8 +10,8 @@ from audiobench.result.records import DiffRecord
 from audiobench.result.rows import Ratio
 
 _BASES = {
-    "reference": "The ratio is from the loader alone, timed beside a fixed workload on the same cores, and is at one "
-    "speed of the machine. So it need not be that of the two times.",
+    "reference": "The machine's speed drifts, so each loader was also timed beside a fixed workload on the same cores. "
+    "The ratio is corrected by that, and can differ from the ratio of the two times.",
     "other_host": "The CPU, Python or NumPy differ, so the fixed workload that stands for the machine's speed is a "
     "rough guide, and the interval is wider.",
     "blocks": "One result has no timings of the fixed workload that stands for the "
@@ -24,16 +24,19 @@ _COLOURS = {"met": "green", "exceeded": "red", "too_noisy": "yellow", None: ""}
 def diff_document(result: DiffRecord) -> Document:
     (loader, *causes), (before, after) = result.changes, result.summaries
     assert loader.ratio and loader.interval
-    header = ["ms per batch", "Before", "After", "At one speed of the machine"]
-    said = [f"Before is {result.paths[0]}, and after is {result.paths[1]}.", _BASES[result.basis]]
+    header = ["ms per batch", "Before", "After", "Ratio, corrected for drift"]
+    said = [
+        f'The earlier result is "{result.paths[0]}", and the later one is "{result.paths[1]}".',
+        _BASES[result.basis],
+    ]
     said += ["Each end of the interval is wrong 1 time in 20."]
-    said += [f"The fixed workload took {result.machine_ratio:.2f}x as long after."] if result.machine_ratio else []
+    said += [f"In the later run, that workload took {drift:.2f}x as long."] if (drift := result.machine_ratio) else []
     said += ["Stages and hotspots are one worker's, are timed once, and have no interval."] * bool(causes)
-    if any(one.area == "data" or one.name.startswith("loader.batch_") for one in result.differences):
-        said.insert(0, "The data or the batches differ, so a batch may not hold as much audio as before.")
     unlike = [(one.area, one.name, one.before, one.after) for one in result.differences]
     lead = f"Training waited {describe_stall(before)} before, and {describe_stall(after)} after."
     lead += "" if unlike else " The config, data, versions and machine are the same, as far as they were recorded."
+    if any(one.area == "data" or one.name.startswith("loader.batch_") for one in result.differences):
+        lead += " The data or the batches differ, so a batch may not hold as much audio as before."
     sections: dict[str, Sequence[Part]] = {
         "Findings": [Findings(result.findings)] if result.findings else [],
         "What else differs": [Table(["Area", "What", "Before", "After"], unlike, "with header")] if unlike else [],

@@ -9,6 +9,14 @@ from audiobench.result.answer import Finding
 
 AS_MEASURED = "As it was measured"
 
+# Where a finding's code would read badly as its title.
+_TITLES = {
+    "does_dali_help": "DALI",
+    "do_shards_help": "Shards",
+    "stall_met": "Limit on the stall",
+    "slowdown_met": "Limit on the slowdown",
+}
+
 
 @dataclass(frozen=True)
 class Table:
@@ -65,5 +73,7 @@ class Document:
 
 
 def finding_title(finding: Finding) -> str:
+    if finding.code in _TITLES:
+        return _TITLES[finding.code]
     title = " ".join(word.upper() if word in ("cpu", "gil", "io", "dali") else word for word in finding.code.split("_"))
     return title[:1].upper() + title[1:]

@@ -89,5 +89,5 @@ def _kind(hotspot: Hotspot) -> str:
 
 def _remark(hotspot: Hotspot) -> str:
     call = next((one.function for one in hotspot.calls if one.ms_per_batch > MOSTLY * hotspot.ms_per_batch), "")
-    without = "" if hotspot.stall_without is None else f"without it: {percent(hotspot.stall_without)} (predicted)"
+    without = "" if hotspot.stall_without is None else f"without it, waits {percent(hotspot.stall_without)} (predicted)"
     return "; ".join(filter(None, [call, without]))

@@ -114,7 +114,11 @@ def _assumed(plan: Plan) -> Iterator[str]:
     evidence, given, machine, recorded = plan.evidence, plan.given, plan.machine, plan.evidence.recorded
     if recorded and not given.step_ms:
         where = f"on {recorded.gpu}" if recorded.gpu else "on a CPU, and not a GPU"
-        source = f"that of {recorded.path}" if recorded.path else "that of the config's model, timed for this plan"
+        source = (
+            f'that of the result "{recorded.path}"'
+            if recorded.path
+            else "that of the config's model, timed for this plan"
+        )
         yield f"The step is {source}, {where}. For another: what_if.step_ms."
     if evidence.step_cpu_share is None:
         yield "Each GPU's training process keeps one core busy while it steps."
@@ -143,6 +147,11 @@ def _assumed(plan: Plan) -> Iterator[str]:
             f"pipeline={survey.setup.pipeline} and "
             f"{batch}. Nothing checks that it does the same work."
         )
+    if not (recorded and recorded.gives_loader):
+        yield (
+            f"The step is taken to be for {shared.describe_batches(survey.setup)}, or {ms(survey.batch_seconds)} s of "
+            "audio. If your batches differ, give loader.batch_size or loader.batch_seconds."
+        )
     if survey.setup.corpus.path is None:
         yield "The corpus is the built-in, synthetic one. For yours: data.path=<folder, manifest or shards>."
     cached = [one.name for one in plan.choices if not one.is_combined and machine.caches(one.way)]
@@ -158,8 +167,8 @@ def _unknown(plan: Plan) -> Iterator[str]:
     evidence, machine, recorded = plan.evidence, plan.machine, plan.evidence.recorded
     whose = "that were recorded" if plan.host_ratio or not evidence.survey else "of this machine"
     yield (
-        f"How fast that machine's cores are. Each is taken to be as fast as those {whose}. A second hardware thread of "
-        "a busy core is not, so give physical cores, or run the plan there."
+        f"How fast that machine's cores are. Each is taken to be as fast as those {whose}. A core's second hardware "
+        "thread adds much less than another core, so give physical cores, or run the plan there."
     )
     if plan.choices[0].way.model.shares_gil:
         yield "How far the GIL lets more threads help. The bad end of their range takes it that they cannot."

@@ -101,6 +101,6 @@ def needs_line(summary: Summary) -> str:
     storage = f" and {ms(needs['megabytes_per_second'])} MB/s" if "megabytes_per_second" in needs else ""
     workers = count(needs["workers"], "worker") if "workers" in needs else "another loader (more workers will not do)"
     return (
-        f"To feed this step, each GPU is predicted to need {workers}, {ms(needs['cores'])} cores (one is the training "
-        f"process's){storage}. The break-even step is {ms(summary.starves_under_ms)} ms."
+        f"To feed this step, each GPU is predicted to need {workers}, the CPU time of {ms(needs['cores'])} cores (the "
+        f"training process's included){storage}. The break-even step is {ms(summary.starves_under_ms)} ms."
     )

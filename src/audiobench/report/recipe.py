@@ -27,7 +27,8 @@ def recipe_section(result: Record) -> list[Part]:
         if names := [one.key.partition("=")[0].rpartition(".")[2] for one in reading.keys if one.outcome == outcome]:
             more = f" and {len(names) - NAMED_KEYS} more" * (len(names) > NAMED_KEYS)
             said.append(
-                f"Of the recipe, {count(len(names), 'setting')} {outcome}: {', '.join(names[:NAMED_KEYS])}{more}."
+                f"{count(len(names), 'setting')} of the recipe {'was' if len(names) == 1 else 'were'} {outcome}: "
+                f"{', '.join(names[:NAMED_KEYS])}{more}."
             )
     rows = sorted(((one.outcome, one.key, one.how) for one in reading.keys), key=lambda row: row[0] == "mapped")
     return [*([Labels(said)] if said else []), Table(["Outcome", "In the recipe", "Here"], rows)]

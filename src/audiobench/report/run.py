@@ -6,7 +6,7 @@ from statistics import fmean
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import STALL_LIMIT
-from audiobench.findings.labels import labels, what_was_seen
+from audiobench.findings.labels import labels, rough_loader_label, what_was_seen
 from audiobench.findings.units import count, ms, percent, times
 from audiobench.report import shared
 from audiobench.report.document import Document, Findings, Labels, Part, Plot, Table
@@ -25,6 +25,9 @@ _CAUSES = {
     "contention": "Contention for the host",
     "unexplained": "Unexplained",
 }
+BETWEEN_RESTARTS = (
+    "The plots and tables of this section are of the time between epoch restarts. The verdict adds those."
+)
 _COLOURS = {"data_bound": "red", "compute_bound": "green", "inconclusive": "yellow"}
 
 
@@ -34,7 +37,7 @@ def run_document(result: RunRecord, more_labels: Sequence[str] = ()) -> Document
         Table(["Experiment", "Time", "Detail"], _experiment_rows(result), "rows"),
         needs_line(result.summary),
         *hotspots_table(result.hotspots),
-        Labels([*labels(result.timings, setup, result.environment), *more_labels]),
+        Labels([*labels(result.timings, setup, result.environment), *rough_loader_label(result.timings), *more_labels]),
     ]
     sections: dict[str, Sequence[Part]] = {
         "Where the time goes": _time(result, analysis),
@@ -59,10 +62,10 @@ def verdict_lines(result: RunRecord) -> tuple[str, str]:
     summary = result.summary
     share, low, high = summary.headline
     amount = describe_stall(summary)
-    starves = f"This loader starves any step under {ms(summary.starves_under_ms)} ms."
+    starves = f"Any step under {ms(summary.starves_under_ms)} ms would wait for this loader."
     copy_ms = fmean(ms for block in result.timings.ranks[0].blocks for ms in block.together.copy_ms)
     if copy_ms > NOTABLE_COPY_SHARE * summary.loader_ms:
-        starves = f"{starves[:-1]}, and adds {ms(copy_ms)} ms of work on the device to any step."
+        starves = f"{starves[:-1]}, which also adds {ms(copy_ms)} ms of work in the training process to any step."
     if not any(rank.read_ahead.capacity for rank in result.timings.ranks):
         starves = f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
     starves = f"{starves} {what_was_seen(result.timings)}"
@@ -90,8 +93,10 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
     work = throughput = ""
     if setup and summary.preprocess_ms is not None:
         workers = count(setup.workers, "thread" if setup.has_threads else "worker")
-        who = f"{workers}; on one," if setup.workers else "no workers;"
-        work = f"{who} a batch takes {ms(summary.preprocess_ms)} ms: {_largest_stages(shared.stage_costs(setup))}"
+        who = f"{workers}; timed apart, on one," if setup.workers else "no workers; timed apart,"
+        work = (
+            f"{who} a batch's stages take {ms(summary.preprocess_ms)} ms: {_largest_stages(shared.stage_costs(setup))}"
+        )
     model = setup.model if setup else ""
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
@@ -102,9 +107,14 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
         ("model alone", f"{ms(summary.step_ms)} ms/step", model),
         ("together", f"{ms(summary.end_to_end_ms)} ms/step", throughput),
     ]
-    if (share := summary.headline[0]) - summary.stall_share >= NOTABLE_RESTART_SHARE:
-        rows.append(("with restarts", f"{ms(summary.step_ms / (1 - share))} ms/step", "over a whole epoch"))
+    if _has_costly_restarts(summary):
+        whole_ms = summary.step_ms / (1 - summary.headline[0])
+        rows.append(("with restarts", f"{ms(whole_ms)} ms/step", "over a whole epoch"))
     return rows
+
+
+def _has_costly_restarts(summary: Summary) -> bool:
+    return summary.headline[0] - summary.stall_share >= NOTABLE_RESTART_SHARE
 
 
 def _largest_stages(stage_ms: dict[str, float]) -> str:
@@ -132,6 +142,7 @@ def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
         *parts,
         Plot("Waiting over time", "report-waiting.png", partial(plot_waiting, analysis)),
         Table(["Stall", "ms per step", "Share of the time"], stalls),
+        *([BETWEEN_RESTARTS] if _has_costly_restarts(summary) else []),
         *shared.time_shares_section({"This run": summary}),
     ]
 

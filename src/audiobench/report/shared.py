@@ -64,7 +64,7 @@ def describe_parity(parity: Parity) -> str:
         return f"diverges at {parity.stage}"
     mean, most = (max(getattr(error, kind) for error in parity.errors) for kind in ("mean", "max"))
     resampling = f"; resampling error {parity.resample_db:.0f} dB below the signal" if parity.resample_db else ""
-    error = f"error: mean {mean:.0e}, most {most:.0e}{resampling}"
+    error = f"error: mean {mean:.0e}, largest {most:.0e}{resampling}"
     return f"matches the reference on {count(parity.clips, 'clip')} ({error})"
 
 

@@ -8,15 +8,16 @@ from typing import Any
 from audiobench.errors import InputError
 from audiobench.result.answer import Summary
 from audiobench.result.checks import Contents, Coverage, Parity
-from audiobench.result.plans import Cost, Evidence
-from audiobench.result.records import CompareRecord, DiffRecord, Record
+from audiobench.result.plans import Conditions, Cost, Evidence, Survey
+from audiobench.result.records import CompareRecord, DiffRecord, PlanRecord, Record
 from audiobench.result.rows import Row
 from audiobench.result.script import ScriptFacts
-from audiobench.result.timings import Block, RankTimings, Series, Timings
+from audiobench.result.timings import Block, Lap, RankTimings, ReadAhead, Series, Timings
 from audiobench.result.tuning import Confirmation
 from audiobench.schema import parse
 
 MAX_DEPTH, MAX_NUMBER = 64, 1e30
+MAX_COUNT = 65_536  # of workers or ranks, for each of which a prediction does some work
 LEAST_MS = -1e3  # two clocks may disagree a little
 
 
@@ -67,6 +68,7 @@ def blaming_damage(*paths: str) -> Iterator[None]:
         AssertionError,
         AttributeError,
         LookupError,
+        RuntimeError,
         StopIteration,
         TypeError,
         ValueError,
@@ -89,7 +91,14 @@ def _conditions(part: Any) -> dict[str, bool]:
             return {"changes": any(one.ratio and one.interval for one in part.changes[:1])}
         case Evidence():
             stores = {one.store for one in part.survey.kept} if part.survey else set()
-            return {f"costs.{at}.store": one.store in stores or not one.laps for at, one in enumerate(part.costs)}
+            known = {f"costs.{at}.store": one.store in stores or not one.laps for at, one in enumerate(part.costs)}
+            return known | {"workers": _is_count(part.workers)}
+        case PlanRecord():
+            return {"recommended": any(one.overrides == part.recommended for one in part.options)}
+        case Conditions():
+            return {name: _is_count(getattr(part, name)) for name in ("workers", "ranks", "hosts")}
+        case Survey():
+            return {"batch_seconds": part.batch_seconds > 0}
         case Cost():
             return {"setup": bool(part.setup or not part.laps)}
         case Confirmation():
@@ -128,6 +137,10 @@ def _timing_conditions(part: Any) -> dict[str, bool]:
                 for name, series in loading.items()
                 for key in ("wait_ms", "copy_ms")
             }
+        case ReadAhead():
+            return {"burst": _is_count(part.burst)}
+        case Lap():
+            return {"reference_ms": part.reference_ms > 0}
         case Series():
             return {
                 "period_ms": min(part.period_ms, default=0) > LEAST_MS,
@@ -135,6 +148,10 @@ def _timing_conditions(part: Any) -> dict[str, bool]:
                 "wait_ms": len(part.wait_ms) in (0, len(part.period_ms)),
             }
     return {}
+
+
+def _is_count(value: int | None) -> bool:
+    return value is None or 0 <= value <= MAX_COUNT
 
 
 def _records_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

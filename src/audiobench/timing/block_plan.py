@@ -12,6 +12,7 @@ UNBROKEN_SHARE, MOST_UNBROKEN_SHARE = 0.08, 0.2  # of the budget, for plain trai
 READY_SHARE = 0.25  # of a round of the workers: pulls that take less found their batches in a queue
 WITHIN_STEP_SHARE = 0.8  # of a step, which leaves room for a batch that is costlier than most
 SLOW_BLOCK_STEPS, BRIEF_STEPS = 8, 2  # timed: in a block whose untimed steps take most of it; and in a brief one
+LONGER_LOADING_SHARE = 0.05  # of the budget, that the loader alone may take in a full block among brief ones
 AMPLE_RATIO = 2  # a loader this much faster than the step keeps its queue full, whenever its workers deliver
 STEPPING_TURN_EVERY = 4
 SHIFTED_SHARE = 0.25  # of turns take a batch more, so as not to fall in step with something periodic in the loader
@@ -137,6 +138,13 @@ def plan_brief_block(plan: BlockPlan, pace: Pace) -> BlockPlan:
     if not (fits and is_plain and plan.together_steps <= SLOW_BLOCK_STEPS):
         return plan
     return BlockPlan(1, 0.0, 1, BRIEF_STEPS, 0.0, 0, 0, 0, 0, BRIEF_STEPS, is_paced_by_step=True)
+
+
+def with_longer_loading(plan: BlockPlan, pace: Pace, budget_ms: float, blocks: int) -> BlockPlan:
+    """For a full block that times the loader alone on behalf of so many `blocks`, the others being brief."""
+    fitting = LONGER_LOADING_SHARE * budget_ms / max(pace.loader_ms, 1e-3)
+    pulls = _round_up(min(blocks * plan.loader_pulls, fitting), max(1, pace.burst))
+    return replace(plan, loader_pulls=max(plan.loader_pulls, pulls))
 
 
 def with_unbroken_loop(plan: BlockPlan, pace: Pace, budget_ms: float) -> BlockPlan:

@@ -18,7 +18,15 @@ from audiobench.loader.feed import Feed
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.timings import Block, Drawn, Epoch, Lap, RankTimings, Stretch, Timings
 from audiobench.timing import restarts
-from audiobench.timing.block_plan import BlockPlan, Pace, plan_block, plan_brief_block, slowest, with_unbroken_loop
+from audiobench.timing.block_plan import (
+    BlockPlan,
+    Pace,
+    plan_block,
+    plan_brief_block,
+    slowest,
+    with_longer_loading,
+    with_unbroken_loop,
+)
 from audiobench.timing.block_runner import Stepping
 from audiobench.timing.calibrate import hidden_read_ahead
 from audiobench.timing.clock import Clock
@@ -153,8 +161,9 @@ class Experiment(ShortExperiment):
         pace, spent_ms = self._agree_on_pace()
         plan = plan_block(pace, self._budget_ms, number)
         # Any part of a sample is like any other.
-        if self.runner.feed.is_sample and len(self._blocks) % FULL_BLOCK_EVERY:
-            plan = plan_brief_block(plan, pace)
+        if self.runner.feed.is_sample and (brief := plan_brief_block(plan, pace)) is not plan:
+            is_full = len(self._blocks) % FULL_BLOCK_EVERY == 0
+            plan = with_longer_loading(plan, pace, self._budget_ms, FULL_BLOCK_EVERY) if is_full else brief
         missing, block_ms = MIN_BLOCKS - len(self._blocks), plan.duration_ms(pace)
         if missing <= 0 and spent_ms + block_ms > self._budget_ms:
             return None

@@ -76,7 +76,8 @@ class DaliBackend(Backend):
             native_threads=True,
             serial_reader=self.reader != EXTERNAL and job.catalog.is_remote,
             one_reader=self.reader != NEMO and (self.reader != EXTERNAL or job.catalog.layout != "local"),
-            stage_note="DALI's are differences between longer graphs; those that noise would hide are taken together.",
+            stage_note="DALI cannot time one stage, so a cost is the difference between graphs with and without it. "
+            "Stages that noise does not let it tell apart have one cost in all.",
             features_on_gpu="backend=dali",
             tuned_stages="backend=torch_fast",
         )

@@ -30,7 +30,8 @@ class DeviceStages:
         self._seeds: Iterator[int] = count()
         where = "GPU" if job.device.type == "cuda" else "CPU"
         note = f"Features were computed by the training process, on the {where}, and count as loading."
-        self.notes = [note] if self._stages else []
+        self.has_work = bool(self._stages)
+        self.notes = [note] if self.has_work else []
 
     def seeded(
         self, batches: Generator[Batch, None, None], plans: Sequence[WorkerPlan], seed: int
@@ -74,6 +75,8 @@ class TorchDeviceBackend(TorchBackend):
             job.device.type,
             self._on_device.notes,
         )
+        if not self._on_device.has_work:
+            self.traits = replace(self.traits, features_in_workers=None)
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker gets nothing that is on the device."""
@@ -86,4 +89,5 @@ class TorchDeviceBackend(TorchBackend):
         return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
-        return self._on_device(super().to_device(batch, done), done)
+        batch = super().to_device(batch, done)
+        return self._on_device(batch, done) if self._on_device.has_work else batch
