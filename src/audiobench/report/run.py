@@ -93,7 +93,7 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
     work = throughput = ""
     if setup and summary.preprocess_ms is not None:
         workers = count(setup.workers, "thread" if setup.has_threads else "worker")
-        who = f"{workers}; timed apart, on one," if setup.workers else "no workers; timed apart,"
+        who = f"{workers}; on one," if setup.workers > 1 else f"{workers if setup.workers else 'no workers'};"
         work = (
             f"{who} a batch's stages take {ms(summary.preprocess_ms)} ms: {_largest_stages(shared.stage_costs(setup))}"
         )
