@@ -122,7 +122,11 @@ def test_a_lost_worker_is_named_with_the_likely_cause(files, backend, number, sa
     with build(files, "timeout_seconds=3", backend=backend) as loader:
         batches = iter(loader)
         next(batches)
-        os.kill(worker := max(children() - before), number)
+        worker = max(children() - before)
+        if backend == "torch":  # with a batch on the queue, whose memory has yet to be fetched from it
+            wait_for(lambda: psutil.Process(worker).num_threads() > 2)
+            time.sleep(0.2)
+        os.kill(worker, number)
         with pytest.raises(WorkerError, match=rf"worker \d \(process {worker}\) {said}"):
             list(batches)
         assert children() <= before

@@ -3,6 +3,7 @@
 import gc
 import signal
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
@@ -38,6 +39,7 @@ class Processes:
     def __init__(self, dataset: IterableDataset[Any], job: Job, seed: int, *, pins: bool, kept: bool = False) -> None:
         self._job = job
         self._iterator: Any = None
+        self._watch: _Watch | None = None
         self._loader = DataLoader(
             dataset,
             batch_size=None,
@@ -52,7 +54,8 @@ class Processes:
     def epoch(self) -> Iterator[Any]:
         job, device = self._job, self._job.device
         if self._iterator is not None:
-            iter(self._loader)
+            with closing(_Watch(self._iterator, job.timeout_seconds)) as self._watch:
+                iter(self._loader)  # it waits for each worker's answer
         else:
             # The pinning thread takes the current device, and would otherwise open a context on GPU 0.
             on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
@@ -64,10 +67,11 @@ class Processes:
                     torch._C._remove_worker_pids(id(iterator))
                     iterator._worker_pids_set = False
                     iterator._try_get_data = partial(self._await_item, iterator._try_get_data)
-        for item in iter(self._iterator.__next__, None):
-            if isinstance(item, InputError):
-                raise item
-            yield item
+        with closing(_Watch(self._iterator, job.timeout_seconds)) as self._watch:
+            for item in iter(self._iterator.__next__, None):
+                if isinstance(item, InputError):
+                    raise item
+                yield item
 
     def are_alive(self) -> bool:
         return all(worker.is_alive() for worker in self._iterator._workers)
@@ -75,6 +79,8 @@ class Processes:
     def close(self) -> None:
         """Dropping the iterator would stop them too, but a traceback can keep it alive."""
         iterator, self._iterator, self._loader._iterator = self._iterator, None, None
+        if self._watch:
+            self._watch.close()
         if workers := getattr(iterator, "_workers", None):
             vars(iterator).pop("_try_get_data", None)
             for worker in workers:
@@ -83,33 +89,61 @@ class Processes:
             iterator._shutdown_workers()
 
     def _await_item(self, try_get: Callable[[float], tuple[bool, Any]], timeout: float = 0.0) -> tuple[bool, Any]:
-        """In place of the iterator's own wait. A worker that uses CPU time is only slow, and has all the time it needs.
-
-        Polls are counted, and not seconds, so that a job can be suspended.
-        """
-        workers, idle_polls, used = self._iterator._workers, 0, None
-        while True:
-            try:
-                if (got := try_get(POLL_SECONDS))[0]:
-                    return got
-            except (RuntimeError, OSError, EOFError):
-                for worker in workers:
-                    worker.join(DYING_SECONDS / len(workers))
+        """In place of the iterator's own wait."""
+        workers, watch = self._iterator._workers, self._watch
+        assert watch
+        watch.wait = object()
+        try:
+            while not (got := try_get(POLL_SECONDS))[0]:
                 _require_alive(workers)
-                raise
+            return got
+        except (RuntimeError, OSError, EOFError):
+            if watch.error:
+                raise watch.error from None
+            for worker in workers:
+                worker.join(DYING_SECONDS / len(workers))
             _require_alive(workers)
-            awaited = self._iterator._task_info.get(self._iterator._rcvd_idx, ())[:1] or range(len(workers))
-            used, before = [_cpu_seconds(workers[number].pid) for number in awaited], used
-            idle_polls = idle_polls + 1 if used == before else 1
-            if idle_polls * POLL_SECONDS >= self._job.timeout_seconds:
-                number = max(awaited, key=lambda one: _status(workers[one].pid) == psutil.STATUS_STOPPED)
-                raise self._silent(number, workers[number])
+            raise
+        finally:
+            watch.wait = None
 
-    def _silent(self, number: int, worker: Any) -> WorkerError:
-        is_stopped = _status(worker.pid) == psutil.STATUS_STOPPED
-        cause = "A signal or a debugger has stopped it." if is_stopped else WAITING_CAUSE
-        worker.kill()
-        return WorkerError(f"{_named(number, worker)} has done nothing for {self._job.timeout_seconds:g} s.\n{cause}")
+
+class _Watch:
+    """Kills the workers once an awaited one has used no CPU time for `timeout_s`. One that does is only slow.
+
+    It needs a thread: taking a batch off the queue asks its worker for the memory, and that has no time limit.
+    """
+
+    def __init__(self, iterator: Any, timeout_s: float) -> None:
+        self.wait: object | None = None  # a new one for each batch that is awaited
+        self.error: WorkerError | None = None
+        self._closed = threading.Event()
+        if hasattr(iterator, "_workers"):
+            threading.Thread(None, self._poll, "audiobench-workers", (iterator, timeout_s), daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _poll(self, iterator: Any, timeout_s: float) -> None:
+        """Polls are counted, and not seconds, so that a job can be suspended."""
+        workers, idle_polls, seen = iterator._workers, 0, None
+        while not self._closed.wait(POLL_SECONDS):
+            if (wait := self.wait) is None:
+                continue
+            awaited = iterator._task_info.get(iterator._rcvd_idx, ())[:1] or range(len(workers))
+            seen, before = (wait, [_cpu_seconds(workers[number].pid) for number in awaited]), seen
+            idle_polls = idle_polls + 1 if seen == before else 0
+            if idle_polls * POLL_SECONDS >= timeout_s:
+                self.error = _silent(workers, awaited[0], timeout_s)
+                for worker in workers:
+                    worker.kill()
+                return
+
+
+def _silent(workers: list[Any], awaited: int, timeout_s: float) -> WorkerError:
+    stopped = [number for number, worker in enumerate(workers) if _status(worker.pid) == psutil.STATUS_STOPPED]
+    number, cause = (stopped[0], "A signal or a debugger has stopped it.") if stopped else (awaited, WAITING_CAUSE)
+    return WorkerError(f"{_named(number, workers[number])} has done nothing for {timeout_s:g} s.\n{cause}")
 
 
 def _require_alive(workers: list[Any]) -> None:
