@@ -50,3 +50,7 @@ def amount(value: float) -> str:
         if value > 0
         else "0"
     )
+
+
+def percent_range(low: float, high: float) -> str:
+    return f"{percent(low)[:-1]}-{percent(high)}"

@@ -9,7 +9,7 @@ from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.throughput import counts_audio
 from audiobench.findings.comparison import names_by
 from audiobench.findings.labels import labels, what_was_seen
-from audiobench.findings.units import count, ms, percent, times
+from audiobench.findings.units import count, ms, percent, percent_range, times
 from audiobench.report import shared
 from audiobench.report.document import Document, Findings, Labels, Part, Plot, Table
 from audiobench.report.plots import plot_speeds
@@ -81,7 +81,7 @@ def _waits(summary: Summary) -> str:
     """Only the range, if it is too wide for one figure to stand for it."""
     low, high = summary.stall_interval
     is_wide = high - max(0.0, low) > WIDE_STALL
-    return f"{percent(low)[:-1]}-{percent(high)}" if is_wide else percent(summary.stall_share)
+    return percent_range(low, high) if is_wide else percent(summary.stall_share)
 
 
 def _labels(result: CompareRecord) -> list[str]:
@@ -180,7 +180,7 @@ def _facts(row: Row) -> tuple[str, ...]:
         f"{ms(summary.step_ms)} ms",
         ms(summary.audio_seconds_per_second) if summary.audio_seconds_per_second else "",
         shared.describe_storage(summary),
-        f"{percent(low)[:-1]}-{percent(high)}, {summary.verdict}",
+        f"{percent_range(low, high)}, {summary.verdict}",
         str(len(row.repeats)),
         shared.describe_parity(row.parity) if row.parity else "not checked",
     )

@@ -7,7 +7,7 @@ from statistics import fmean
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.findings.labels import labels, rough_loader_label, what_was_seen
-from audiobench.findings.units import count, ms, percent, times
+from audiobench.findings.units import count, ms, percent, percent_range, times
 from audiobench.report import shared
 from audiobench.report.document import Document, Findings, Labels, Part, Plot, Table
 from audiobench.report.hotspots import hotspots_section, hotspots_table
@@ -55,7 +55,7 @@ def run_document(result: RunRecord, more_labels: Sequence[str] = ()) -> Document
 
 def describe_stall(summary: Summary) -> str:
     share, low, high = summary.headline
-    return f"{percent(share)} of the time ({percent(low)[:-1]}-{percent(high)})"
+    return f"{percent(share)} of the time ({percent_range(low, high)})"
 
 
 def verdict_lines(result: RunRecord) -> tuple[str, str]:
