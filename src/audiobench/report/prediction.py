@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from audiobench.findings.units import amount, count, ms, percent
+from audiobench.findings.units import amount, count, ms, percent, percent_range
 from audiobench.report.document import Document, Labels, Part, Table
 from audiobench.result.answer import Summary
 from audiobench.result.plans import Option, Prediction
@@ -91,7 +91,7 @@ def _interval(prediction: Prediction) -> str:
     if prediction.stall_interval is None:
         return ""
     low, high = prediction.stall_interval
-    return f" ({percent(low)[:-1]}-{percent(high)})"
+    return f" ({percent_range(low, high)})"
 
 
 def needs_line(summary: Summary) -> str:
