@@ -1,4 +1,10 @@
-"""What a release stored still opens, and what it named is still there. Add to these; never change or remove any."""
+"""The two promises.
+
+A program that follows the last release's user docs keeps working. A name here may go only where users gain, with the
+upgrade step in CHANGELOG.md.
+
+What any release stored opens, whole, in every later one. Add to `tests/stored`, and never regenerate it.
+"""
 
 import inspect
 import json
@@ -11,10 +17,11 @@ import pytest
 import audiobench
 from audiobench.cli.main import main
 from audiobench.config.compose import compose
-from tests.helpers import noise
+from tests.support.helpers import noise
 
 STORED = Path(__file__).with_name("stored")
 KEYS = json.loads((STORED / "keys.json").read_text())
+RESULTS = sorted(str(file.relative_to(STORED)) for file in STORED.glob("*/*.json") if not file.match("state-*"))
 SIGNATURES = {
     "build_loader": "overrides * rank world_size config_dir",
     "check_placement": "model batch device * optimizer loader on_host",
@@ -34,14 +41,13 @@ def leaves(value, path=()):
     return {place: leaf for key, part in parts for place, leaf in leaves(part, (*path, key)).items()}
 
 
-@pytest.mark.parametrize(
-    "kind", ["run", "compare", "tune", "check", "watch", "check-recipe", "run-laps", "plan", "diff"]
-)
-def test_a_stored_result_opens_whole_and_renders(kind):
-    file = STORED / f"format-1/{kind}.json"
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_stored_result_opens_whole_and_renders(name):
+    file = STORED / name
     opened = leaves(asdict(audiobench.load_result(file)))
     assert leaves(json.loads(file.read_text())).items() <= opened.items()
-    assert main(["report", str(file), "output_dir=out", *["what_if.step_ms=500"] * (kind in ("run", "tune"))]) == 0
+    what_if = ["what_if.step_ms=500"] if file.stem in ("run", "tune") else []
+    assert main(["report", str(file), "output_dir=out", *what_if]) == 0
     assert Path("out/report.md").read_text().startswith("# ")
 
 
@@ -55,8 +61,9 @@ def test_a_stored_pack_opens_whole(backend, entry):
         np.testing.assert_allclose(samples[:, :length], noise(0.02 * (number + 1), seed=number).T, atol=2**-14)
 
 
-def test_a_stored_pack_of_features_opens_whole():
-    words = [f"data.path={STORED / 'format-2/pack'}", "pipeline=fbank", "device=cpu", "loader.shuffle=false"]
+@pytest.mark.parametrize("pack", ["format-2/pack", "ba18cbc/features"])
+def test_a_stored_pack_of_features_opens_whole(pack):
+    words = [f"data.path={STORED / pack}", "pipeline=fbank", "device=cpu", "loader.shuffle=false"]
     with (
         audiobench.build_loader(*words) as stored,
         audiobench.build_loader(*words, f"data.path={STORED / 'format-1/pack'}") as fresh,
@@ -71,6 +78,16 @@ def test_a_stored_pack_of_features_opens_whole():
     assert ours.keys() == {"one", "två", "three"}
     for text, features in theirs.items():
         np.testing.assert_allclose(ours[text], features, atol=0.01)
+
+
+@pytest.mark.parametrize(("name", "rest"), [("torch", ["2", "1"]), ("torch_fast", ["2", "1"]), ("dali", ["2", "0"])])
+def test_a_stored_loader_state_goes_on_with_the_same_clips(name, rest):
+    if name == "dali":
+        pytest.importorskip("nvidia.dali")
+    words = [f"data.path={STORED / 'format-1/pack'}", f"backend={name}", "pipeline=waveform", "device=cpu"]
+    with audiobench.build_loader(*words, "loader.workers=1", "loader.batch_size=1") as loader:
+        loader.load_state_dict(json.loads((STORED / f"ba18cbc/state-{name}.json").read_text()))
+        assert [clip for batch in loader for clip in batch.ids] == rest
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
