@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import scipy.fft
+import scipy.signal
 import soundfile
 import soxr
 import torch
@@ -119,7 +120,11 @@ def plain_dali(files: list[Path], batch_size: int, workers: int) -> Seconds:
 
     def graph() -> Any:
         encoded, _ = fn.readers.file(files=list(map(str, files)), random_shuffle=True, initial_fill=64)
-        audio, _ = fn.decoders.audio(encoded, dtype=types.FLOAT, downmix=True, sample_rate=RATE_HZ)
+        audio, _ = fn.decoders.audio(encoded, dtype=types.FLOAT, downmix=True)
+        if (rate_hz := soundfile.info(files[0]).samplerate) != RATE_HZ:  # without the filter, it would alias
+            kernel = scipy.signal.firwin(63, 0.475 * RATE_HZ, fs=rate_hz, window=("kaiser", 6))
+            row = fn.filter(fn.reshape(audio, shape=[1, -1]), kernel[None].astype(np.float32), border="constant")
+            audio = fn.audio_resample(fn.reshape(row, shape=[-1]), in_rate=rate_hz, out_rate=RATE_HZ)
         power = fn.spectrogram(
             fn.preemphasis_filter(audio),
             nfft=512,

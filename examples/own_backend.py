@@ -1,6 +1,6 @@
 """A backend from outside audiobench, which resamples with soxr. It serves `pipeline=waveform`:
 
-audiobench compare pipeline=waveform backend._target_=examples.own_backend.Soxr +backend.quality=QQ,HQ
+audiobench compare pipeline=waveform backend._target_=examples.own_backend.Soxr +backend.quality=LQ,HQ
 """
 
 import math

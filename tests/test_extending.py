@@ -91,7 +91,8 @@ def test_an_outside_backend_is_held_to_parity_and_timed(tmp_path):
     words = ["compare", *QUICK, *OWN_BACKEND, "+backend.quality=QQ,HQ", "data.path=in", "compare.repeats=2"]
     assert main([*words, "output_dir=out"]) == 0
     rough, fine = audiobench.load_result("out").rows
-    assert rough.parity.resample_db < 40 < fine.parity.resample_db
+    assert (rough.status, "it aliases" in rough.reason) == ("failed", True)
+    assert fine.parity.resample_db > 40
     assert (fine.status, list(fine.summary.stage_ms)) == (
         "measured",
         ["read", "decode", "downmix", "resample", "collate"],

@@ -62,7 +62,8 @@ def test_a_pipeline_on_another_ranks_gpu_is_named(second_rank):
 # The operators whose GPU forms are known to load no library but cuFFT. Read a new one's source before you add it.
 GPU_OPERATORS = {"Spectrogram", "MelFilterBank", "MFCC", "PreemphasisFilter", "AudioResample", "Pad", "Slice", "Erase",
                  "Transpose", "Max", "Mean", "StdDev", "RMS", "Normal", "ArithmeticGenericOp", "TensorSubscript",
-                 "SubscriptDimCheck", "Shape", "Reshape", "ExpandDims", "Constant", "Cat", "Resize"}  # fmt: skip
+                 "SubscriptDimCheck", "Shape", "Reshape", "ExpandDims", "Constant", "Cat", "Resize",
+                 "Filter", "Split", "Merge"}  # fmt: skip
 
 
 @pytest.mark.slow

@@ -151,7 +151,10 @@ def test_nothing_is_cached(tmp_path):
     assert not np.allclose(first.features.cpu(), second.features.cpu())
 
 
-@given(st.lists(st.floats(0, 1e15), min_size=1, max_size=40), st.sampled_from([(0, 2**-24, 1), (1e-10, 0, 0.4343)]))
+@given(
+    st.lists(st.floats(0, 1e15), min_size=1, max_size=3 * LANES),
+    st.sampled_from([(0, 2**-24, 1), (1e-10, 0, 0.4343)]),
+)
 def test_the_compiled_logarithm_is_numpys(samples, log):
     samples, out = np.array(samples, np.float32), np.empty((1, 3 * LANES), np.float32)
     FilterBank(np.ones(1), 2, 1, np.eye(1, 2), None, Logarithm(*log))(samples, out)

@@ -6,9 +6,8 @@ import audiobench
 from audiobench.backends.torch import transforms
 from audiobench.checks import parity
 from audiobench.corpus.packing.builtin import synthetic_flac
-from audiobench.findings.checks import parity_findings
 from audiobench.pipeline.stages import Resample
-from tests.support.helpers import noise, plant_fault, write_audio
+from tests.support.helpers import noise, plant_fault, write_audio, write_tar
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def judge(backend, path, *words):
 def test_sound_backends_pass(any_backend, mixed, pipeline):
     found = judge(any_backend, mixed, f"pipeline={pipeline}")
     assert (found.passed, found.clips) == (True, 5), found.detail
-    assert [note.code for note in parity_findings(found)] == (["aliasing"] if any_backend == "dali" else [])
+    assert found.resample_db >= 40
 
 
 def test_reflection_is_about_each_clips_own_end(any_backend, mixed):
@@ -71,6 +70,18 @@ def test_a_crude_resampler_is_caught(mixed, monkeypatch):
 
     monkeypatch.setattr(transforms.Preprocessor, "_resampler", nearest)
     assert judge("torch", mixed).stage == "resample"
+
+
+@pytest.mark.parametrize("rate_hz", [22_050, 48_000])
+def test_aliasing_is_caught_though_the_sampled_clips_hold_nothing_that_would_fold(rate_hz, tmp_path, monkeypatch):
+    resampling = pytest.importorskip("audiobench.backends.dali.resampling")
+    soundfile.write(tmp_path / "hum.wav", 0.3 * np.sin(np.arange(rate_hz) * 0.02), rate_hz)
+    path = write_tar(tmp_path / "hum.tar", {"hum.wav": (tmp_path / "hum.wav").read_bytes()})
+    assert judge("dali", path, "pipeline=waveform").passed
+    monkeypatch.setattr(resampling, "REACH", 0)  # a kernel of one weight
+    found = judge("dali", path, "pipeline=waveform")
+    assert (found.passed, found.stage) == (False, "resample")
+    assert f"it aliases. From {rate_hz} Hz, a tone of 10500 Hz" in found.detail
 
 
 @pytest.mark.parametrize(

@@ -208,6 +208,13 @@ def test_advice_comes_in_the_recipes_keys_and_check_sees_the_features(data):
     assert "model.train_ds.num_workers=1" in Path("out/report.md").read_text().replace("\\", "")
 
 
+@pytest.mark.parametrize("use_dali", [False, True])
+def test_a_recipe_that_uses_dali_is_told_that_nemos_graph_aliases(data, use_dali):
+    pytest.importorskip("nvidia.dali")
+    main(["check", recipe(manifest_filepath="long.json", use_dali=use_dali), "device=cpu", "output_dir=out"])
+    assert ("NeMo's own DALI graph does not filter" in Path("out/report.md").read_text()) == use_dali
+
+
 def test_a_flat_list_of_tars_is_one_bucket_and_a_bucket_may_be_left_empty(data):
     flat = {"manifest_filepath": ["short/m.json", "long/m.json"], "tarred_audio_filepaths": ["short", "long"]}
     keys = {"batch_size": 20, "bucketing_batch_size": [2, 3]}

@@ -9,12 +9,16 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import soundfile
 import torch
 
 from audiobench.corpus import audio
-from audiobench.corpus.catalog import BadClipError, Clips
+from audiobench.corpus.catalog import BadClipError, Clip, Clips
+from audiobench.corpus.storage.sources import Source
 from audiobench.loader.loader import Loader
 from audiobench.pipeline import reference, stages
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
@@ -28,6 +32,8 @@ ROUNDING = 1e-6  # a few float32 roundings
 # Filters differ in their transition band. Below this share of the lower Nyquist frequency, they must agree.
 PASSBAND = 0.6
 MIN_JUDGED_SAMPLES = 1024
+ALIASING_TONE = 10_500 / 8000  # of the new Nyquist frequency, which is past any sound filter's transition band
+TONE_POWER = 0.125
 
 Outputs = dict[str, Values]  # by clip id
 
@@ -73,6 +79,7 @@ class _Gate:
             self._compare(first, [], inputs, unresampled, relative=True)
 
         waveforms = before = self._run(pipeline.first(head), self.clips)
+        self._judge_aliasing()
         self._judge_resampling(mono, waveforms)
         relative, steps, judged = True, [], pipeline.first(head)
         for stage in pipeline.stages[head:]:
@@ -158,10 +165,39 @@ class _Gate:
             error = _power(outputs[name] - expected, 0, PASSBAND * min(1, from_hz / to_hz))
             below_db = 10 * math.log10(signal / max(error, 1e-20 * signal)) if math.isfinite(error) else 0.0
             self.resample_db = min(below_db, math.inf if self.resample_db is None else self.resample_db)
-            # DALI does not filter before it downsamples, so what lies above the new Nyquist frequency folds down.
-            if not error <= signal * 10 ** (-MIN_RESAMPLE_DB / 10) + 2 * _power(values, to_hz / from_hz, 1):
+            if below_db < MIN_RESAMPLE_DB:
                 how = f"on {name} the passband's error is {below_db:.0f} dB below the signal, not {MIN_RESAMPLE_DB}"
                 raise _Diverged("resample", how)
+
+    def _judge_aliasing(self) -> None:
+        """Downsample a tone that the new rate cannot hold, from each rate of the sample that can.
+
+        The sampled clips may happen to hold little up there, while others of the corpus hold much.
+        """
+        tone_hz = ALIASING_TONE * self._pipeline.rate_hz / 2
+        rates_hz = sorted({rate_hz for _, rate_hz in self._decoded.values() if rate_hz > 2 * tone_hz})
+        if not rates_hz:
+            return
+        with TemporaryDirectory(prefix="audiobench-") as scratch:
+            tones = Clips.of(_write_tone(Path(scratch), tone_hz, rate_hz) for rate_hz in rates_hz)
+            outputs = self._run(self._pipeline.first(len(AUDIO_STAGES)), tones)
+        for name, samples in outputs.items():
+            level = np.sqrt(np.mean(samples**2) / (TONE_POWER * np.mean(np.hanning(samples.shape[1]) ** 2)))
+            below_db = -20 * math.log10(max(level, 1e-10))
+            if below_db < MIN_RESAMPLE_DB:
+                raise _Diverged(
+                    "resample",
+                    f"it aliases. From {name}, a tone of {tone_hz:g} Hz comes through {max(0, below_db):.0f} dB down, "
+                    f"not {MIN_RESAMPLE_DB}. Filter before downsampling",
+                )
+
+
+def _write_tone(folder: Path, tone_hz: float, rate_hz: int) -> Clip:
+    """Write a second of it, which fades in and out so that its edges hold no other frequency."""
+    path = folder / f"{rate_hz}.wav"
+    tone = np.sqrt(2 * TONE_POWER) * np.sin(2 * np.pi * tone_hz * np.arange(rate_hz) / rate_hz)
+    soundfile.write(path, tone * np.hanning(rate_hz), rate_hz)
+    return Clip(f"{rate_hz} Hz", Source(str(path), path.stat().st_size), seconds=1.0)
 
 
 def _own_form(stage: Stage, pipeline: Pipeline) -> Callable[[Values], Values]:

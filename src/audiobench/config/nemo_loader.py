@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from audiobench.config.recipe import Recipe, load_yaml
 from audiobench.errors import InputError
-from audiobench.result.recipe import RecipeKey
+from audiobench.result.recipe import NEMO_ALIASES, RecipeKey
 
 LHOTSE_BUCKETS, LHOTSE_BUFFER_CLIPS = 30, 10_000
 MOST_BUFFER_CLIPS = 2048
@@ -46,7 +46,7 @@ class Loading:
                 self._take(name, {ours: seconds})
         self._lhotse_batches() if self.is_lhotse else self._classic_batches(entries)
         if self._get("use_dali", bool, False) and not self.is_lhotse:
-            self._take("use_dali", {"backend": "dali"})
+            self._take("use_dali", {"backend": "dali"}, NEMO_ALIASES)
 
     def _data(self) -> int:
         """Returns how many entries there are."""

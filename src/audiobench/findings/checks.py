@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from audiobench.findings.units import count
 from audiobench.result.answer import BadClip, Finding
-from audiobench.result.checks import MIN_RESAMPLE_DB, Contents, Coverage, Parity, Placement, Split
+from audiobench.result.checks import Contents, Coverage, Parity, Placement, Split
 
 NAMED_CLIPS = 3
 FAILURES = frozenset({"misplaced", "clips_missing", "clips_repeated", "unequal_steps", "parity", "bad_clips"})
@@ -35,15 +35,7 @@ def contents_findings(contents: Contents) -> list[Finding]:
 
 
 def parity_findings(parity: Parity) -> list[Finding]:
-    if not parity.passed:
-        return [Finding("parity", parity.detail)]
-    if parity.resample_db is None or parity.resample_db >= MIN_RESAMPLE_DB:
-        return []
-    message = (
-        f"The backend downsamples without filtering first, which leaves aliases only {parity.resample_db:.0f} dB "
-        "below the signal on your clips. A model may notice. Store the audio at the rate that you train on."
-    )
-    return [Finding("aliasing", message)]
+    return [] if parity.passed else [Finding("parity", parity.detail)]
 
 
 def coverage_findings(coverage: Coverage, split: Split) -> list[Finding]:

@@ -1,7 +1,6 @@
 """The findings of `compare`."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar
 
@@ -9,7 +8,6 @@ from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.compare import best_row, hidden_gain, loading_ratio
 from audiobench.analysis.model import TOLERANCE
 from audiobench.analysis.throughput import counts_audio, loading_rate
-from audiobench.findings.checks import parity_findings
 from audiobench.findings.doubts import MORE_EVIDENCE, undecided, unfinished
 from audiobench.findings.limits import why_slower
 from audiobench.findings.units import count, size, times
@@ -26,8 +24,6 @@ def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
     measured = [row for row in rows if row.status == "measured"]
     for (status, reason), names in names_by((row, (row.status, row.reason)) for row in rows if not row.summary):
         yield Finding(f"row_{status}", f"{status.capitalize()} {' and '.join(names)}: {reason or ''}")
-    for note, names in names_by((row, one) for row in measured if row.parity for one in parity_findings(row.parity)):
-        yield replace(note, message=f"{' and '.join(names)}: {note.message}")
     yield from _slower_with_more_workers(measured)
     yield from _unlike_batches(measured)
     if measured and (fewest := min(len(row.repeats) for row in measured)) < rounds:

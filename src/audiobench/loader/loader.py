@@ -73,7 +73,10 @@ class Loader:
     def of_clips(self, clips: Clips, **changes: Any) -> "Loader":
         """A loader of a few clips, like this one but for `changes` to its job. It forks no worker, which takes time."""
         in_threads = self.backend.traits.native_threads or self.job.backend.pool == "thread"
-        catalog, workers = replace(self.job.catalog, clips=clips), min(self.job.workers, int(in_threads))
+        workers = min(self.job.workers, int(in_threads))
+        catalog = replace(self.job.catalog, clips=clips)
+        if not clips[0].source.in_shard:
+            catalog = replace(catalog, layout="local")
         return Loader(open_backend(replace(self.job, catalog=catalog, workers=workers, **changes)))
 
     @property

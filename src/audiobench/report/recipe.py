@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from audiobench.findings.units import count
 from audiobench.report.document import Labels, Part, Table
-from audiobench.result.recipe import RecipeReading
+from audiobench.result.recipe import NEMO_ALIASES, RecipeReading
 from audiobench.result.records import Record
 from audiobench.schema import parse
 
@@ -23,6 +23,8 @@ def recipe_section(result: Record) -> list[Part]:
     advice = [*getattr(result, "recommended", ()), *(word for one in result.findings for word in one.overrides)]
     pairs = [f"{word} is {theirs}" for word in dict.fromkeys(advice) if (theirs := in_its_keys(word, reading))]
     said = [f"In the recipe's keys, {'; '.join(pairs)}."] if pairs else []
+    if any("use_dali=true" in text.lower() for text in (*pairs, *(one.key for one in reading.keys))):
+        said.append(f"{NEMO_ALIASES}.")
     for outcome in ("approximated", "left out"):
         if names := [one.key.partition("=")[0].rpartition(".")[2] for one in reading.keys if one.outcome == outcome]:
             more = f" and {len(names) - NAMED_KEYS} more" * (len(names) > NAMED_KEYS)

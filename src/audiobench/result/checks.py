@@ -5,7 +5,7 @@ from typing import Literal
 
 from audiobench.result.answer import SplitBy
 
-MIN_RESAMPLE_DB = 40  # how far a resampler's passband error must lie below the signal, aliasing aside
+MIN_RESAMPLE_DB = 40  # how far a resampler's passband error, and its aliases, must lie below the signal
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+NEMO_ALIASES = (
+    "NeMo's own DALI graph does not filter before it downsamples, so it aliases audio that is stored at a higher "
+    "rate. audiobench's graph does filter"
+)
+
 
 @dataclass(frozen=True)
 class RecipeKey:

@@ -62,7 +62,7 @@ class DaliBackend(Backend):
             require_gpu_support(job)
         for message in dali_warnings(on_gpu=job.device.type == "cuda"):
             warnings.warn(message, SetupWarning, stacklevel=1)
-        self._vetting, self._feeder = Vetting(seeks=reader_name(job) == NEMO), Feeder(job.pipeline.rate_hz)
+        self._vetting, self._feeder = Vetting(seeks=reader_name(job) == NEMO), Feeder()
         clips, most = job.catalog.clips, REMOTE_SAMPLE_CLIPS if job.catalog.is_remote else SAMPLE_CLIPS
         sample = clips.take([*clips.kinds(), *range(0, len(clips), math.ceil(len(clips) / most))])
         self.reader, self.features_on, self.plans = reader_name(self._job_for(sample)), features_device(job), 1
@@ -190,7 +190,7 @@ class DaliBackend(Backend):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The external source node")  # a beginning leaves inputs unused
-                inputs = (Feeder(job.pipeline.rate_hz).inputs(plan, {}, 1, endless=True) for _ in names)
+                inputs = (Feeder().inputs(plan, {}, 1, endless=True) for _ in names)
                 pipelines = [_build(job, plan, own, 0, name).pipeline for name, own in zip(names, inputs, strict=True)]
             decodes_ahead = reader_name(job) == NEMO and job.device.type == "cpu"
             times_ms = time_beginnings(pipelines, TIMED_BATCHES, decodes_ahead=decodes_ahead)

@@ -1,7 +1,6 @@
 """Encoded clips, read in Python, for `external_source`. It serves what DALI's own readers and decoder cannot."""
 
 import io
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,13 +15,12 @@ from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 
 WHOLE = 2**62  # samples to keep of a clip that is not cut
-# For each clip of a batch: its encoded bytes; its position in the plan; and how many samples to keep, once resampled.
+# For each clip of a batch: its encoded bytes; its position in the plan; and how many samples to keep.
 Inputs = tuple[list[NDArray[np.uint8]], NDArray[Any], NDArray[Any]]
 
 
 class Feeder:
-    def __init__(self, rate_hz: int) -> None:
-        self._rate_hz = rate_hz
+    def __init__(self) -> None:
         self.undecodable: Clip | None = None  # one that had to be decoded for DALI
 
     def inputs(
@@ -59,4 +57,4 @@ class Feeder:
             self.undecodable = self.undecodable or clip
             return None
         is_most_of_it = 2 * header.frames >= (header.recording_frames or 0)
-        return math.ceil(header.frames * self._rate_hz / header.rate_hz) if is_most_of_it else None
+        return header.frames if is_most_of_it else None

@@ -8,7 +8,7 @@ from typing import Any
 from nvidia import dali
 from nvidia.dali import fn
 
-from audiobench.backends.dali import readers
+from audiobench.backends.dali import readers, resampling
 from audiobench.backends.dali.external import Inputs
 from audiobench.backends.dali.operators import Nodes, translate
 from audiobench.backends.job import Job
@@ -50,19 +50,15 @@ def define(
         prefetch_queue_depth=job.prefetch,
         exec_dynamic=True,  # outputs are ours to keep, so they need no copy
     )
-    # The decoder downmixes and resamples. fn.audio_resample would filter even a clip that has the right rate.
-    decoding: dict[str, Any] = {"downmix": until != "decode"}
-    if until not in ("decode", "downmix"):
-        decoding["sample_rate"] = job.pipeline.rate_hz
-
     with pipeline:
-        source = readers.read(job, plan, inputs, scratch, decoding)
+        source = readers.read(job, plan, inputs, scratch, downmix=until != "decode")
+        waveform = resampling.to_rate(source.audio, source.rate_hz, job.pipeline.rate_hz)
         nodes = {} if source.encoded is None else {"read": source.encoded}
-        nodes |= dict.fromkeys(AUDIO_STAGES, source.audio)
-        samples = source.audio.shape()[0]
-        signal = Nodes(source.audio, samples)
+        nodes |= {"decode": source.audio, "downmix": source.audio, "resample": waveform}
+        samples = waveform.shape()[0]
+        signal = Nodes(waveform, samples)
         if features_device(job) == "cuda":
-            nodes["copy"] = source.audio.gpu()
+            nodes["copy"] = waveform.gpu()
             signal = signal.with_values(nodes["copy"])
         retimings = []
         for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:

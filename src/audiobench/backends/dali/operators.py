@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn, math, types
 
+from audiobench.backends.dali import resampling
 from audiobench.backends.dali.readers import Node
 from audiobench.pipeline import acoustic_stages, random_stages, stages
 from audiobench.pipeline.pipeline import Pipeline
@@ -153,7 +154,7 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, signal: Nodes) -> No
 def _speed(stage: random_stages.Speed, pipeline: Pipeline, signal: Nodes) -> Nodes:
     factor = 1 + (_uniform(signal, values=list(stage.factors)) - 1) * _chosen(stage.probability, signal)
     length = fn.cast(math.ceil(signal.length / factor), dtype=types.INT64)
-    return Nodes(fn.audio_resample(signal.values, out_length=length), length)
+    return Nodes(resampling.to_speed(signal.values, factor, length), length)
 
 
 @translate.register

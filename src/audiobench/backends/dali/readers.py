@@ -33,7 +33,8 @@ class Reader:
     tag: Node  # says which clip a sample is
     position_of: Callable[[Any], int]  # a tag's value to an index into `clips`
     encoded: Node | None  # None where the reader decodes as well
-    audio: Node  # left unused, and so pruned, when only reading is timed
+    audio: Node  # at the clip's own rate. It is left unused, and so pruned, when only reading is timed
+    rate_hz: Node
 
 
 def reader_name(job: Job) -> str:
@@ -82,32 +83,34 @@ def _native_obstacle(job: Job) -> str | None:
     return next(filter(None, map(s3_obstacle, urls)), None)
 
 
-def read(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, decoding: dict[str, Any]) -> Reader:
-    """`decoding` holds the decoder's options."""
-    name, decoding = reader_name(job), decoding | {"dtype": types.FLOAT}
+def read(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, *, downmix: bool) -> Reader:
+    """Define the job's reader and decoder. The decoder is given no sample rate, since its resampler aliases."""
+    name = reader_name(job)
+    decoding = {"downmix": downmix, "dtype": types.FLOAT}
     if name == EXTERNAL:
         encoded, tag, keep = fn.external_source(inputs, num_outputs=3)
-        return Reader(plan.clips, tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0][:keep])
+        audio, rate_hz = fn.decoders.audio(encoded, **decoding)
+        return Reader(plan.clips, tag, _number, encoded, audio[:keep], rate_hz)
     # Where no buckets dictate the batches, shards are read in order and mixed by DALI's own buffer.
     buffer = min(plan.window, len(plan.clips)) if job.batching.buckets == 1 else 0
     clips = plan.clips if buffer else plan.clips.take([position for batch in plan.batches for position in batch])
     # The last batch is filled with copies, and not with clips of the next lap.
     common = {"pad_last_batch": True, "dont_use_mmap": job.backend.dont_use_mmap}
     if name == NEMO:
-        audio, tag = fn.readers.nemo_asr(
+        audio, rate_hz, tag = fn.readers.nemo_asr(
             manifest_filepaths=[_write_manifest(clips, scratch)],
-            read_sample_rate=False,
+            read_sample_rate=True,
             read_text=False,
             read_idxs=True,
             **decoding,
             **common,
         )
-        return Reader(clips, tag, _number, None, audio)
+        return Reader(clips, tag, _number, None, audio, fn.reshape(rate_hz, shape=[]))
     if name == "readers.file":
         encoded, tag = fn.readers.file(
             files=[clip.source.path for clip in clips], labels=list(range(len(clips))), **common
         )
-        return Reader(clips, tag, _number, encoded, fn.decoders.audio(encoded, **decoding)[0])
+        return Reader(clips, tag, _number, encoded, *fn.decoders.audio(encoded, **decoding))
     paths, indexes = _write_indexes(clips, scratch)
     encoded = fn.readers.webdataset(
         paths=paths,
@@ -119,7 +122,7 @@ def read(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, de
         **common,
     )
     tag = fn.get_property(encoded, key="source_info")  # "<tar>:<offset>:<name in the index>"
-    return Reader(clips, tag, _last_field, encoded, fn.decoders.audio(encoded, **decoding)[0])
+    return Reader(clips, tag, _last_field, encoded, *fn.decoders.audio(encoded, **decoding))
 
 
 def _number(tag: Any) -> int:
