@@ -211,7 +211,14 @@ def test_advice_comes_in_the_recipes_keys_and_check_sees_the_features(data):
 @pytest.mark.parametrize("use_dali", [False, True])
 def test_a_recipe_that_uses_dali_is_told_that_nemos_graph_aliases(data, use_dali):
     pytest.importorskip("nvidia.dali")
-    main(["check", recipe(manifest_filepath="long.json", use_dali=use_dali), "device=cpu", "output_dir=out"])
+    main(
+        [
+            "check",
+            recipe(manifest_filepath="long.json", use_dali=use_dali, num_workers=1),
+            "device=cpu",
+            "output_dir=out",
+        ]
+    )
     assert ("NeMo's own DALI graph does not filter" in Path("out/report.md").read_text()) == use_dali
 
 

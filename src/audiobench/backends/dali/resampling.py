@@ -14,6 +14,8 @@ CUTOFF = 0.95  # of the new Nyquist frequency
 REACH = 12  # output samples that the kernel spans on each side
 MAX_REACH = 4096  # input samples, which is enough for 384 kHz to 1.2 kHz
 
+_filter = getattr(fn, "filter", None) or fn.experimental.filter  # its name in DALI 1
+
 
 def to_rate(waveform: Node, rate_hz: Node, new_rate_hz: int) -> Node:
     """Resample each clip from its own rate."""
@@ -41,7 +43,7 @@ def _resample(waveform: Node, ratio: Node, **size: Node) -> Node:
     kernel = _low_pass_kernel(of_changed_clips(ratio), of_changed_clips(taps))
     if waveform.device == "gpu":
         kernel = kernel.gpu()
-    filtered = fn.filter(_as_image(changed), _as_image(kernel), border="constant")
+    filtered = _filter(_as_image(changed), _as_image(kernel), border="constant")
     size = {name: of_changed_clips(node) for name, node in size.items()}
     resampled = fn.audio_resample(fn.reshape(filtered, shape=[-1]), **size)
     return fn._conditional.merge(resampled, unchanged, predicate=is_changed)
