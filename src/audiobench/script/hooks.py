@@ -44,12 +44,17 @@ def install(folder: str) -> None:
             profiler.on_save(f"call {name}", remedy)
         return original(*arguments, **keywords)
 
+    def dispatch(original: Callable[..., Any], /, *arguments: Any) -> Any:
+        profiler.on_dispatch()
+        return original(*arguments)
+
     def count_updates(module: ModuleType) -> None:
         module.register_optimizer_step_post_hook(profiler.on_update)
 
     for module, name in LOADERS.items():
         register_post_import_hook(partial(_patch, f"{name}.__iter__", profiler.iterate), module)
     register_post_import_hook(partial(_patch, "backward", backward), "torch.autograd")
+    register_post_import_hook(partial(_patch, "DataLoaderDispatcher.__iter__", dispatch), "accelerate.data_loader")
     register_post_import_hook(count_updates, "torch.optim.optimizer")
     register_post_import_hook(lambda _: profiler.prepare_sampling(), "torch.utils.data.dataloader")
     for saver in SAVERS if options.replay else ():

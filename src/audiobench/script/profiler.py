@@ -39,7 +39,7 @@ class Profiler:
         self._training_thread, self._astray_steps, self._loads_for = 0, 0, 1
         self._picked_at = self._reported_at = 0.0
         self._updates_at: list[int] = []  # the training loader's batches, at the optimizer's first steps and its last
-        self._updates = 0
+        self._updates = self._passes_unloaded = 0
         self._why_watching, self._traceback, self._is_interrupted = "", "", False
         self._gpu: object = None  # the loss's, which need not be torch's current one
         self._environment: dict[str, Any] | None = None
@@ -85,11 +85,21 @@ class Profiler:
         loss = losses[0] if isinstance(losses, list | tuple) and losses else losses
         self._gpu = loss.device if getattr(loss, "is_cuda", False) else None
         self._training_thread = threading.get_ident()
-        self._sources.on_backward()
         self._arm()
+        if not self._sources.picked:
+            self._passes_unloaded += 1
+        self._sources.on_backward()
+        if not self._sources.picked:
+            self._ranks.say_unloaded(self._passes_unloaded)
         self._astray_steps += self._has_stepped_elsewhere
         if self._replay and self._astray_steps > ASTRAY_STEPS:
             self.end("stopped", "The script went on to train on another loader. profile.loader chooses one.")
+
+    def on_dispatch(self) -> None:
+        """Note that Accelerate sends rank 0's batches to the others. With no backward pass, nothing else shows it."""
+        if self._options.replay and find_place().rank != 0 and not self._sources.picked:
+            self._ranks.connect(self.end)
+            self._ranks.say_unloaded(self._passes_unloaded)
 
     def on_update(self, *arguments: object) -> None:
         if (picked := self._sources.picked) and picked.batches not in self._updates_at[-1:]:  # of any optimizer
@@ -168,7 +178,7 @@ class Profiler:
                 "A thread of the script takes the loader's batches ahead of its steps, so they cannot be replayed. "
                 "For a verdict, give that prefetching loader to audiobench.measure."
             )
-        elif self._options.replay and ((all_load := self._ranks.all_load()) or is_first_rank):
+        elif self._options.replay and ((all_load := self._ranks.all_load(self._passes_unloaded)) or is_first_rank):
             from audiobench.distributed.group import RankGroup, separate_group
             from audiobench.script.replaying import Replay, script_feed
 

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
+from audiobench.distributed.launcher import find_place
 from audiobench.result.script import Ending
 
 POLL_SECONDS = 0.5
-JOIN_SECONDS = 10  # that a rank waits for the others to reach their loaders, which they do in the same step or never
+ASK_SECONDS = 0.02  # between two looks at what the other ranks have said
 END_SECONDS = 60
+LOADS = b"loads"
 
 
 class Ranks:
@@ -41,26 +43,43 @@ class Ranks:
         if self._listener:
             self._listener.join(POLL_SECONDS)
 
-    def all_load(self) -> bool:
-        """Whether every rank iterates a loader. Under Accelerate's dispatching, only the first does."""
+    def say_unloaded(self, backward_passes: int) -> None:
+        """Tell the others that this rank has made so many passes, and has found no training loader of its own."""
+        if self._store:
+            self._store.set(f"rank {find_place().rank}", str(backward_passes))
+
+    def all_load(self, backward_passes: int) -> bool:
+        """Say that this rank found its loader after so many passes, and learn whether every rank has one.
+
+        Under Accelerate's dispatching, only the first has. Ranks find theirs at the same pass or never, so this waits
+        for each to get that far, however long it takes.
+        """
         if not self._store:
             return True
-        everyone = self._await_all("loading", JOIN_SECONDS)
+        self._store.set(f"rank {find_place().rank}", LOADS)
+        everyone = all(self._loads(rank, backward_passes) for rank in range(self.size))
         return bool(self._store.compare_set("all load", "", str(everyone)) == b"True")
 
     def end(self, ending: Ending, cause: str) -> None:
         """Tell the other ranks, and wait until each has come here too."""
-        if self._store:
-            with suppress(RuntimeError):  # the store's host has gone
-                self._store.compare_set("ending", "", f"{ending} {cause}".encode(errors="replace"))
-                self._await_all("ended", END_SECONDS)
+        if not self._store:
+            return
+        with suppress(RuntimeError):  # the store's host has gone
+            self._store.compare_set("ending", "", f"{ending} {cause}".encode(errors="replace"))
+            self._store.add("ended", 1)
+            deadline = time.monotonic() + END_SECONDS
+            while self._store.add("ended", 0) < self.size and time.monotonic() < deadline:
+                time.sleep(ASK_SECONDS)
 
-    def _await_all(self, name: str, seconds: float) -> bool:
-        deadline, arrived = time.monotonic() + seconds, self._store.add(name, 1)
-        while arrived < self.size and time.monotonic() < deadline:
-            time.sleep(0.02)
-            arrived = self._store.add(name, 0)
-        return bool(arrived >= self.size)
+    def _loads(self, rank: int, backward_passes: int) -> bool:
+        key = f"rank {rank}"
+        while True:
+            said = self._store.get(key) if self._store.check([key]) else b"-1"
+            if said == LOADS:
+                return True
+            if int(said) >= backward_passes:
+                return False
+            time.sleep(ASK_SECONDS)
 
     def _listen(self, on_end: Callable[[Ending, str], object]) -> None:
         with suppress(RuntimeError):
