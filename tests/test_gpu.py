@@ -12,6 +12,7 @@ import audiobench
 from audiobench.checks.parity import check_parity
 from audiobench.cli.main import main
 from audiobench.distributed.group import _TorchGroup
+from audiobench.experiments.plan import GPU_BACKENDS
 from audiobench.host.gpus import view_gpus
 from audiobench.models.emulated import MatrixWork
 from audiobench.timing import replay
@@ -189,7 +190,8 @@ def test_a_plan_measures_the_gpus_backends(files):
     words = [f"data.path={files}", "loader.batch_size=4", "measure.seconds=1", "what_if.step_ms=50", "output_dir=out"]
     assert main(["plan", *words]) == 0
     costs = audiobench.load_result("out").evidence.costs
-    assert {one.setup.features_on for one in costs if one.laps and one.backend == "torch_device"} == {"cuda"}
+    features_on = {cost.backend: cost.setup.features_on for cost in costs if cost.laps and not cost.is_packed}
+    assert features_on[GPU_BACKENDS[0].label] == "cuda"
 
 
 @pytest.mark.parametrize("features", ["host", "device"])

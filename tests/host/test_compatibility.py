@@ -101,6 +101,18 @@ def test_a_torch_that_gives_no_uuid(monkeypatch, visible, uuid):
     assert gpus.gpu_uuid(torch.device("cuda:1")) == uuid
 
 
+@pytest.mark.parametrize(("modes", "is_exclusive"), [((0, 0), False), ((3, 3), True)])
+def test_nvml_tells_whether_a_gpu_takes_one_process(monkeypatch, modes, is_exclusive):
+    nvml = SimpleNamespace(
+        NVML_COMPUTEMODE_EXCLUSIVE_PROCESS=pytest.importorskip("pynvml").NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        nvmlDeviceGetCount=lambda: len(modes),
+        nvmlDeviceGetHandleByIndex=int,
+        nvmlDeviceGetComputeMode=modes.__getitem__,
+    )
+    monkeypatch.setattr(gpus, "_ask_nvml", lambda question: question(nvml))
+    assert gpus.is_exclusive() == is_exclusive
+
+
 def test_two_dali_distributions_are_named(files, monkeypatch):
     pytest.importorskip("nvidia.dali")
     monkeypatch.setattr(compatibility, "installed_version", lambda name: "2.4.0")
@@ -108,10 +120,9 @@ def test_two_dali_distributions_are_named(files, monkeypatch):
         audiobench.build_loader("backend=dali", f"data.path={files}", "device=cpu")
 
 
-@pytest.mark.parametrize(("version", "warns"), [("1.53.0", True), ("2.0.0", True), ("2.1.0", False), ("2.10.0", False)])
-def test_a_dali_whose_deleter_breaks_graph_capture(monkeypatch, version, warns):
-    monkeypatch.setattr(pytest.importorskip("nvidia.dali"), "__version__", version)
-    assert any("CUDA graph" in one for one in compatibility.dali_warnings(on_gpu=True)) == warns
+def test_dali_is_said_to_break_graph_capture():
+    pytest.importorskip("nvidia.dali")
+    assert any("CUDA graph" in warning for warning in compatibility.dali_warnings(on_gpu=True))
     assert not compatibility.dali_warnings(on_gpu=False)
 
 

@@ -98,9 +98,11 @@ def compare(runner: Runner, variants: list[Variant]) -> None:
         number, checked_s, seconds = 0, time.monotonic(), ROUND_SHARE * settings.measure.seconds
         if is_auto:
             seconds = min(seconds, (start_s + budget_s - checked_s) / AIMED_ROUNDS / max(1, len(running)))
+        can_share = runner.can_share_device(*(variants[at].settings for at in running))
         while number < rounds and running:
             order = list(running)[:: -1 if number % 2 else 1]
-            for together in [order] if _can_live_together(running.values()) else [[at] for at in order]:
+            is_one_group = can_share and _can_live_together(running.values())
+            for together in [order] if is_one_group else [[at] for at in order]:
                 time_round(number, together, seconds)
             number += 1
             # The clock decides, and never the figures, which would bias them.

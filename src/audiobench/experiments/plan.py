@@ -11,6 +11,7 @@ from audiobench.config.settings import BackendSettings, ModelSettings, Settings
 from audiobench.distributed.devices import wants_gpu
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError, JobError, redact
+from audiobench.experiments.child import Outcome
 from audiobench.experiments.costs import Wanted, time_costs
 from audiobench.experiments.runner import Runner
 from audiobench.experiments.starting_point import StartingPoint
@@ -92,15 +93,19 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
         backends.setdefault(other.label, other)
     wanted = {label: list(_wanted(settings.changed({"backend": one}), found)) for label, one in backends.items()}
 
-    def goes_on(turns: int, spent_s: float) -> bool:
+    def goes_on(end_share: float, turns: int, spent_s: float) -> bool:
         share = (time.monotonic() - start_s + spent_s / max(1, turns)) / (BUDGETS * settings.measure.seconds)
         runner.progress("Timing each backend on each store", min(1.0, share))
-        return turns < LEAST_TURNS or (turns < MOST_TURNS and share < 1)
+        return turns < LEAST_TURNS or (turns < MOST_TURNS and share < end_share)
 
     runner.progress("Checking each backend", 0.0)
-    outcomes = runner.run_in_turns(
-        {name: (partial(time_costs, wanted=own), settings) for name, own in wanted.items()}, goes_on
-    )
+    tasks = {name: (partial(time_costs, wanted=own), settings) for name, own in wanted.items()}
+    groups = [tasks]
+    if not runner.can_share_device(*(settings for _ in tasks)):
+        groups = [{name: task} for name, task in tasks.items()]
+    outcomes: dict[str, Outcome] = {}
+    for number, group in enumerate(groups, 1):
+        outcomes |= runner.run_in_turns(group, partial(goes_on, number / len(groups)))
     costs = [
         cost
         for name, own in wanted.items()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from audiobench.config.settings import Settings
+from audiobench.distributed.devices import wants_gpu
 from audiobench.distributed.group import RankGroup
 from audiobench.distributed.job import joined_job
 from audiobench.distributed.launcher import find_place
@@ -18,6 +19,7 @@ from audiobench.experiments.child import Outcome
 from audiobench.experiments.output import check_output_dir, save_new
 from audiobench.experiments.processes import FreshJob, first_failure, run_fresh, started
 from audiobench.experiments.trial import Progress, silent
+from audiobench.host import gpus
 from audiobench.host.signals import signal_behind
 from audiobench.report.results import AnyResult
 from audiobench.result.files import write_record
@@ -127,6 +129,11 @@ class Runner:
             for key in list(jobs):
                 settle(key)
         return outcomes
+
+    def can_share_device(self, *settings: Settings) -> bool:
+        """Ask whether jobs with these settings may be alive together, as `run_in_turns` has them."""
+        on_gpu = sum(wants_gpu(setup.device) for setup in settings)
+        return not any(self._group.gather(on_gpu > 1 and gpus.is_exclusive()))
 
     def _ranks(self, settings: Settings) -> int:
         if (launched := self._group.size) > 1 and settings.ranks not in (None, launched):

@@ -9,7 +9,6 @@ from typing import Any
 from audiobench.host.drivers import LEAST_DRIVER, Card, find_cards, fitting_build
 
 DALI_DISTRIBUTIONS = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
-DALI_WITH_SAFE_DELETER = (2, 1)  # the first release after DALI's pull request 6259, of March 2026
 
 
 def unusable_gpu() -> str | None:
@@ -43,12 +42,10 @@ def dali_warnings(*, on_gpu: bool) -> list[str]:
             f"Both {' and '.join(found)} are installed. They share their files, so the later has overwritten the "
             f"other. Run pip uninstall {' '.join(found)}, and then install the one that you want."
         )
-    version = getattr(sys.modules.get("nvidia.dali"), "__version__", None)
-    if on_gpu and version and tuple(map(int, re.findall(r"\d+", version)[:2])) < DALI_WITH_SAFE_DELETER:
+    if on_gpu and "nvidia.dali" in sys.modules:  # in every version up to 2.4, the latest that was read
         warnings.append(
-            f"DALI {version} synchronises the GPU from a thread when a batch is freed, which breaks CUDA graph "
-            "capture, as in torch.compile's reduce-overhead mode. DALI 2.1 mends that. Run: "
-            f"pip install --upgrade {next(iter(found), DALI_DISTRIBUTIONS[0])}"
+            "DALI synchronises the GPU from a thread when a batch is freed, which breaks CUDA graph capture, as in "
+            "torch.compile's reduce-overhead mode. With CUDA graphs, use backend=torch_fast backend.features=device."
         )
     return warnings
 

@@ -38,6 +38,16 @@ def gpu_uuid(device: torch.device) -> str | None:
     return _ask_nvml(lambda nvml: str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index))))
 
 
+def is_exclusive() -> bool:
+    """Ask whether this host's GPUs take one process each, as they do in the compute mode Exclusive_Process."""
+
+    def of_any_card(nvml: Any) -> bool:
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        return nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS in map(nvml.nvmlDeviceGetComputeMode, handles)
+
+    return bool(_ask_nvml(of_any_card))
+
+
 def _contexts() -> frozenset[str] | None:
     def with_this_process(nvml: Any) -> frozenset[str]:
         return frozenset(
