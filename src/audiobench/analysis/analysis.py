@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import median
 
 from audiobench.analysis import corrections
+from audiobench.analysis.crowding import Crowding, find_crowding, with_other_programs
 from audiobench.analysis.delivery import Drift, find_drift
 from audiobench.analysis.load import Load, load_of
 from audiobench.analysis.model import Model, fit
@@ -84,8 +85,14 @@ class Analysis:
 
     @cached_property
     def epoch(self) -> Stall:
-        """With restarts too."""
-        return corrections.with_restarts(self.stall, self.timings)
+        """With restarts too, and with an interval that allows for other programs."""
+        epoch = corrections.with_restarts(self.stall, self.timings)
+        return with_other_programs(epoch, self.crowding, self.timings, self.loader_ms)
+
+    @cached_property
+    def crowding(self) -> Crowding | None:
+        """None unless other programs held the job up."""
+        return find_crowding(self.timings, self.stall.end_to_end_ms)
 
     @property
     def verdict(self) -> Verdict:
@@ -165,6 +172,7 @@ class Analysis:
             needs=self.model.needs(setup),
             epoch_stall_share=self.epoch.share,
             epoch_stall_interval=self.epoch.interval,
+            other_programs_cores=self.crowding.other_cores if self.crowding else 0.0,
         )
 
 

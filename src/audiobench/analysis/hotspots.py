@@ -12,12 +12,18 @@ PREDICTED = 3
 
 def with_predictions(hotspots: Sequence[Hotspot], analysis: Analysis) -> list[Hotspot]:
     """The costliest few get a `stall_without`, if training waits for its loader."""
-    if analysis.verdict == "compute_bound":
+    if analysis.verdict == "compute_bound" or (analysis.crowding and not _mostly_waits(hotspots)):
         return list(hotspots)
     return [
         replace(one, stall_without=_stall_without(one, hotspots, analysis)) if place < PREDICTED else one
         for place, one in enumerate(hotspots)
     ]
+
+
+def _mostly_waits(hotspots: Sequence[Hotspot]) -> bool:
+    """Other programs do not slow such a loader."""
+    waiting_ms = sum(hotspot.ms_per_batch * hotspot.waiting_share for hotspot in hotspots)
+    return 2 * waiting_ms > sum(hotspot.ms_per_batch for hotspot in hotspots)
 
 
 def _stall_without(gone: Hotspot, hotspots: Sequence[Hotspot], analysis: Analysis) -> float:

@@ -68,7 +68,7 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
     usages = [block.loader.usage for block in blocks]
     batches = max(1e-6, sum(usage.wall_ms for usage in usages)) / loader_ms
     own_cpu_ms = sum(usage.thread_cpu_ms for usage in usages)
-    others_cpu_ms = sum(usage.background_cpu_ms + usage.children_cpu_ms for usage in usages) / batches
+    others_cpu_ms = sum(usage.helpers_cpu_ms for usage in usages) / batches
     own_cpu_ms /= sum(len(block.loader.period_ms) for block in blocks)
     if setup and blocks[0].loader.restarts:
         others_cpu_ms = min(others_cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))

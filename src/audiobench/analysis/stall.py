@@ -16,7 +16,18 @@ LOOK_ALPHAS = (0.005, 0.01, 0.035)  # three looks share a 5% chance of a wrong i
 MIN_BLOCKS = 4  # of a whole measurement
 
 # What can widen the interval, beside the blocks' own noise.
-Doubt = Literal["pauses", "slow_steps", "unbroken", "scan", "drift", "first_wait", "restart", "first_sight", "restore"]
+Doubt = Literal[
+    "pauses",
+    "slow_steps",
+    "unbroken",
+    "scan",
+    "drift",
+    "first_wait",
+    "restart",
+    "first_sight",
+    "restore",
+    "other_programs",
+]
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,7 @@ def _host_pressure_ms(blocks: list[Block]) -> float:
 
     def per_step(experiment: str) -> float:
         series = [getattr(block, experiment) for block in blocks]
-        used = sum(one.usage.children_cpu_ms + one.usage.background_cpu_ms + one.usage.queued_ms for one in series)
+        used = sum(one.usage.helpers_cpu_ms + one.usage.queued_ms for one in series)
         return float(used / sum(len(one.period_ms) for one in series))
 
     return max(0.0, per_step("together") - per_step("model"))

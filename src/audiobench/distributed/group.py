@@ -2,17 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
 from typing import Any, TypeVar
 
-from audiobench.distributed.budget import rank_budget
+from audiobench.distributed.budget import Seat, own_seat, rank_budget
 from audiobench.distributed.gloo import connecting_gloo
 from audiobench.distributed.launcher import Place, find_place, meeting_point
 from audiobench.errors import JobError, SetupWarning
-from audiobench.host.resources import affinity, host_id
+from audiobench.host.processes import note_other_ranks
+from audiobench.host.resources import affinity
 from audiobench.result.tuning import Budget
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class RankGroup:
 
     rank = 0
     size = 1
-    _neighbours: list[set[int]] | None = None  # the cores that each rank on this host may use
+    _seats: Sequence[Seat] = ()  # of the ranks on this host
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order. All ranks must call it, so it is also a barrier."""
@@ -40,14 +41,22 @@ class RankGroup:
 
     def budget(self) -> Budget:
         """This rank's share of its host."""
-        return rank_budget(self._neighbours)
+        return rank_budget(self._seats)
+
+    def neighbours(self) -> list[int]:
+        """List the ranks that may use this one's cores, this one too. It is empty if some are outside the group."""
+        if self.size == 1:
+            return [0] if find_place().ranks_here == 1 else []
+        return [seat.rank for seat in self._seats if seat.cpus & affinity()]
 
 
 class _TorchGroup(RankGroup):
     def __init__(self, group: Any) -> None:
         place = find_place()
         self._group, self.rank, self.size = group, place.rank, place.world_size
-        self._neighbours = [cpus for host, cpus in self.gather((host_id(), affinity())) if host == host_id()]
+        own = own_seat(self.rank)
+        self._seats = [seat for seat in self.gather(own) if seat.host == own.host]
+        note_other_ranks(seat.process for seat in self._seats if seat.rank != self.rank)
 
     def gather(self, value: T) -> list[T]:
         import torch.distributed as dist

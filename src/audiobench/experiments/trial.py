@@ -103,6 +103,7 @@ class Trial:
             reader=backend.reader,
             notes=list(backend.notes),
             traits=backend.traits,
+            idle_stages=list(costs.idle_stages),
             prefetch=job.prefetch,
             features_on=backend.features_on,
             pipeline=job.pipeline.name,

@@ -7,6 +7,7 @@ from statistics import fmean
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.findings.checks import bad_clip_findings, placement_findings
+from audiobench.findings.crowding import NEED_IDLE_CORES, crowding_finding
 from audiobench.findings.doubts import find_doubts
 from audiobench.findings.limits import costly_hand_over
 from audiobench.findings.units import count, ms, percent, predicted, times
@@ -56,6 +57,8 @@ def run_findings(
             # However small, an unexplained part may be all that keeps the verdict open.
             if cost_ms >= NOTABLE_SHARE * summary.end_to_end_ms or (cause == "unexplained" and is_open)
         ]
+        if analysis.crowding:
+            causes = [cause for cause in causes if _holds_beside_other_programs(cause, analysis)]
         if any(one.code in ("too_few_workers", "waiting_for_io", "near_balance") for one in causes):
             causes = [_beside_more_workers(one) for one in causes]
         findings += causes
@@ -66,10 +69,18 @@ def run_findings(
     restarts = list(_restarts(analysis))
     is_first = analysis.epoch.share > 2 * summary.stall_share
     findings = restarts + findings if is_first else findings + restarts
+    if analysis.crowding:
+        findings.insert(len(findings) if summary.verdict == "data_bound" else 0, crowding_finding(analysis.crowding))
     findings += find_warnings(analysis) + find_doubts(analysis) + placement_findings(placement)
     if not setup:
         return [_in_terms(one, terms or {}) for one in findings]
     return findings + bad_clip_findings(setup.corpus.bad, allowed=True)
+
+
+def _holds_beside_other_programs(cause: Finding, analysis: Analysis) -> bool:
+    """A cause holds if training would wait on idle cores too, and if busy cores are not its evidence."""
+    counts_on_free_cores = cause.code == "too_few_workers" and analysis.load.workers > 0
+    return analysis.verdict == "data_bound" and cause.code not in NEED_IDLE_CORES and not counts_on_free_cores
 
 
 def _in_terms(finding: Finding, terms: Mapping[str, str]) -> Finding:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.predict import Machine, measured_host, way_of
 from audiobench.analysis.stall import MIN_BLOCKS
+from audiobench.findings.crowding import describe_crowding
 from audiobench.findings.units import count, ms
 from audiobench.result.plans import Prediction
 
@@ -24,6 +25,8 @@ def with_caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -
 def _caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -> Iterator[str]:
     model, setup, summary, timings = analysis.model, analysis.setup, analysis.summary, analysis.timings
     workers, ranks, (_, cores) = prediction.workers, prediction.ranks, measured_host(analysis)
+    if analysis.crowding:
+        yield f"While it was measured, {describe_crowding(analysis.crowding)}. Measure again on idle cores."
     if min(len(rank.blocks) for rank in timings.ranks) < MIN_BLOCKS:
         yield (
             f"It rests on short trials, {timings.elapsed_seconds:.1f} s in all, and shares their noise. For a surer "

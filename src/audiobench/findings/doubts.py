@@ -116,7 +116,7 @@ def _first_sight(analysis: Analysis) -> Iterator[Finding]:
 
 def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
     (low, high), doubts = analysis.epoch.interval, analysis.epoch.doubts
-    if not low <= STALL_LIMIT <= high or analysis.timings.interrupted:
+    if not low <= STALL_LIMIT <= high or analysis.timings.interrupted or analysis.crowding:
         return
     doubt = max(doubts, key=doubts.__getitem__, default=None)
     doubt = doubt if doubt and doubts[doubt] > high - low - sum(doubts.values()) else None

@@ -16,6 +16,10 @@ _CACHE_STATES = {
     "cold, unconfirmed": "Eviction could not be confirmed, so reads may have come from memory, as they do on tmpfs.",
     "remote": "Every read went to the server, whose own cache is unknown.",
 }
+_SLEEPING_STEP = "The step is emulated by a sleep, so unlike a real one it never competes with loading for the CPU."
+_ONE_GPU = "Measured on one GPU. With more, ranks share the host's cores and storage."
+# What these speak of can only hide a stall, so they cannot change the answer where one was found.
+ONLY_FLATTERING = (_SLEEPING_STEP, _ONE_GPU, _CACHE_STATES["warm"], _CACHE_STATES["cold"])
 
 
 def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -> list[str]:
@@ -24,7 +28,7 @@ def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -
     if not on_gpu:
         where = f"Measured with {count(len(ranks), 'rank')} on the CPU, not on a GPU."
     elif len(ranks) == 1:
-        where = "Measured on one GPU. With more, ranks share the host's cores and storage."
+        where = _ONE_GPU
     elif all(gpus := {rank.gpu for rank in ranks}) and len(gpus) < len(ranks):
         where = (
             f"Measured with {len(ranks)} ranks that share {count(len(gpus), 'GPU')}, so each step waits for the "
@@ -88,7 +92,7 @@ def left_out_label(left_out: list[LeftOut]) -> str:
 def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
     corpus, said = setup.corpus, []
     if setup.emulated == "sleep":
-        said.append("The step is emulated by a sleep, so unlike a real one it never competes with loading for the CPU.")
+        said.append(_SLEEPING_STEP)
     elif setup.emulated == "busy":
         said.append("The step is emulated.")
     elif "." not in setup.model:  # the user's own goes by its _target_

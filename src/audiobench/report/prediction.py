@@ -96,7 +96,7 @@ def _interval(prediction: Prediction) -> str:
 
 def needs_line(summary: Summary) -> str:
     needs = summary.needs
-    if not needs:
+    if not needs or summary.other_programs_cores:
         return ""
     storage = f" and {ms(needs['megabytes_per_second'])} MB/s" if "megabytes_per_second" in needs else ""
     workers = count(needs["workers"], "worker") if "workers" in needs else "another loader (more workers will not do)"

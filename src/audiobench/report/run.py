@@ -6,7 +6,7 @@ from statistics import fmean
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import STALL_LIMIT
-from audiobench.findings.labels import labels, rough_loader_label, what_was_seen
+from audiobench.findings.labels import ONLY_FLATTERING, labels, rough_loader_label, what_was_seen
 from audiobench.findings.units import count, ms, percent, percent_range, times
 from audiobench.report import shared
 from audiobench.report.document import Document, Findings, Labels, Part, Plot, Table
@@ -17,6 +17,7 @@ from audiobench.result.answer import Summary
 from audiobench.result.records import RunRecord
 
 NAMED_STAGES = 4
+LEAST_NAMED_SHARE = 0.02  # of all stages' time
 NOTABLE_COPY_SHARE = 0.1  # of the loader's time
 NOTABLE_RESTART_SHARE = 0.01  # of an epoch's time
 _CAUSES = {
@@ -33,21 +34,24 @@ _COLOURS = {"data_bound": "red", "compute_bound": "green", "inconclusive": "yell
 
 def run_document(result: RunRecord, more_labels: Sequence[str] = ()) -> Document:
     analysis, setup = Analysis(result.timings, result.setup), result.setup
+    caveats = [*labels(result.timings, setup, result.environment), *rough_loader_label(result.timings), *more_labels]
+    is_bound = result.summary.verdict == "data_bound"
+    harmless = [caveat for caveat in caveats if is_bound and caveat.endswith(ONLY_FLATTERING)]
     summary: list[Part] = [
+        Findings(result.findings),
         Table(["Experiment", "Time", "Detail"], _experiment_rows(result), "rows"),
         needs_line(result.summary),
         *hotspots_table(result.hotspots),
-        Labels([*labels(result.timings, setup, result.environment), *rough_loader_label(result.timings), *more_labels]),
+        Labels([caveat for caveat in caveats if caveat not in harmless]),
     ]
     sections: dict[str, Sequence[Part]] = {
         "Where the time goes": _time(result, analysis),
         "Hotspots": hotspots_section(result.hotspots),
         "Storage": _storage(result),
         "By rank": _ranks(analysis),
-        "Findings": [Findings(result.findings)],
         "Bad clips": shared.bad_clips_section(setup.corpus.bad if setup else []),
         "Placement": shared.placement_section(result.placement),
-        "What was measured": _measurement(analysis),
+        "What was measured": [*_measurement(analysis), " ".join(harmless)],
         **shared.closing_sections(result),
     }
     return Document(*verdict_lines(result), summary, sections, _COLOURS[result.summary.verdict])
@@ -59,32 +63,39 @@ def describe_stall(summary: Summary) -> str:
 
 
 def verdict_lines(result: RunRecord) -> tuple[str, str]:
+    """Give the verdict, and the sentences that go under it."""
     summary = result.summary
     share, low, high = summary.headline
     amount = describe_stall(summary)
-    starves = f"Any step under {ms(summary.starves_under_ms)} ms would wait for this loader."
-    copy_ms = fmean(ms for block in result.timings.ranks[0].blocks for ms in block.together.copy_ms)
-    if copy_ms > NOTABLE_COPY_SHARE * summary.loader_ms:
-        starves = f"{starves[:-1]}, which also adds {ms(copy_ms)} ms of work in the training process to any step."
-    if not any(rank.read_ahead.capacity for rank in result.timings.ranks):
-        starves = f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
-    starves = f"{starves} {what_was_seen(result.timings)}"
+    seen = what_was_seen(result.timings)
     if summary.verdict == "data_bound":
+        title = f"Data loading is the bottleneck: training waits {amount}."
         gain = 1 / max(1e-9, 1 - share) - summary.stall_ms["unexplained"] / summary.step_ms
-        return (
-            f"Data loading is the bottleneck: training waits {amount}.",
-            f"A perfect loader would train {times(gain)} faster. {starves}",
-        )
-    if summary.verdict == "compute_bound":
-        return (
-            f"Data loading is not the bottleneck: training waits {amount}.",
-            f"A perfect loader would train at most {times(1 / (1 - max(0.0, high)))} faster. {starves}",
-        )
-    why = f"That range holds the {percent(STALL_LIMIT)} mark, so it cannot be called."
-    return (
-        f"Inconclusive: training loses {amount}.",
-        f"{why if low <= STALL_LIMIT <= high else 'See why below.'} {starves}",
-    )
+        meaning = f"A perfect loader would train {times(gain)} faster."
+    elif summary.verdict == "compute_bound":
+        title = f"Data loading is not the bottleneck: training waits {amount}."
+        meaning = f"A perfect loader would train at most {times(1 / (1 - max(0.0, high)))} faster."
+    else:
+        title = f"Inconclusive: training loses {amount}."
+        meaning = "See why below."
+        if low <= STALL_LIMIT <= high:
+            meaning = f"That range holds the {percent(STALL_LIMIT)} mark, so it cannot be called."
+    if not summary.other_programs_cores:
+        return title, f"{meaning} {_starving_line(result)} {seen}"
+    if summary.verdict == "inconclusive":
+        title = "Inconclusive: other programs were using this job's cores."
+    return title, f"On idle cores, training would wait {percent_range(low, high)} of the time. {seen}"
+
+
+def _starving_line(result: RunRecord) -> str:
+    summary, ranks = result.summary, result.timings.ranks
+    if not any(rank.read_ahead.capacity for rank in ranks):
+        return f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
+    starves = f"Any step under {ms(summary.starves_under_ms)} ms would wait for this loader"
+    copy_ms = fmean(ms for block in ranks[0].blocks for ms in block.together.copy_ms)
+    if copy_ms > NOTABLE_COPY_SHARE * summary.loader_ms:
+        return f"{starves}, which also adds {ms(copy_ms)} ms of work in the training process to any step."
+    return f"{starves}."
 
 
 def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
@@ -92,11 +103,9 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
     summary, setup = result.summary, result.setup
     work = throughput = ""
     if setup and summary.preprocess_ms is not None:
-        workers = count(setup.workers, "thread" if setup.has_threads else "worker")
-        who = f"{workers}; on one," if setup.workers > 1 else f"{workers if setup.workers else 'no workers'};"
-        work = (
-            f"{who} a batch's stages take {ms(summary.preprocess_ms)} ms: {_largest_stages(shared.stage_costs(setup))}"
-        )
+        workers = count(setup.workers, "thread" if setup.has_threads else "worker") if setup.workers else "no workers"
+        source = "remote" if setup.cache == "remote" else f"{setup.cache} cache"
+        work = f"{workers}, {source}; its work is {_largest_stages(shared.stage_costs(setup))}"
     model = setup.model if setup else ""
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
@@ -118,9 +127,12 @@ def _has_costly_restarts(summary: Summary) -> bool:
 
 
 def _largest_stages(stage_ms: dict[str, float]) -> str:
-    ordered = sorted(stage_ms.items(), key=lambda stage: -stage[1])
-    named, rest_ms = ordered[:NAMED_STAGES], sum(cost for _, cost in ordered[NAMED_STAGES:])
-    return ", ".join(f"{name} {ms(cost)}" for name, cost in [*named, ("other", rest_ms)] if cost >= 0.05)
+    """Give shares, since the stages' ms come from a separate pass and need not sum to the loader's time."""
+    total_ms = max(1e-9, sum(stage_ms.values()))
+    largest = sorted(stage_ms, key=stage_ms.__getitem__, reverse=True)[:NAMED_STAGES]
+    shares = {name: stage_ms[name] / total_ms for name in largest}
+    shares["other"] = 1 - sum(shares.values())
+    return ", ".join(f"{name} {percent(share)}" for name, share in shares.items() if share >= LEAST_NAMED_SHARE)
 
 
 def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
@@ -128,11 +140,14 @@ def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
     parts: list[Part] = [
         Plot("Preprocessing by stage against the step", "report-stages.png", partial(plot_stages, summary, costs))
     ]
-    if total_ms := summary.preprocess_ms:
+    if total_ms := sum(costs.values()):
         rows = [(name, ms(cost), percent(cost / total_ms)) for name, cost in costs.items()]
         parts.append(Table(["Stage", "ms per batch, one worker", "Share"], rows))
         note = setup.traits.stage_note if setup else ""
-        how = "Stages are timed in a separate pass over a sample of clips, without the hand-over of the batch."
+        how = (
+            "Stages are timed one after another, in a separate pass over a sample of clips. Their sum is not the "
+            "loader's time, since its workers and reading threads overlap, and it also hands each batch over."
+        )
         parts.append(f"{how} {note}".rstrip())
     stalls = [
         (label, ms(summary.stall_ms[cause]), percent(summary.stall_ms[cause] / summary.end_to_end_ms))
@@ -202,6 +217,8 @@ def _measurement(analysis: Analysis) -> list[Part]:
         ("First step (not stall)", f"{ms(max(rank.first_step_ms for rank in timings.ranks))} ms"),
         ("Epoch restart", f"{ms(fmean(restarts_ms))} ms" if restarts_ms else "not timed"),
     ]
+    if analysis.crowding:
+        rows.append(("Other programs", f"kept {analysis.crowding.other_cores:.1f} cores busy"))
     if loop := analysis.unbroken_share:
         rows.append(
             (

@@ -44,7 +44,16 @@ def stage_groups(setup: Setup | None) -> dict[tuple[str, ...], float]:
 
 
 def stage_costs(setup: Setup | None) -> dict[str, float]:
-    return {" + ".join(group): cost for group, cost in stage_groups(setup).items()}
+    """Give each stage's ms by its name, without the stages that had nothing to do."""
+    idle_stages = setup.idle_stages if setup else []
+    costs = {}
+    for group, cost_ms in stage_groups(setup).items():
+        working = [name for name in group if name not in idle_stages]
+        if len(working) > 2:
+            costs[f"{working[0]} to {working[-1]}"] = cost_ms
+        elif working:
+            costs[" + ".join(working)] = cost_ms
+    return costs
 
 
 def time_shares_section(summaries: dict[str, Summary]) -> list[Part]:

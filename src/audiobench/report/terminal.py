@@ -1,4 +1,4 @@
-"""A document in the terminal: its answer, its main tables, its findings and its labels."""
+"""A document in the terminal: its answer, its findings and main tables, and its labels."""
 
 import io
 import shlex
@@ -25,14 +25,11 @@ def show(document: Document, console: Console) -> None:
     if document.lead:
         _show_wrapped("", document.lead, console)
     console.print()
-    for one in each(Table):
-        if one.in_terminal != "no":
-            _show_rows([one.header, *one.rows] if one.in_terminal == "with header" else one.rows, console)
-    for finding in (findings := [finding for one in each(Findings) for finding in one.items]):
-        _show_wrapped("- ", finding.message, console)
-        if finding.overrides:
-            console.print(Text(printable(f"  Try: {shlex.join(finding.overrides)}"), "bold"), soft_wrap=True)
-    console.line(bool(findings))
+    for part in parts:
+        if isinstance(part, Findings):
+            _show_findings(part, console)
+        elif isinstance(part, Table) and part.in_terminal != "no":
+            _show_rows([part.header, *part.rows] if part.in_terminal == "with header" else part.rows, console)
     for code in each(Code):
         if code.in_terminal:
             console.print(Text(printable(code.text) + "\n"), soft_wrap=True)
@@ -48,6 +45,15 @@ def show(document: Document, console: Console) -> None:
 def as_text(document: Document) -> str:
     show(document, Console(file=(text := io.StringIO()), force_terminal=False))
     return text.getvalue().rstrip()
+
+
+def _show_findings(findings: Findings, console: Console) -> None:
+    for finding in findings.items:
+        _show_wrapped("- ", finding.message, console)
+        if finding.overrides:
+            console.print(Text(printable(f"  Try: {shlex.join(finding.overrides)}"), "bold"), soft_wrap=True)
+    if findings.items:
+        console.print()
 
 
 def _show_labels(said: Sequence[str], console: Console) -> None:

@@ -125,6 +125,7 @@ class Setup:
     feature_error: float | None = None  # the store's mean change in the features, over their standard deviation
     ruled_out: list[str] = field(default_factory=list)  # stages that stored features leave no waveform for
     left_to_gpu: list[str] = field(default_factory=list)  # a recipe's stages that did not run, since there is no GPU
+    idle_stages: list[str] = field(default_factory=list)  # that had nothing to do to any of the sampled clips
 
     @property
     def has_threads(self) -> bool:
@@ -162,6 +163,7 @@ class Summary:
     needs: dict[str, float] = field(default_factory=dict)
     epoch_stall_share: float | None = None  # None only in a result that was saved without it
     epoch_stall_interval: tuple[float, float] | None = None
+    other_programs_cores: float = 0.0  # that programs outside the job kept busy; 0 unless that held it up
 
     @property
     def headline(self) -> tuple[float, float, float]:

@@ -14,8 +14,15 @@ class Usage:
     wall_ms: float = 0.0
     thread_cpu_ms: float = 0.0  # the training thread
     background_cpu_ms: float = 0.0  # the other threads of its process
-    children_cpu_ms: float = 0.0  # its child processes
+    children_cpu_ms: float = 0.0  # its child processes, and theirs
     queued_ms: float = 0.0  # the training thread was runnable, but had no core
+    helpers_queued_ms: float = 0.0  # likewise, its other threads and its child processes
+    host_cpu_ms: float = 0.0  # all programs together, on the cores that it may use
+
+    @property
+    def helpers_cpu_ms(self) -> float:
+        """The CPU time of all but the training thread."""
+        return self.background_cpu_ms + self.children_cpu_ms
 
 
 @dataclass(frozen=True)
@@ -141,6 +148,8 @@ class RankTimings:
     holds_pauses: bool = False  # each block is long enough to hold its share of them
     holds_slow_steps: bool = False
     laps: list[Lap] = field(default_factory=list)  # for `diff`
+    visible_cores: int = 0  # that its affinity allows, whatever its quota
+    neighbours: list[int] = field(default_factory=list)  # ranks that may use those, this one too; none if unknown
 
 
 @dataclass(frozen=True)

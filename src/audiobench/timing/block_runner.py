@@ -16,7 +16,7 @@ from audiobench.timing import replay
 from audiobench.timing.block_plan import BlockPlan
 from audiobench.timing.clock import Clock
 from audiobench.timing.stream import Stream
-from audiobench.timing.workers import workers_between
+from audiobench.timing.workers import queued_ms_between, workers_between
 
 T = TypeVar("T")
 Stepping = Generator[Any, None, T]  # yields batches to step on, and returns what it measured
@@ -105,6 +105,7 @@ class BlockRunner:
         if len(self.stream.epoch_starts) != self._epochs:  # a new epoch has new workers
             self._epochs = len(self.stream.epoch_starts)
             self.clock.find_children()
+        schedule = self.clock.schedule()
         self._group.gather(None)
         clock, first_pull, first_step = self.clock, self.stream.pulls, self._steps
         weigh, weights = self.feed.weigh if load else None, []
@@ -124,6 +125,8 @@ class BlockRunner:
                 yield self._replayed(batches, index)
             marks.append(clock.mark())
         gaps = clock.gaps_ms(marks)
+        usage = clock.usage_since(before)
+        queued_ms = queued_ms_between(schedule, clock.schedule(), usage.helpers_cpu_ms)
         waits, copies, steps = gaps[0::3], gaps[1::3], gaps[2::3]
         return Series(
             period_ms=[round(sum(parts), 5) for parts in zip(waits, copies, steps, strict=True)],
@@ -131,7 +134,7 @@ class BlockRunner:
             copy_ms=[round(ms, 4) for ms in copies] if load else [],
             timed_from=len(steps) - timed,
             restarts=[start - first_pull for start in self.stream.epoch_starts if start >= first_pull],
-            usage=clock.usage_since(before),
+            usage=replace(usage, helpers_queued_ms=queued_ms),
             audio_seconds=[round(audio, 3) for audio, _ in weights],
             padded_seconds=[round(padded, 3) for _, padded in weights],
             first_pull=first_pull,
@@ -163,7 +166,7 @@ class BlockRunner:
             before = self.clock.usage()
             self.clock.sleep(QUIET_WINDOW_MS)
             used = self.clock.usage_since(before)
-            if used.children_cpu_ms + used.background_cpu_ms < QUIET_SHARE * used.wall_ms:
+            if used.helpers_cpu_ms < QUIET_SHARE * used.wall_ms:
                 return
 
     def _replayed(self, batches: Sequence[Any], index: int) -> Any:

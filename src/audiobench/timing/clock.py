@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from audiobench.host.processes import find_helpers
+from audiobench.host.resources import affinity, busy_ms
 from audiobench.result.timings import Usage
 from audiobench.timing.workers import Schedule, read_schedule
 
@@ -39,7 +41,7 @@ class Clock:
 
     def find_children(self) -> None:
         """Look up the processes that `usage` reads. It scans the process table, so call it outside timed work."""
-        self._children = psutil.Process().children(recursive=True)
+        self._children = find_helpers()
 
     def usage(self) -> Usage:
         """Running totals; subtract two with `usage_since`."""
@@ -47,10 +49,17 @@ class Clock:
         children_s = own.children_user + own.children_system  # those that have ended
         for child in self._children:
             with suppress(psutil.Error):
-                children_s += sum(child.cpu_times()[:2])
+                children_s += sum(child.cpu_times()[:4])  # with its own that have ended, such as an ffmpeg a clip
         thread_s = time.thread_time()
         background_s = time.process_time() - thread_s
-        return Usage(self.now_ms(), thread_s * 1e3, background_s * 1e3, children_s * 1e3, _queued_ms())
+        return Usage(
+            wall_ms=self.now_ms(),
+            thread_cpu_ms=thread_s * 1e3,
+            background_cpu_ms=background_s * 1e3,
+            children_cpu_ms=children_s * 1e3,
+            queued_ms=_queued_ms(),
+            host_cpu_ms=busy_ms(affinity()),
+        )
 
     def schedule(self) -> Schedule:
         return read_schedule(child.pid for child in self._children)

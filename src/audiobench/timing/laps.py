@@ -65,7 +65,7 @@ def time_lap(
     starting = stream.starting_pulls(burst)
     if not (steady := [at for at in range(pulls) if first + at not in starting]):
         return None
-    cpu_ms = max(0.0, used.thread_cpu_ms + used.background_cpu_ms + used.children_cpu_ms - spent_ms)
+    cpu_ms = max(0.0, used.thread_cpu_ms + used.helpers_cpu_ms - spent_ms)
     wall_ms, audio_seconds = (fmean(values[at] for at in steady) for values in (periods_ms, audio))
     figures = wall_ms, cpu_ms / pulls, reference_ms, audio_seconds, disturbed_ms / pulls
     return Lap(len(steady), *(round(figure, 6) for figure in figures))

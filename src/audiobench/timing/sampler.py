@@ -10,6 +10,7 @@ import dis
 import gc
 import os
 import random
+import resource
 import select
 import signal
 import sys
@@ -65,7 +66,9 @@ class _Call:
     base: FrameType
     waited_s: float  # at the last look
     looks: bool
+    children_s: float  # the CPU time of the children that had ended, at the last look
     waiting_at: Stack | None = None  # then
+    waiting_looks: Counter[Stack] = field(default_factory=Counter)  # since a child last ended
 
 
 class Sampler:
@@ -80,6 +83,7 @@ class Sampler:
         self._call: _Call | None = None
         self._python, self._native, self._waits_s = Counter[Stack](), Counter[Stack](), defaultdict[Stack, float](float)
         self._batches, self._cpu_s, self._queued_s, self._waited_s, self._own_cpu_s = 0, 0.0, 0.0, 0.0, 0.0
+        self._children_s = defaultdict[Stack, float](float)
         self._is_parked = self._is_closed = False
         self._thread = threading.Thread(target=self._watch, name="audiobench-sampler", daemon=True)
         self._thread.start()
@@ -93,7 +97,7 @@ class Sampler:
         signal.siginterrupt(SIGNAL, False)
         wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         before = self._clocks_s()
-        self._call = call = _Call(sys._getframe(), before[2], looks)
+        self._call = call = _Call(sys._getframe(), before[2], looks, _children_cpu_s())
         if self._is_parked and looks:
             os.write(self._writer, b"\0")
         self._timer.resume()
@@ -106,6 +110,7 @@ class Sampler:
             self._call, after = None, self._clocks_s()
             if call.waiting_at:
                 self._waits_s[call.waiting_at] += max(0.0, after[2] - call.waited_s)
+            self._charge_children(call)
             self._cpu_s += after[0] - before[0]
             self._queued_s += after[1] - before[1]
             self._waited_s += after[2] - before[2]
@@ -121,15 +126,16 @@ class Sampler:
         # Up to the thread's own CPU time of the waiting was for the GIL, which the thread held.
         waited_s = min(max(seen_s, self._waited_s - self._own_cpu_s), self._waited_s, MAX_UNSEEN_RATIO * seen_s)
         scale = 1e3 * max(0.0, waited_s) / (seen_s or 1.0)
-        spent = {
-            stack: Spent(
-                python[stack] * tick_ms,
-                native[stack] * tick_ms,
-                waits_s.get(stack, 0.0) * scale,
-                (python[stack] + native[stack]) * queued_ms,
+        spent = {}
+        for stack in {*python, *native, *waits_s}:
+            waiting_ms = waits_s.get(stack, 0.0) * scale
+            children_ms = min(waiting_ms, 1e3 * self._children_s.get(stack, 0.0))
+            spent[stack] = Spent(
+                python=python[stack] * tick_ms,
+                native=native[stack] * tick_ms + children_ms,
+                waiting=waiting_ms - children_ms,
+                queued=(python[stack] + native[stack]) * queued_ms,
             )
-            for stack in {*python, *native, *waits_s}
-        }
         return Samples(self._batches, spent)
 
     def close(self) -> None:
@@ -162,12 +168,14 @@ class Sampler:
         self._native[stack] += ticks
         if not call.looks:
             return
+        self._charge_children(call)
         earlier, new_s = call.waiting_at, max(0.0, waited_s - call.waited_s)
         call.waiting_at, call.waited_s = None, waited_s
         # This read lets go of the GIL, so a thread that waited only for that is running by the time of it.
         is_running = os.pread(self._stat, 1024, 0).rpartition(b") ")[2].startswith(b"R")
         if not is_running and time.clock_gettime(self._cpu_clock) == cpu_s:
             call.waiting_at = stack
+            call.waiting_looks[stack] += 1
             self._waits_s[stack] += new_s
             return
         rest_s = min(new_s, interval_s) if earlier else 0.0  # of the wait that the last look met
@@ -175,6 +183,17 @@ class Sampler:
             self._waits_s[earlier] += rest_s
         if min(late_s, new_s - rest_s) > HELD_SECONDS:
             self._waits_s[stack] += new_s - rest_s
+
+    def _charge_children(self, call: _Call) -> None:
+        """A line that waits for a child process, such as ffmpeg, is at work on the CPU through that child."""
+        new_s = _children_cpu_s() - call.children_s
+        if new_s <= 0:
+            return
+        looks = call.waiting_looks
+        call.waiting_looks = Counter()
+        call.children_s += new_s
+        for stack, count in list(looks.items()):
+            self._children_s[stack] += new_s * count / looks.total()
 
     def _take_ticks(self) -> int:
         buffer = ctypes.create_string_buffer(4096)
@@ -187,6 +206,11 @@ class Sampler:
         is_read = _holding_gil.pread(self._schedule, buffer, len(buffer) - 1, ctypes.c_long(0)) > 0
         cpu_s, queued_s = time.clock_gettime(self._cpu_clock), int(buffer.value.split()[1]) / 1e9 if is_read else 0.0
         return cpu_s, queued_s, time.perf_counter() - cpu_s - queued_s
+
+
+def _children_cpu_s() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
 
 
 def _frame_of(ident: int) -> FrameType | None:

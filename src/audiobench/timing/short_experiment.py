@@ -11,6 +11,7 @@ from typing import Any
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import LOOK_ALPHAS
 from audiobench.distributed.group import RankGroup
+from audiobench.host.resources import affinity
 from audiobench.loader.feed import Feed
 from audiobench.result.timings import Block, RankTimings, Timings
 from audiobench.timing import calibrate, replay
@@ -116,6 +117,8 @@ class ShortExperiment:
             device=runner.clock.device,
             gpu=runner.clock.gpu,
             cores=self._group.budget().cores,
+            visible_cores=len(affinity()),
+            neighbours=self._group.neighbours(),
             read_ahead=ahead,
             first_batch_ms=stream.waits_ms[0],
             first_step_ms=first_step_ms,

@@ -34,6 +34,7 @@ class Costs:
     batch_opens: float
     slowest: list[SlowClip]
     audio_second_bytes: float = 0.0
+    idle_stages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class _Timed:
     total_ms: float
     size_bytes: float
     seconds: float
+    rate_hz: float
+    channels: int
 
 
 def find_costs(loader: Loader) -> Costs:
@@ -81,7 +84,15 @@ def find_costs(loader: Loader) -> Costs:
         batch_opens=batch_clips * (job.catalog.shards / len(clips) or 1),
         slowest=[SlowClip(one.clip.id, one.total_ms, one.seconds) for one in slowest[:NAMED_CLIPS]],
         audio_second_bytes=sum(one.size_bytes for one in timed) / sum(one.seconds for one in timed),
+        idle_stages=tuple(_idle_stages(largest + timed, job.pipeline.rate_hz)),
     )
+
+
+def _idle_stages(timed: list[_Timed], rate_hz: int) -> Iterator[str]:
+    if all(clip.channels == 1 for clip in timed):
+        yield "downmix"
+    if all(clip.rate_hz == rate_hz for clip in timed):
+        yield "resample"
 
 
 def _time_clips(clips: Clips, skip_bad: bool) -> Iterator[_Timed]:
@@ -103,7 +114,9 @@ def _time_clips(clips: Clips, skip_bad: bool) -> Iterator[_Timed]:
             else:
                 size_bytes = 0 if encoded is previous else len(encoded)
             own_ms = 1e3 * (done - (read if clip.source.is_sequential else start))  # without the way to it
-            yield _Timed(clip, 1e3 * max(0.0, read - start), own_ms, size_bytes, len(samples) / rate_hz)
+            storage_ms = 1e3 * max(0.0, read - start)
+            channels = math.prod(samples.shape[1:])
+            yield _Timed(clip, storage_ms, own_ms, size_bytes, len(samples) / rate_hz, rate_hz, channels)
             start, previous = time.perf_counter(), encoded
 
 

@@ -28,6 +28,22 @@ def read_schedule(children: Iterable[int]) -> Schedule:
     return schedule
 
 
+def queued_ms_between(before: Schedule, after: Schedule, cpu_ms: float) -> float:
+    """Sum the time for which threads waited for a core.
+
+    The scheduler forgets a process that has ended. Where `cpu_ms` shows that some ran, they are taken to have waited
+    as long for each ms of it as the others did.
+    """
+    running_ns = queued_ns = 0
+    for thread, (running_now, queued_now) in after.items():
+        running_then, queued_then = before.get(thread, (0, 0))
+        running_ns += running_now - running_then
+        queued_ns += queued_now - queued_then
+    if running_ns <= 0:
+        return 0.0
+    return round(max(cpu_ms, running_ns / 1e6) * queued_ns / running_ns, 3)
+
+
 def workers_between(before: Schedule, after: Schedule) -> Workers | None:
     running: dict[int, list[int]] = {}
     queued_ns = 0

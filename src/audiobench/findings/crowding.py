@@ -1,0 +1,25 @@
+"""Other programs on the job's cores."""
+
+from audiobench.analysis.crowding import Crowding
+from audiobench.findings.units import count, percent
+from audiobench.result.answer import Finding
+
+# Causes whose evidence other programs would give just as well.
+NEED_IDLE_CORES = frozenset(
+    {"contention", "unexplained", "cpu_limit", "loader_slowed", "near_balance", "nested_threads", "gil"}
+)
+
+
+def describe_crowding(crowding: Crowding) -> str:
+    """Say how much of the cores other programs used."""
+    return f"other programs kept {crowding.other_cores:.1f} of the job's {count(round(crowding.cores, 1), 'core')} busy"
+
+
+def crowding_finding(crowding: Crowding) -> Finding:
+    """Say what other programs did to the timings."""
+    return Finding(
+        "other_programs",
+        f"During the timing, {describe_crowding(crowding)}, and held it up for as much as "
+        f"{percent(crowding.held_share)} of the time that it wanted one. Every time here includes that. The stall's "
+        "interval allows for it, and no cause that they could explain is named. Measure again on idle cores.",
+    )
