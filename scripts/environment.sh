@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Sets $root and $venv, and installs the tested versions there when they are missing
+# Sourced by the other scripts. Sets $root, $venv and $python, and installs the tested versions when they are missing
 # or have changed; with extras=dev, the development tools too. PYTHON picks the interpreter, AUDIOBENCH_VENV the
 # folder, and AUDIOBENCH_TORCH the build of torch, which otherwise follows the GPU's driver.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -25,6 +25,13 @@ install_if_needed() {
     }
     echo "$wanted ${extras:-}" >"$venv/installed"
 }
+
+# A GPU host may have no network. With offline=yes, a Python that has torch and DALI is used as it is.
+python=$venv/bin/python
+if [ "${offline:-}" = yes ] && [ ! -e "$venv/installed" ] && "${PYTHON:-python3}" -c 'import torch, nvidia.dali' 2>/dev/null; then
+    python=${PYTHON:-python3}
+    return
+fi
 
 mkdir -p "$venv"
 {

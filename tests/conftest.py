@@ -5,23 +5,39 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests.support.helpers import write_audio
 from tests.support.jobs import Jobs
 
-settings.register_profile(
-    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
 def pytest_configure(config):
     """Defaults follow the machine. So but for `-m gpu`, tests see the same one everywhere: two cores and no GPU."""
-    if config.option.markexpr != "gpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    if config.option.markexpr == "gpu":  # on a host where audiobench may not be installed
+        paths = [os.environ.get("PYTHONPATH"), str(config.rootpath / "src")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        max_examples=60,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("quick")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Other tests import packages that a GPU host need not have."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "pytest.mark.gpu" not in collection_path.read_text() or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""The proof of a GPU host, in under 8 minutes. On a host with no GPU, the same steps are rehearsed on the CPU."""
+"""The proof of a GPU host, in steps of under 8 minutes. With no GPU, they are rehearsed on the CPU."""
 
 import json
 import sys
@@ -12,12 +12,23 @@ import torch
 from audiobench.host.drivers import find_cards
 from benchmarks.gpu.processes import run_until
 
-TOTAL_SECONDS = 455  # which leaves time to import torch before, and to stop the last step
+STEP_SECONDS = 450  # the most that one may take, which leaves time to import torch before it and to stop it
 REHEARSAL_SLOWNESS = 4  # two cores stand in for a GPU and its host
 
-# name: the most seconds that it may take. The comparisons share what the others leave.
-STEPS = {"host": 40, "parity": 60, "readers": 50, "device_features": 50, "first_command": 90, "stall": 120, "ranks": 90}
-COMPARISONS = {"compare_conformer": 0.55, "compare_20_ms": 1.0}  # name: its share of the time that is left
+STEPS = (
+    "host",
+    "parity",
+    "readers",
+    "device_features",
+    "first_command",
+    "race",
+    "profile",
+    "stall",
+    "ranks",
+    "compare_conformer",
+    "compare_20_ms",
+)
+_PASSED = {True: "yes", False: "**NO**", None: "not run"}
 
 
 def run_step(module: str, name: str, device: str, limit_s: float) -> list[dict[str, Any]]:
@@ -33,24 +44,19 @@ def run_step(module: str, name: str, device: str, limit_s: float) -> list[dict[s
     return cases
 
 
-def main() -> dict[str, Any]:
+def main(step: str) -> dict[str, Any]:
     # A card that torch cannot use is a failure to report, and no reason to rehearse.
     device = "cuda" if torch.cuda.is_available() or find_cards() else "cpu"
+    limit_s = STEP_SECONDS
     if device == "cpu":
         print("There is no GPU here, so this is a rehearsal on the CPU. Its figures say nothing of a GPU.\n")
-    scale, start = REHEARSAL_SLOWNESS if device == "cpu" else 1, time.monotonic()
-    steps, seconds = {}, {}
-    print("| Step | Case | Passed | Found |\n" + "| --- " * 4 + "|")
-    for name in [*STEPS, *COMPARISONS]:
-        began = time.monotonic()
-        left_s = max(1.0, scale * TOTAL_SECONDS - (began - start))
-        limit_s = min(left_s, scale * STEPS[name]) if name in STEPS else left_s * COMPARISONS[name]
-        steps[name] = run_step("benchmarks.gpu.steps", name, device, limit_s)
-        seconds[name] = round(time.monotonic() - began, 1)
-        for case in steps[name]:
-            print(
-                f"| {name} | {case['case']} | {'yes' if case['passed'] else '**NO**'} | {case['found']} |", flush=True
-            )
-    failed = [case for cases in steps.values() for case in cases if not case["passed"]]
-    print(f"\n{len(failed)} of {sum(map(len, steps.values()))} cases failed, in {time.monotonic() - start:.0f} s.")
-    return {"rehearsal": device == "cpu", "steps": steps, "seconds": seconds, "met": not failed}
+        limit_s *= REHEARSAL_SLOWNESS
+    start_s = time.monotonic()
+    cases = run_step("benchmarks.gpu.steps", step, device, limit_s)
+    seconds = round(time.monotonic() - start_s, 1)
+    print("| Case | Passed | Found |\n| --- | --- | --- |")
+    for case in cases:
+        print(f"| {case['case']} | {_PASSED[case['passed']]} | {case['found']} |")
+    failed = [case for case in cases if case["passed"] is False]
+    print(f"\n{len(failed)} of {len(cases)} cases failed, in {seconds:.0f} s.")
+    return {"rehearsal": device == "cpu", "cases": cases, "seconds": seconds, "met": not failed}

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -23,18 +26,25 @@ from audiobench.findings.labels import labels
 from audiobench.host.drivers import find_cards
 from audiobench.host.environment import environment
 from audiobench.report.compare import table_rows
-from audiobench.report.results import CompareResult, Result
+from audiobench.report.results import CompareResult, ProfileResult, Result
 from audiobench.report.shared import describe_parity
+from benchmarks.corpora import encoded
 from benchmarks.gpu.plain_loop import against_a_plain_loop
 from benchmarks.gpu.processes import GRACE_SECONDS, run_until, torchrun
+from benchmarks.gpu.race import FIGURES
 
-Found = dict[str, Any]  # `passed`, `found` in a line, and any figures
+Found = dict[str, Any]  # `passed`, which is None for a case that was not run; `found` in a line, and any figures
 Cases = dict[str, Callable[[], Found]]
 
 AUDIOBENCH = [sys.executable, "-m", "audiobench"]
 BACKENDS = "backend=torch,torch_fast,torch_device,dali,dali_cpu"
 DEVICE_SHARE = 0.02
 EMULATED = "model=emulated model.step_ms=20"
+OURS, DALI = "backend=torch_fast backend.features=device", "backend=dali"
+CONTESTANTS = (DALI, "backend=torch_device", OURS)
+RACE_AIM = 1.5  # of ours over DALI
+TRAIN = [str(Path(__file__).with_name("train.py"))]
+SLOW_CLIP_MS, PLAIN_STEPS, STALL_ERROR = "25", "80", 0.05
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,13 @@ class Steps:
 
     def first_command(self) -> Cases:
         return {"`backend=dali data=tarred`": partial(self._run, [*AUDIOBENCH, "backend=dali", "data=tarred"], 1)}
+
+    def race(self) -> Cases:
+        return {encoding: partial(self._race, encoding) for encoding in ("16 kHz WAV", "16 kHz FLAC", "48 kHz FLAC")}
+
+    def profile(self) -> Cases:
+        libraries = {"a plain loop": "torch", "Lightning": "lightning", "Trainer": "transformers"}
+        return {name: partial(self._profile, library) for name, library in libraries.items()}
 
     def stall(self) -> Cases:
         def case(words: str) -> Found:
@@ -137,6 +154,43 @@ class Steps:
         found = f"{describe_parity(parity)}; {share:.1%} of the step, and the aim is {DEVICE_SHARE:.0%} on a GPU"
         return {"passed": parity.passed and (share < DEVICE_SHARE or self.device == "cpu"), "found": found}
 
+    def _race(self, encoding: str) -> Found:
+        """Each turn has a fresh process, and the GPU to itself. They go there and back, so that a drift cancels."""
+        words = [f"data.path={encoded(encoding)}", f"device={self.device}", "loader.batch_size=32"]
+        turns: dict[str, list[dict[str, float]]] = {name: [] for name in CONTESTANTS}
+        for name in (*CONTESTANTS, *reversed(CONTESTANTS)):
+            log = self._launch([sys.executable, "-m", "benchmarks.gpu.race", *name.split(), *words])
+            turns[name].append(json.loads(_printed(FIGURES, log)))
+        means = {name: {key: fmean(turn[key] for turn in own) for key in own[0]} for name, own in turns.items()}
+        rows = [
+            f"`{name}`: {mean['audio_seconds_per_second']:,.0f} audio-s/s, on {mean['host_cores']:.1f} cores, "
+            f"with {mean['gpu_ms_per_audio_hour']:,.0f} ms of GPU time an audio hour"
+            for name, mean in means.items()
+        ]
+        lead = means[OURS]["audio_seconds_per_second"] / means[DALI]["audio_seconds_per_second"]
+        rows.append(f"`torch_fast` is {lead:.2f} times as fast as DALI, and the aim is {RACE_AIM} on a GPU")
+        return {"passed": lead >= RACE_AIM or self.device == "cpu", "found": "<br>".join(rows), "turns": turns}
+
+    def _profile(self, library: str) -> Found:
+        """The true stall follows from two plain runs: one as it is profiled, and one whose clips cost nothing."""
+        if not find_spec(library):
+            return {"passed": None, "found": f"{library} is not installed."}
+        script = [*TRAIN, library, self.device]
+        slow_ms, fed_ms = (
+            float(_printed("step_ms=", self._launch([sys.executable, *script, clip_ms, PLAIN_STEPS])))
+            for clip_ms in (SLOW_CLIP_MS, "0")
+        )
+        truth, output = 1 - fed_ms / slow_ms, self.folder / library
+        self._launch([*AUDIOBENCH, "profile", "measure.seconds=10", f"output_dir={output}", *script, SLOW_CLIP_MS])
+        result = audiobench.load_result(output)
+        assert isinstance(result, ProfileResult) and result.summary and result.timings
+        stall, blamed, device = result.summary.headline[0], result.hotspots[0].function, result.timings.ranks[0].device
+        return {
+            "passed": abs(stall - truth) < STALL_ERROR and "__getitem__" in blamed and device.startswith(self.device),
+            "found": f"{result.summary.verdict} on {device}: stall {stall:.3f}, plain runs' {truth:.3f}; `{blamed}`",
+            "summary": asdict(result.summary),
+        }
+
     def _launch(self, command: list[str]) -> str:
         """The command's output. One that runs out of time is stopped early enough to read what it saved."""
         status, log = run_until(command, self.deadline - time.time() - GRACE_SECONDS - 2)
@@ -193,6 +247,13 @@ class Steps:
         }
 
 
+def _printed(lead: str, log: str) -> str:
+    """Find the rest of the line that begins with `lead`."""
+    if not (line := re.search(f"^{lead}(.*)", log, re.MULTILINE)):
+        raise RuntimeError(f"{log}\nIt ran out of time before it printed its figures.")
+    return line[1]
+
+
 def _headline(result: Result) -> str:
     summary = result.summary
     times = f"loader {summary.loader_ms:.1f} ms, step {summary.step_ms:.1f}, together {summary.end_to_end_ms:.1f}"
@@ -214,4 +275,6 @@ def run_cases(cases: Cases, folder: Path) -> None:
 if __name__ == "__main__":
     step, device, folder, deadline = sys.argv[1:]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())]))
+    os.chdir(folder)  # so that no script writes into the checkout
     run_cases(getattr(Steps(device, Path(folder), float(deadline)), step)(), Path(folder))

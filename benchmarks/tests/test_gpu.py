@@ -1,10 +1,13 @@
 """The runner of `scripts/benchmark gpu`, and its quick steps."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks import gpu
+from benchmarks.__main__ import chosen, main
 from benchmarks.gpu.steps import Steps
 
 FAULTY_STEP = """
@@ -36,6 +39,28 @@ def test_a_frozen_step_is_stopped():
 def test_each_reader_is_reached(tmp_path):
     pytest.importorskip("nvidia.dali")
     steps = Steps("cpu", tmp_path, 0)
-    assert all(getattr(steps, name)() for name in [*gpu.STEPS, *gpu.COMPARISONS])
+    assert all(getattr(steps, name)() for name in gpu.STEPS)
     found = steps.readers()["readers.nemo_asr"]()
     assert found["passed"], found
+
+
+def test_steps_are_chosen_by_name():
+    assert list(chosen(["gpu", "race", "host"])) == ["gpu race", "gpu host"]
+    assert list(chosen(["speed", "gpu"])) == ["speed", *(f"gpu {step}" for step in gpu.STEPS)]
+    assert main(["race"]) == 2
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_and_steps_load_without_any_optional_package():
+    absent = ["av", "datasets", "hypothesis", "lhotse", "lightning", "pyarrow", "threadpoolctl", "torchcodec", "xdist"]
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+import benchmarks.gpu.steps, pytest
+sys.exit(pytest.main(["-m", "gpu", "--collect-only", "--disable-plugin-autoload", "-p", "no:cacheprovider"]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "test_both_filters_work_on_a_gpu" in done.stdout
