@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
-from torch.autograd import DeviceType
 
 import audiobench
 from audiobench.backends.batch import Batch
@@ -51,7 +50,7 @@ def _gpu_ms_per_audio_hour(batches: Iterator[Batch]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         audio_seconds = sum(sum(batch.seconds) for batch in islice(batches, TRACED_BATCHES))
         torch.cuda.synchronize()
-    gpu_us = sum(event.time_range.elapsed_us() for event in trace.events() if event.device_type == DeviceType.CUDA)
+    gpu_us = sum(event.time_range.elapsed_us() for event in trace.events() if event.device_type.name == "CUDA")
     return float(gpu_us / 1e3 / (audio_seconds / 3600))
 
 

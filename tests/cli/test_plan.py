@@ -7,6 +7,7 @@ import audiobench
 from audiobench.cli.main import main
 from audiobench.config.compose import compose
 from audiobench.config.settings import settings_from
+from audiobench.experiments.runner import Runner
 from audiobench.experiments.starting_point import starting_point
 from audiobench.loader.opening import open_corpus
 from audiobench.result.plans import Conditions
@@ -44,6 +45,24 @@ def test_a_plan_from_a_saved_run_measures_every_store_and_backend(recorded, file
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_on_a_gpu_that_takes_one_process_backends_go_one_at_a_time(recorded, monkeypatch):
+    groups, run_in_turns = [], Runner.run_in_turns
+
+    def counted(runner, tasks, goes_on):
+        groups.append(len(tasks))
+        return run_in_turns(runner, tasks, goes_on)
+
+    monkeypatch.setattr("audiobench.experiments.runner.wants_gpu", lambda device: True)
+    monkeypatch.setattr("audiobench.host.gpus.is_exclusive", lambda: True)
+    monkeypatch.setattr(Runner, "run_in_turns", counted)
+    assert main(["plan", str(recorded), *BRIEF]) == 0
+    assert groups == [1, 1, 1]
+    assert {"torch", "torch_fast"} <= {
+        cost.backend for cost in audiobench.load_result("out").evidence.costs if cost.laps
+    }
+
+
 def test_a_run_has_laps_and_says_that_its_limit_failed(recorded):
     result = audiobench.load_result(recorded)
     assert result.findings[0].code == "stall_exceeded"
