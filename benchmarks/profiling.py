@@ -20,7 +20,7 @@ SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
 TIMED = Path(__file__).with_name("timed_script.py")
 SECONDS, STEP_MS, PLANT_MS = 10, 40, 100
 SETTLING_STEPS, PLAIN_STEPS = 8, 48
-STALL_ERROR, COST_ERROR, SAMPLING_COST, PASSIVE_COST = 0.05, 0.15, 0.10, 0.02
+STALL_ERROR, COST_ERROR, SAMPLING_COST, PASSIVE_COST = 0.05, 0.15, 0.10, 0.01
 PASSIVE_STEPS, SAMPLING_TURNS = 1500, 40
 
 # The script, its plant, its workers, and its ranks under torchrun.
@@ -97,6 +97,7 @@ def _case(name: str) -> dict[str, Any]:
     with _started(["-m", "audiobench", "profile", *keys, *words], ranks, PLANT=plant, WORKERS=workers) as (run, folder):
         assert run.wait() == 0, (folder / "output.log").read_text()
         result, costs_s = audiobench.load_result(folder / "o"), _logged(folder, "plant")
+        costs_s = costs_s or _logged(folder / "o/files", "plant")  # where it goes if start-up did not make it
     assert isinstance(result, ProfileResult) and result.summary
     cost_ms = 4e3 * fmean(costs_s[-40 * ranks :])  # of a batch of four clips, while the sampler ran
     first, stall = result.hotspots[0], result.summary.headline[0]

@@ -46,7 +46,7 @@ measure:
   seconds: 30         # the time budget; a clear answer ends it sooner
 
 profile:
-  replay: true        # false: only watch, so that training is unchanged and runs to its end; no verdict
+  replay: true        # false: only watch, so that the script saves and runs to its end
   loader: null        # the training loader's number, as a report lists them; null: the one that backward passes follow
 
 require:

@@ -69,6 +69,7 @@ def pytest_runtest_setup(item):
 def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     """No test writes to the user's cache or into the checkout."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.chdir(tmp_path)
 
 

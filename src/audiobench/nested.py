@@ -43,3 +43,15 @@ def arrays_in(value: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
 def with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
     """A deep copy, with `change` of each array in its place."""
     return copy.deepcopy(value, {id(array): change(array) for _, array in arrays_in(value)})
+
+
+def outer_bytes(batch: Any, depth: int = 2) -> int:
+    """Sum the sizes of a batch's outermost arrays. It is quick enough for every step, whatever else the batch holds."""
+    if is_array(batch):
+        return int(batch.nbytes)
+    if not depth or isinstance(batch, str | bytes):
+        return 0
+    if isinstance(batch, Mapping):
+        return sum(outer_bytes(part, depth - 1) for part in batch.values())
+    parts = batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
+    return sum(outer_bytes(part, depth - 1) for part in parts)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import audiobench
 from audiobench.cli.arguments import parse_arguments, repeating_command
 from audiobench.cli.main import main
 from audiobench.distributed.launcher import find_place
@@ -25,25 +24,23 @@ def write_script(text):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_script_that_deletes_and_saves_leaves_its_checkpoints_alone(jobs, ranks):
+def test_a_script_that_deletes_and_saves_gets_a_verdict_and_its_checkpoints_back(jobs, ranks):
     Path("checkpoints").mkdir()
     torch.save({"head.weight": torch.ones(1, 64), "head.bias": torch.ones(1)}, "checkpoints/0.pt")
     before = contents("checkpoints")
-    result, output = profile(jobs, f"plain.py --save-every {1 if ranks == 1 else 9}", ranks=ranks)
+    result, output = profile(jobs, "plain.py --save-every 3", ranks=ranks, PLANT_MS=80)
     assert contents("checkpoints") == before
-    assert (result.script.ending, codes(result)[0]) == ("saving", "script_saves")
-    assert re.search("about to delete .*0.pt", output)
+    assert (result.script.ending, result.summary.verdict) == ("answered", "data_bound"), output
+    assert result.files.restored == [str(Path("checkpoints/0.pt").resolve())]
+    assert [Path("out/files/checkpoints", Path(path).name).exists() for path in result.files.moved] == [True]
     assert "Traceback" not in output
 
 
 @pytest.mark.parametrize(
-    ("script", "library", "remedy"),
-    [
-        ("with_lightning.py --save-every 4", "lightning", "enable_checkpointing=False"),
-        ("with_trainer.py --streaming --save-every 4", "transformers", 'save_strategy="no"'),
-    ],
+    ("script", "library"),
+    [("with_lightning.py --save-every 4", "lightning"), ("with_trainer.py --streaming --save-every 4", "transformers")],
 )
-def test_a_framework_that_resumes_and_saves_leaves_its_checkpoints_alone(jobs, script, library, remedy):
+def test_a_framework_that_resumes_and_saves_gets_its_checkpoints_back(jobs, script, library):
     pytest.importorskip(library)
     name, *arguments = script.split()
     statuses, outputs = jobs.finish([jobs.python(str(SCRIPTS / name), *arguments, "--steps", "4")])
@@ -51,10 +48,10 @@ def test_a_framework_that_resumes_and_saves_leaves_its_checkpoints_alone(jobs, s
     assert (before := contents("checkpoints"))
     result, output = profile(jobs, script)
     assert contents("checkpoints") == before
-    assert (result.script.ending, remedy in output) == ("saving", True)
+    assert (result.script.ending, bool(result.files.moved)) == ("answered", True), output
 
 
-def test_watching_leaves_training_as_it_was(jobs):
+def test_watching_leaves_training_as_it_was_and_gives_a_verdict(jobs):
     script = "plain.py --steps 60 --validate-every 25"
     _, (plain,) = jobs.finish([jobs.python(str(SCRIPTS / "plain.py"), *script.split()[1:])])
     Path("final.pt").unlink()
@@ -63,11 +60,8 @@ def test_watching_leaves_training_as_it_was(jobs):
     assert re.findall("^(?:weights|validation) .*", output, re.M) == re.findall(
         "^(?:weights|validation) .*", plain, re.M
     )
-    assert (Path("final.pt").exists(), result.summary, result.findings) == (True, None, [])
-    assert (result.watched.steps, result.hotspots[0].function) == (
-        60 - 2 - 2,
-        "sleep",
-    )  # less both ends, and validation
+    assert (Path("final.pt").exists(), result.summary.stall_share > 0.3) == (True, True)
+    assert (result.watched.steps, result.hotspots[0].function) == (56, "sleep")  # less both ends, and validation
 
 
 def test_a_failure_is_reported_with_its_traceback(jobs):
@@ -100,11 +94,12 @@ quick, slow = torch.utils.data.DataLoader(torch.ones(10**5, 1)), torch.utils.dat
 STEP = "    time.sleep(0.01); torch.ones(1, requires_grad=True).sum().backward()\n"
 
 
-def test_a_pass_for_statistics_is_not_training_and_a_second_loader_is_not_cleared(jobs):
+def test_a_pass_for_statistics_is_not_training_and_a_second_loader_is_input_too(jobs):
     text = f"{LOOP}list(itertools.islice(torch.utils.data.DataLoader(range(9)), 9))\nfor _ in zip(quick, slow):\n{STEP}"
     result, _ = profile(jobs, write_script(text), "profile.loader=2")
     assert ([one.batches > 9 for one in result.script.loaders], result.script.picked) == ([False, True, True], 2)
-    assert (result.summary.verdict, "other_loaders" in codes(result)) == ("inconclusive", True)
+    assert (result.summary.verdict, codes(result)[0]) == ("data_bound", "other_loaders")
+    assert result.hotspots[0].function == "Slow.__iter__"
 
 
 OWN_WAYS = """
@@ -137,20 +132,60 @@ def test_a_subclass_that_is_started_anew_for_each_step_with_a_nested_backward_pa
     assert "Starting an epoch of 1 batch" in output
 
 
-def test_a_loader_behind_a_thread_gets_no_verdict(jobs):
-    feeding = "ready = queue.Queue(2)\nthreading.Thread(target=lambda: [ready.put(one) for one in slow]).start()\n"
-    result, output = profile(jobs, write_script(f"{LOOP}{feeding}while ready.get():\n{STEP}"), "measure.seconds=0.5")
-    assert (result.summary, result.script.ending, "audiobench.measure" in output) == (None, "stopped", True)
+def test_a_loader_behind_a_thread_gets_the_training_threads_wait(jobs):
+    feeding = "ready = queue.Queue(2)\nthreading.Thread(target=lambda: list(map(ready.put, slow))).start()\n"
+    result, output = profile(jobs, write_script(f"{LOOP}{feeding}while ready.get():\n{STEP}"))
+    assert (result.summary.verdict, result.script.is_prefetched) == ("data_bound", True), output
 
 
-def test_an_interrupted_script_cannot_save_on_its_way_out(jobs):
-    body = "    open('steps.log', 'a').write('.'); time.sleep(0.01)\n"
-    text = f"{LOOP}try:\n  for _ in slow:\n{body}finally:\n  torch.save({{}}, 'last.pt')"
-    command = jobs.python("-m", "audiobench", "profile", "measure.seconds=600", "output_dir=out", write_script(text))
-    wait_for(lambda: Path("steps.log").exists() and Path("steps.log").stat().st_size > 5)
-    command.send_signal(signal.SIGINT)
-    assert jobs.finish([command])[0] == [130]
-    assert (Path("last.pt").exists(), audiobench.load_result("out").script.picked_by) == (False, "first")
+TIDY = f"""{LOOP}
+import os, pathlib
+pathlib.Path("run/log.txt").write_text("new")
+pathlib.Path("run/LOCK").touch()
+try:
+  for step, _ in enumerate(torch.utils.data.DataLoader(Slow(), num_workers=1)):
+{STEP}    if step == 5:
+      {{}}
+      pathlib.Path("run/stepped").touch()
+finally:
+  os.remove("run/LOCK")
+  torch.save([], "run/last.pt")
+"""
+
+
+@pytest.fixture
+def earlier_run(monkeypatch):
+    Path("run").mkdir()
+    Path("temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("temporary").resolve()))
+    for name in ("log.txt", "last.pt"):
+        Path("run", name).write_text("earlier")
+    return contents("run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_after_a_signal_the_files_are_back_and_nothing_lives_on(jobs, earlier_run, number):
+    script = write_script(TIDY.format("pass"))
+    command = jobs.python("-m", "audiobench", "profile", "measure.seconds=600", "output_dir=out", script)
+    wait_for(lambda: Path("run/stepped").exists())
+    command.send_signal(number)
+    assert jobs.finish([command])[0] == [-number if number == signal.SIGKILL else 128 + number]
+    assert (contents("run"), list(Path("temporary").glob("[ap]*"))) == (earlier_run, [])
+    assert (Path("out/files/run/log.txt").read_text(), Path("out/files/run/last.pt").exists()) == ("new", True)
+
+
+UPLOAD = (
+    "import http.client, socket; torch.save([], 'run/a.pt'); server = socket.create_server(('127.0.0.1', 0)); "
+    "http.client.HTTPConnection(*server.getsockname()).request('PUT', '/a.pt', b'weights')"
+)
+
+
+@pytest.mark.parametrize(("deed", "said"), [("os.system('sh rotate.sh')", "sh rotate.sh"), (UPLOAD, "send a file")])
+def test_a_script_is_ended_before_what_cannot_be_undone(jobs, earlier_run, deed, said):
+    Path("rotate.sh").write_text("rm run/last.pt")
+    result, output = profile(jobs, write_script(TIDY.format(deed)), "measure.seconds=600")
+    assert (result.script.ending, codes(result)[0], said in output) == ("saving", "script_saves", True), output
+    assert (contents("run"), Path("out/files/run/stepped").exists()) == (earlier_run, False)
 
 
 @pytest.mark.parametrize(
@@ -177,3 +212,22 @@ def test_a_script_may_have_keys_that_are_named_like_ours(words):
     arguments = parse_arguments(["profile", *words.split()])
     assert list(arguments.script) == words.removeprefix("-- ").split()
     assert repeating_command(arguments, find_place()).endswith(f"profile {words}")
+
+
+BETWEEN_EPOCHS = """
+import time, torch
+
+def {name}():
+    time.sleep(0.5)
+
+while True:
+    for _ in torch.utils.data.DataLoader(range(40)):
+        time.sleep(0.01); torch.ones(1, requires_grad=True).sum().backward()
+    {name}()
+"""
+
+
+@pytest.mark.parametrize(("name", "is_data_work"), [("make_batches", True), ("validate", False)])
+def test_work_between_epochs_counts_unless_it_is_validation(jobs, name, is_data_work):
+    result, output = profile(jobs, write_script(BETWEEN_EPOCHS.format(name=name)))
+    assert (result.summary.epoch_stall_share > 0.25, f"in {name} (train.py:5)" in output) == (is_data_work,) * 2, output

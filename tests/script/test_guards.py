@@ -1,64 +1,67 @@
-import os
+"""What ends a script in mid-training."""
+
+import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from audiobench.script.guards import checkpoint_change
+from audiobench.script.files.commands import calls_in
+from audiobench.script.guards import is_upload, may_change_files
 
-WRITING = os.O_WRONLY | os.O_CREAT
 
-
-@pytest.fixture(autouse=True)
-def run_folder():
-    weights = ("exp/epoch-1.pt", "ckpt/7/model.safetensors", "ckpt/last.ckpt", "run/9/ema/model.bin")
-    for name in (*weights, "exp/log.txt", "plots/a.png"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).touch()
+def changes_files(command):
+    return may_change_files(calls_in(["/bin/sh", "-c", command] if isinstance(command, str) else command, Path.cwd()))
 
 
 @pytest.mark.parametrize(
-    ("event", "arguments"),
+    "command",
     [
-        ("open", ("exp/epoch-1.pt", "w", WRITING)),
-        ("open", (b"new/model.pth.tar", "w", WRITING)),
-        ("open", ("exp/step_100", None, os.O_RDWR)),
-        ("open", ("ckpt/latest.json", "w", WRITING)),
-        ("os.mkdir", ("exp/checkpoint-500", 0o777, -1)),
-        ("os.mkdir", ("ckpt/8", 0o777, -1)),
-        ("os.remove", ("exp/epoch-1.pt", -1)),
-        ("os.rename", ("plots/a.png", "exp/best.pt", -1, -1)),
-        ("os.rename", ("exp", "old", -1, -1)),
-        ("os.symlink", ("epoch-1.pt", "exp/best.pt", -1)),
-        ("shutil.rmtree", (Path("ckpt/7"), None)),
-        ("shutil.rmtree", ("run/9", None)),
-        ("os.rename", ("run", "old", -1, -1)),
+        "rm -f out/G_*.pth",
+        "nvidia-smi > gpu.txt",
+        "echo $(rm a)",
+        "echo `rm a`",
+        "ls\nrm a",
+        "git commit -am x",
+        "echo 'never closed",
+        ["aws", "s3", "sync", "out", "s3://bucket"],
+        ["ffmpeg", "-i", "a.wav", "a.mp3"],
+        ["bash", "rotate.sh"],
     ],
 )
-def test_a_change_to_a_checkpoint_is_seen(event, arguments):
-    assert checkpoint_change(event, arguments)
-
-
-def test_a_name_is_read_from_its_folders_descriptor():
-    folder = os.open("run/9/ema", os.O_RDONLY)
-    assert checkpoint_change("os.remove", ("model.bin", folder)) == f"delete {Path.cwd()}/run/9/ema/model.bin"
-    os.close(folder)
+def test_a_command_that_could_change_files(command):
+    assert changes_files(command)
 
 
 @pytest.mark.parametrize(
-    ("event", "arguments"),
+    "command",
     [
-        ("open", ("exp/epoch-1.pt", "r", os.O_RDONLY)),
-        ("open", (3, "w", WRITING)),
-        ("open", ("exp/log.txt", "a", WRITING)),
-        ("open", ("exp/metrics.json", "w", WRITING)),
-        ("open", ("ckpt/events.out.tfevents.1.host", "w", WRITING)),
-        ("open", ("/tmp/torchinductor_user/graph.pkl", "w", WRITING)),
-        ("open", ("exp/__pycache__/checkpoint.cpython-311.pyc.1", None, WRITING)),
-        ("os.mkdir", ("ckpt", 0o777, -1)),
-        ("os.mkdir", ("exp/samples", 0o777, -1)),
-        ("os.remove", ("exp/missing.pt", -1)),
-        ("shutil.rmtree", ("plots", None)),
+        "nvidia-smi --query-gpu=name --format=csv 2>/dev/null | head -1",
+        "git rev-parse HEAD 2>&1",
+        ["ffmpeg", "-i", "a.m4a", "-f", "f32le", "-"],
+        [sys.executable, "evaluate.py"],
     ],
 )
-def test_reading_and_logging_go_on(event, arguments):
-    assert checkpoint_change(event, arguments) is None
+def test_a_command_that_only_reads_or_keeps_its_own_files(command):
+    assert not changes_files(command)
+
+
+@given(st.text("rm cp>|&;$()`'\"*\\\n-a2", max_size=20))
+def test_no_line_is_too_odd_to_read(line):
+    for call in calls_in(["sh", "-c", line], Path.cwd()):
+        assert all(path.is_absolute() for path, _ in call.changes())
+
+
+@pytest.mark.parametrize(
+    ("sent", "uploads"),
+    [
+        (b"PUT /last.pt HTTP/1.1\r\nContent-Length: 10\r\n\r\n", True),
+        (b"POST /upload HTTP/1.1\r\nContent-Length: 5000\r\n\r\n", True),
+        (b"POST /upload HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n", True),
+        (b"POST /metrics HTTP/1.1\r\nContent-Length: 80\r\n\r\n", False),
+        (b"GET /shard.tar HTTP/1.1\r\n\r\n", False),
+    ],
+)
+def test_a_request_that_may_carry_weights(sent, uploads):
+    assert is_upload(sent, saved_bytes=4000) == uploads

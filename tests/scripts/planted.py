@@ -67,6 +67,8 @@ def sleep():
     time.sleep(CLIP_SECONDS)
 
 
+if LOGS:
+    torch.manual_seed(0)
 PLANT = globals()[os.environ.get("PLANT", "sleep")]
 
 
@@ -95,6 +97,8 @@ def waveform(number):
 class Clips(torch.utils.data.Dataset):
     """Each is padded to twice its length."""
 
+    sample_rate = 16_000
+
     def __init__(self, clips=CLIPS):
         self.clips = clips
 
@@ -114,7 +118,11 @@ class Model(torch.nn.Module):
         if self.training:
             log(f"steps-{os.environ.get('LOCAL_RANK', '0')}", time.perf_counter())
         time.sleep(STEP_SECONDS)
-        return {"loss": self.head(audio.flatten(1)[:, :64]).square().mean()}
+        features = torch.nn.functional.dropout(audio.flatten(1)[:, :64], 0.1, self.training)
+        loss = self.head(features).square().mean()
+        if self.training:
+            log("losses", loss.item().hex())
+        return {"loss": loss}
 
 
 def train(loader, audio_of=lambda batch: batch["audio"]):

@@ -150,12 +150,6 @@ def test_plain_training_that_disagrees_widens_the_interval_and_is_reported():
     assert "unbroken stretch of training waited 3" in finding(result, "checks_disagree").message
 
 
-def test_a_consumer_that_cuts_its_epochs_short_pays_for_each_restart():
-    long = world(40, epoch=LONG, restart_ms=2000, kind="sized")
-    summary = Simulation(long).measure(cut_at=lambda: 40).summary
-    assert summary.epoch_stall_share == pytest.approx(truth_of(DECISIVE["short epochs"]), abs=0.03)
-
-
 def test_a_queue_that_stays_full_behind_a_slow_copy_is_not_waited_out():
     simulation = Simulation(world(60))
     result = simulation.measure(8, to_device=lambda batch: simulation.clock.sleep(100) or batch)

@@ -3,20 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import median
+from statistics import fmean, median
 
-from audiobench.analysis import corrections
+from audiobench.analysis import corrections, epochs
+from audiobench.analysis.contention import Contention, find_contention
 from audiobench.analysis.crowding import Crowding, find_crowding, with_other_programs
 from audiobench.analysis.delivery import Drift, find_drift
 from audiobench.analysis.load import Load, load_of
 from audiobench.analysis.model import Model, fit
 from audiobench.analysis.rare import Rare, Recurring, find_rare, pause_costs
-from audiobench.analysis.stall import STALL_LIMIT, Stall, estimate_stall, verdict_of
-from audiobench.analysis.steady import Steps, counted_steps, has_steady_steps
+from audiobench.analysis.stall import LOOK_ALPHAS, STALL_LIMIT, Stall, estimate_stall, verdict_of
+from audiobench.analysis.steady import Steps, counted_steps, has_steady_steps, steady_pulls
 from audiobench.analysis.straggler import RankFigures, Straggler, find_straggler, rank_figures
 from audiobench.analysis.throughput import PacedBy, audio_per_step, padding_share, storage_figures, time_shares
+from audiobench.errors import InputError
 from audiobench.result.answer import Setup, Summary, Verdict
 from audiobench.result.timings import Timings
+
+PLACED_BLOCKS = 8  # that an epoch of real training must last, for each block to stand for its own part of it
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,33 @@ class Analysis:
     timings: Timings
     setup: Setup | None = None  # None: the loader is the user's own
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the steps were on copies of a few batches. Otherwise they were real training."""
+        return self.timings.ranks[0].blocks[0].is_replayed
+
+    @cached_property
+    def has_loader_alone(self) -> bool:
+        """A script that was only watched, or that ended early, has not."""
+        return all(steady_pulls(rank) for rank in self.timings.ranks)
+
+    @cached_property
+    def first_epoch(self) -> epochs.FirstEpoch | None:
+        return epochs.find_first_epoch(self.timings)
+
+    @cached_property
+    def counted(self) -> Timings:
+        """A first epoch that differs from later ones is left out."""
+        return epochs.without_first_epoch(self.timings) if self.first_epoch else self.timings
+
+    @cached_property
+    def contention(self) -> Contention:
+        return Contention() if self.is_replayed else find_contention(self.counted, LOOK_ALPHAS[self.timings.look])
+
+    @cached_property
+    def uneven_paces_ms(self) -> list[float]:
+        return epochs.uneven_paces_ms(self.timings.ranks[self.straggler.rank])
+
     @cached_property
     def rare(self) -> Rare:
         rare = find_rare(self.timings)
@@ -36,20 +67,27 @@ class Analysis:
 
     @cached_property
     def drift(self) -> Drift | None:
-        step_ms = median(ms for block in self.timings.ranks[0].blocks for ms in block.model.timed_ms)
+        step_ms = median(
+            ms for block in self.timings.ranks[0].blocks for ms in block.model.timed_ms or block.together.timed_ms
+        )
         drifts = filter(None, (find_drift(rank, step_ms) for rank in self.timings.ranks))
         return max(drifts, key=lambda drift: (drift.is_sure, drift.end_ms), default=None)
 
     @cached_property
     def span(self) -> int | None:
         """The batches that the blocks lie about in, where each stands for its own part of them."""
-        if (epoch := self.timings.ranks[0].epoch) and epoch.drawn == "across":
+        epoch = self.timings.ranks[0].epoch
+        if epoch and not self.is_replayed:
+            block_steps = max(len(block.together.period_ms) for block in self.timings.ranks[0].blocks)
+            is_whole = epoch.trained == epoch.batches and not self.first_epoch
+            return epoch.batches if is_whole and epoch.seen >= PLACED_BLOCKS * block_steps else None
+        if epoch and epoch.drawn == "across":
             return epoch.batches
         return epoch.seen if epoch and self.drift and self.drift.is_sure else None
 
     @cached_property
     def steps(self) -> list[list[Steps]]:
-        return counted_steps(self.timings, self.rare, self.span)
+        return counted_steps(self.counted, self.rare, self.span, self.contention.share)
 
     @cached_property
     def block_stall(self) -> Stall:
@@ -62,7 +100,12 @@ class Analysis:
 
     @cached_property
     def scanned_share(self) -> float:
-        return corrections.scanned_share(self.timings, self.block_stall.step_ms)
+        """Real training may hide what the same sum makes of its own batches, as when a GPU lags behind its host."""
+        share = corrections.scanned_share(self.timings, self.block_stall.step_ms)
+        if self.is_replayed or any(rank.read_ahead.capacity for rank in self.timings.ranks):
+            return share
+        loader_ms = max(rank.unpaused_ms for rank in self.ranks)
+        return share - max(0.0, loader_ms / (loader_ms + self.block_stall.step_ms) - self.block_stall.share)
 
     @cached_property
     def pauses(self) -> Recurring:
@@ -76,7 +119,12 @@ class Analysis:
         """In the steady state, over the whole epoch."""
         ahead, setup = self.timings.ranks[self.straggler.rank].read_ahead, self.setup
         stall = corrections.checked_against_loop(self.block_stall, self.unbroken_share)
-        stall = corrections.checked_against_scan(stall, self.scanned_share)
+        if not self.is_replayed:
+            stall = corrections.with_contention(stall, self.contention)
+            stall = epochs.with_emptying_queue(stall, self.counted, max(rank.unpaused_ms for rank in self.ranks))
+            stall = epochs.with_rest_of_epoch(stall, self.timings.ranks[self.straggler.rank])
+        if not self.uneven_paces_ms:
+            stall = corrections.checked_against_scan(stall, self.scanned_share)
         stall = corrections.with_drift(stall, self.drift, ahead.capacity > 0)
         if setup and setup.repeats_clips:
             extra_ms = setup.first_sight_ms / max(1, setup.workers)
@@ -92,7 +140,7 @@ class Analysis:
     @cached_property
     def crowding(self) -> Crowding | None:
         """None unless other programs held the job up."""
-        return find_crowding(self.timings, self.stall.end_to_end_ms)
+        return find_crowding(self.counted, self.stall.end_to_end_ms)
 
     @property
     def verdict(self) -> Verdict:
@@ -111,7 +159,8 @@ class Analysis:
     @cached_property
     def ranks(self) -> list[RankFigures]:
         ranks = zip(self.timings.ranks, self.steps, self.rare.pause_pulls, strict=True)
-        return [rank_figures(rank, steps, pulls, self.span is not None) for rank, steps, pulls in ranks]
+        is_placed = self.span is not None and self.is_replayed
+        return [rank_figures(rank, steps, pulls, is_placed) for rank, steps, pulls in ranks]
 
     @cached_property
     def straggler(self) -> Straggler:
@@ -119,8 +168,13 @@ class Analysis:
 
     @cached_property
     def load(self) -> Load:
+        if not (self.has_loader_alone or self.is_replayed):
+            raise InputError(
+                "This result's loader was not timed alone. Profile it to its end, with profile.replay=true."
+            )
         slowest = self.straggler.rank
-        return load_of(self.timings.ranks[slowest], self.ranks[slowest].loader_ms, self.setup)
+        loader_ms = self.loader_ms if self.uneven_paces_ms else self.ranks[slowest].loader_ms
+        return load_of(self.timings.ranks[slowest], loader_ms, self.setup)
 
     @cached_property
     def model(self) -> Model:
@@ -132,7 +186,7 @@ class Analysis:
 
     @property
     def loader_ms(self) -> float:
-        return max(rank.loader_ms for rank in self.ranks)
+        return fmean(self.uneven_paces_ms) if self.uneven_paces_ms else max(rank.loader_ms for rank in self.ranks)
 
     @property
     def paced_by(self) -> PacedBy:
@@ -144,7 +198,7 @@ class Analysis:
 
     def training_rate(self, pace: PacedBy) -> float | None:
         """Unpadded audio seconds a second, end to end, over all ranks."""
-        if self.padding is None:
+        if self.padding is None or not all(rank.knows_rate for rank in self.timings.ranks):
             return None
         pairs = zip(self.timings.ranks, self.steps, strict=True)
         audio_seconds = sum(audio_per_step(rank, steps, pace, self.padding) for rank, steps in pairs)
@@ -169,7 +223,7 @@ class Analysis:
             slowest_rank=self.straggler.rank,
             storage=storage_figures(setup, stall, len(self.ranks)) if setup and setup.stage_ms else {},
             time_shares={} if padding is None else time_shares(self.steps, stall, padding, self.pauses.mean_ms),
-            needs=self.model.needs(setup),
+            needs=self.model.needs(setup) if self.has_loader_alone or self.is_replayed else {},
             epoch_stall_share=self.epoch.share,
             epoch_stall_interval=self.epoch.interval,
             other_programs_cores=self.crowding.other_cores if self.crowding else 0.0,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from statistics import fmean
 
+from audiobench.analysis.contention import Contention
 from audiobench.analysis.delivery import Drift, queue_wait_ms, scanned_ms
 from audiobench.analysis.rare import Rare, Recurring
 from audiobench.analysis.stall import Stall
@@ -48,6 +49,14 @@ def scanned_share(timings: Timings, step_ms: float) -> float:
 def checked_against_scan(stall: Stall, scanned: float) -> Stall:
     is_beyond = scanned > max(0.0, stall.interval[1]) + LEAST_DISAGREEMENT
     return stall.widened("scan", stall.share, scanned + LEAST_DISAGREEMENT) if is_beyond else stall
+
+
+def with_contention(stall: Stall, contention: Contention) -> Stall:
+    """The blocks hold its likeliest share. Their own noise and its noise are independent, but are simply added."""
+    low, high = stall.interval
+    low = 1 - (1 - low) * (1 - contention.low) / (1 - contention.share)
+    high = 1 - (1 - high) * (1 - contention.high) / (1 - contention.share)
+    return stall.widened("contention", low, high)
 
 
 def with_drift(stall: Stall, drift: Drift | None, works_ahead: bool) -> Stall:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from audiobench.analysis.contention import SLOWED_SHARE
 from audiobench.analysis.stall import Stall
 from audiobench.result.timings import RankTimings, Series, Timings
 
@@ -10,9 +11,6 @@ from audiobench.result.timings import RankTimings, Series, Timings
 LEAST_CORE_SHARE = 0.05  # of the job's cores; below it, the kernel's 10 ms ticks blur who used them
 LEAST_HELD_SHARE = 0.10  # of the time in which the job wanted a core
 LEAST_STEP_SHARE = 0.03  # of a step, end to end
-
-# Of the job's CPU time, the part that may be due to busy neighbours: a core's two hardware threads slow each other.
-SLOWED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def with_other_programs(stall: Stall, crowding: Crowding | None, timings: Timing
         least_ms = max(least_ms, min(crowded.relieved_ms(loader_ms) for crowded in loaders))
     low = min(low, max(0.0, 1 - stall.step_ms / max(1e-9, least_ms)))
 
-    alone = _crowdings(timings, "model")
+    alone = _crowdings(timings, "model") or [crowding]
     step_ms = min((crowded.relieved_ms(stall.step_ms) for crowded in alone), default=stall.step_ms)
     most_ms = stall.step_ms / max(1e-9, 1 - high)
     most_ms = max(most_ms - (stall.step_ms - step_ms), min(loader_ms, most_ms))

@@ -1,12 +1,16 @@
 """What follows from the times at which the loader alone delivered its batches."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from statistics import fmean, median
 
 from audiobench.analysis.steady import steady_indices
 from audiobench.result.timings import RankTimings
 
+WAITING_CYCLES = 10  # of a queue's capacity, so that its full start hides little
 MIN_DRIFT_POINTS = 6
 DRIFT_RATIO, HINT_RATIO = 1.5, 1.15  # between the first and last third. A shared core's speed varies by up to a third
 NOTABLE_DRIFT = 0.05  # of the step
@@ -21,6 +25,20 @@ def queue_wait_ms(making_ms: Sequence[float], step_ms: float, capacity: int) -> 
         lead_ms = min(most_ms, lead_ms + step_ms) - ms
         total_ms, lead_ms = total_ms + max(0.0, -lead_ms), max(0.0, lead_ms)
     return total_ms / max(1, len(making_ms))
+
+
+def uneven_steps_wait_ms(making_ms: Sequence[float], steps_ms: Sequence[float], capacity: int) -> float:
+    """Work out the same for steps that differ, as under accumulation. The shorter list is gone through again."""
+    taken_at_ms = deque([-math.inf] * capacity, maxlen=capacity)
+    ready_at_ms = -sum(islice(cycle(making_ms), capacity))  # so that the queue starts full
+    free_at_ms = total_ms = 0.0
+    count = max(len(making_ms), len(steps_ms), WAITING_CYCLES * capacity)
+    for making, step in islice(zip(cycle(making_ms), cycle(steps_ms)), count):
+        ready_at_ms = max(ready_at_ms, taken_at_ms[0]) + making
+        total_ms += max(0.0, ready_at_ms - free_at_ms)
+        taken_at_ms.append(max(ready_at_ms, free_at_ms))
+        free_at_ms = taken_at_ms[-1] + step
+    return total_ms / count
 
 
 def scanned_ms(rank: RankTimings) -> list[list[float]]:

@@ -12,6 +12,8 @@ PREDICTED = 3
 
 def with_predictions(hotspots: Sequence[Hotspot], analysis: Analysis) -> list[Hotspot]:
     """The costliest few get a `stall_without`, if training waits for its loader."""
+    if not analysis.has_loader_alone:
+        return list(hotspots)
     if analysis.verdict == "compute_bound" or (analysis.crowding and not _mostly_waits(hotspots)):
         return list(hotspots)
     return [

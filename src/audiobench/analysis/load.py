@@ -70,6 +70,10 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
     own_cpu_ms = sum(usage.thread_cpu_ms for usage in usages)
     others_cpu_ms = sum(usage.helpers_cpu_ms for usage in usages) / batches
     own_cpu_ms /= sum(len(block.loader.period_ms) for block in blocks)
+    is_prefetched = rank.read_ahead.source == "prefetched"  # alone, the training thread did the other thread's work
+    if is_prefetched:
+        others_cpu_ms += own_cpu_ms
+        own_cpu_ms = 0.0
     if setup and blocks[0].loader.restarts:
         others_cpu_ms = min(others_cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))
 
@@ -78,7 +82,8 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
     queued_ms = sum(one.queued_ms for one in seen) if workers else sum(usage.queued_ms for usage in usages)
     # The queue was full. Of DALI's, only the front holds finished batches.
     ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[: min(2, capacity // 2 or capacity)]]
-    steps = [block.model.usage for block in rank.blocks]
+    alone = [block.model.usage for block in rank.blocks if block.model.period_ms]
+    steps = alone or [block.together.usage for block in rank.blocks]
     step_cpu_ms = sum(usage.thread_cpu_ms + usage.background_cpu_ms for usage in steps)
     has_children = any(usage.children_cpu_ms for usage in usages) or any(one.processes for one in seen)
     processes = max((one.processes for one in seen if one.processes), default=None)
@@ -91,7 +96,7 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
         cores=rank.cores,
         loader_ms=loader_ms,
         cpu_ms=own_cpu_ms + others_cpu_ms,
-        handover_ms=min(loader_ms, median(ready_ms or [0.0])),
+        handover_ms=0.0 if is_prefetched else min(loader_ms, median(ready_ms or [0.0])),
         copy_ms=fmean(ms for block in blocks for ms in block.loader.copy_ms),
         own_cpu_ms=own_cpu_ms,
         queued_ms=queued_ms / batches,

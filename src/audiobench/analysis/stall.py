@@ -27,6 +27,9 @@ Doubt = Literal[
     "first_sight",
     "restore",
     "other_programs",
+    "contention",
+    "queue",
+    "rest",
 ]
 
 
@@ -100,7 +103,8 @@ def _split(timings: Timings, ranks: list[list[Steps]], stall_ms: float) -> dict[
 
     # A loader that computes on the GPU slows the step's own kernels, and leaves no other trace.
     shares_gpu = any(rank.loads_on_device for rank in timings.ranks)
-    host_ms = sum(_host_pressure_ms(rank.blocks) for rank in timings.ranks)
+    is_replayed = ranks[0][0].block.is_replayed  # otherwise contention is all that the steps were shortened by
+    host_ms = sum(_host_pressure_ms(rank.blocks) for rank in timings.ranks) if is_replayed else stall_ms
     device_ms = stall_ms if shares_gpu else latest_ms("copy_ms")
     parts = {}
     for cause, most_ms in {"waiting": latest_ms("wait_ms"), "device": device_ms, "contention": host_ms}.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from statistics import fmean
 
+from audiobench.analysis.contention import own_steps_ms
 from audiobench.analysis.rare import Rare
 from audiobench.errors import InputError
 from audiobench.result.timings import Block, RankTimings, Series, Timings
@@ -80,15 +81,25 @@ def has_steady_steps(timings: Timings, rare: Rare) -> bool:
     return sum(kept) >= min(2, len(kept))
 
 
-def counted_steps(timings: Timings, rare: Rare | None = None, span: int | None = None) -> list[list[Steps]]:
+def counted_steps(
+    timings: Timings, rare: Rare | None = None, span: int | None = None, contention: float = 0.0
+) -> list[list[Steps]]:
     """For each rank, its steps in each block that has any.
 
-    With a `span`, blocks lie about in so many batches, and each stands for those that are nearest to it.
+    With a `span`, blocks lie about in so many batches, and each stands for those that are nearest to it. A step of
+    real training would have been shorter alone by the share `contention`.
     """
     rare, by_block = rare or Rare([]), []
     for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
         if indices := _indices(blocks, timings, rare):
-            by_block.append([Steps(block, indices, _usual_ms(block.model, rare), len(indices)) for block in blocks])
+            if blocks[0].is_replayed:
+                alone_ms = [_usual_ms(block.model, rare) for block in blocks]
+            else:
+                own_ms = own_steps_ms([block.together for block in blocks])
+                alone_ms = [[ms * (1 - contention) for ms in own_ms]] * len(blocks)
+            by_block.append(
+                [Steps(block, indices, ms, len(indices)) for block, ms in zip(blocks, alone_ms, strict=True)]
+            )
     if not by_block:
         raise InputError("The loader's epochs are too short to reach a steady state. Give it more data, or repeat it.")
     weights = [ranks[0].weight for ranks in by_block]

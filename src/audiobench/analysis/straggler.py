@@ -44,6 +44,8 @@ def rank_figures(rank: RankTimings, blocks: list[Steps], pause_pulls: Collection
     shares = [weights.get(id(series), 0.0) / counts[id(series)] if is_placed else 1.0 for series, _ in pulls]
     total_ms = sum(share * series.period_ms[at] for share, (series, at) in zip(shares, pulls, strict=True))
     unpaused_ms = total_ms / (sum(shares) or 1.0)
+    if not pulls:  # it was not timed alone, so this is its pace in training
+        unpaused_ms = mean_over(blocks, lambda steps: [steps.block.making_ms or fmean(steps.wait_ms)])
     return RankFigures(
         loader_ms=unpaused_ms + (sum(rank.pauses_ms) / rank.pulls if pause_pulls else 0.0),
         unpaused_ms=unpaused_ms,

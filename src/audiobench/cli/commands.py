@@ -29,6 +29,7 @@ from audiobench.experiments.what_if import WhatIf, with_prediction
 from audiobench.findings.requirements import stall_findings, stall_outcome
 from audiobench.findings.units import count
 from audiobench.host.signals import signal_behind
+from audiobench.masking import masked
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.report.escaping import printable
 from audiobench.report.results import AnyResult, CheckResult, CompareResult, PlanResult, open_result
@@ -41,10 +42,7 @@ if TYPE_CHECKING:
 
 STATUSES = {"met": 0, "exceeded": 1, "too_noisy": 3}
 ONE_FOR_ALL = ("compare.repeats", "output_dir")
-REPLAYING = (
-    "the script will step on replayed batches, and is ended before it can save weights. "
-    "Its loggers will see a short, meaningless run."
-)
+MEASURING = "the script trains for real until the answer is in. Then it is ended, and its files are put back."
 WATCHING = "the script is only watched. It trains and saves as usual, to its end."
 
 
@@ -63,13 +61,14 @@ def profile(arguments: Arguments) -> int:
     settings, place = settings_from(compose(arguments.words)), find_place()
     if place.rank == 0:
         check_output_dir(settings.output_dir)
-        print(f"audiobench: {REPLAYING if settings.profile.replay else WATCHING}", file=sys.stderr, flush=True)
-    result, interrupt = profile(arguments.script, settings)
+        print(f"audiobench: {MEASURING if settings.profile.replay else WATCHING}", file=sys.stderr, flush=True)
+    result, find_folder, interrupt = profile(arguments.script, settings)
     if place.rank == 0:
         findings = [*stall_findings(result.summary, settings.require.max_stall), *result.findings]
         result = replace(result, findings=findings, command=repeating_command(arguments, place))
+        folder = save_new(result, str(find_folder()))
         print(file=sys.stderr)  # the script may have left a progress bar's line open
-        _show(result, save_new(result, settings.output_dir))
+        _show(result, folder)
     has_failed = result.script.ending == "failed" or (place.rank == 0 and not result.script.picked)
     return 128 + interrupt if interrupt else int(has_failed) or (0 if place.rank else _required(result, settings))
 
@@ -237,5 +236,5 @@ def _announce(runner: "Runner") -> int:
 
 def _show(result: AnyResult, folder: Path) -> None:
     console = Console(width=min(Console().width, 120))
-    show(result.document(), console)
+    show(masked(result, result.command or "").document(), console)
     console.print(Text(printable(f"Report: {folder / REPORT_FILE}")), soft_wrap=True)

@@ -6,7 +6,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from audiobench.errors import redact
+from audiobench.masking import masked
 from audiobench.report.escaping import printable
 
 LOG_EVERY_SECONDS = 10
@@ -16,7 +16,7 @@ def print_error(error: Exception) -> None:
     """An expected error has no traceback of its own, but may carry that of the user's code in another process."""
     if str(error):
         text = f"audiobench: {error}\n{getattr(error, 'traceback', '')}".rstrip()
-        print(printable(redact(text)), file=sys.stderr, flush=True)
+        print(printable(masked(text)), file=sys.stderr, flush=True)
 
 
 class Status:

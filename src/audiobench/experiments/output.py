@@ -27,9 +27,14 @@ def check_output_dir(output_dir: str | None, data_path: str | Sequence[str] | No
         raise InputError(f"Cannot write to {folder}: {existing} is not a writable folder. Set output_dir.")
 
 
+def report_folder(output_dir: str | None) -> Path:
+    """Name `output_dir`, or else make a new folder."""
+    return Path(output_dir).expanduser() if output_dir else _new_folder()
+
+
 def save_new(result: AnyResult, output_dir: str | None) -> Path:
     """Save the result in `output_dir` or in a new folder, and return the folder."""
-    folder = Path(output_dir).expanduser() if output_dir else _new_folder()
+    folder = report_folder(output_dir)
     try:
         result.save(folder)
     except InputError as error:  # another run took the folder meanwhile; this measurement must not be lost

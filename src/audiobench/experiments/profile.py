@@ -1,28 +1,41 @@
 """`audiobench profile`: starts the user's script with hooks in it, ends it when they say so, and concludes."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import psutil
+from tempfile import mkdtemp
 
 from audiobench.config.settings import Settings
+from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError
+from audiobench.experiments.output import report_folder
+from audiobench.experiments.script_processes import (
+    GRACE_SECONDS,
+    POLL_SECONDS,
+    ask_to_end,
+    guarded,
+    kill_family,
+    start_script,
+)
+from audiobench.findings.units import count
 from audiobench.host.environment import environment
 from audiobench.report import plots
 from audiobench.report.results import ProfileResult, conclude_profile
-from audiobench.result.script import Ending, ScriptFacts
+from audiobench.result.script import Ending, FileChanges, ScriptFacts
 from audiobench.script.exchange import Exchange, Options, Snapshot
+from audiobench.script.files.jobs import JobJournal, undo_all
+from audiobench.script.files.journal import Journal
+from audiobench.script.files.strangers import StrangerWatch
 
-POLL_SECONDS = 0.1
-GRACE_SECONDS = 10  # for a script to tidy up, once it has been ended or told to end
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def check_script(words: Sequence[str]) -> None:
@@ -34,54 +47,103 @@ def check_script(words: Sequence[str]) -> None:
         raise InputError(f"The script {words[0]} does not exist.{hint}")
 
 
-def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, int]:
-    """The result of `python *words`, and the number of any signal that interrupted it."""
-    options = Options(settings.profile.replay, settings.profile.loader, settings.measure.seconds, os.getpid())
-    with TemporaryDirectory(prefix="audiobench-", ignore_cleanup_errors=True) as folder:
-        exchange = Exchange(Path(folder))
-        path = os.pathsep.join(filter(None, [str(exchange.open(options, sys.prefix)), os.environ.get("PYTHONPATH")]))
-        script = subprocess.Popen([sys.executable, *words], env=os.environ | {"PYTHONPATH": path})
-        number = _await(script, exchange)
-        snapshots = exchange.snapshots()
+def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, Callable[[], Path], int]:
+    """Run `python *words`. Give its result, what finds the report's folder, and any signal that interrupted it."""
+    find_folder = cache(partial(report_folder, settings.output_dir))
+    files = FileChanges()
+    with _noting_signals() as signals:
+        job = JobJournal(find_place(), _undo_leftover) if settings.profile.replay else None
+        locks = job.locks if job else []
+        exchange = Exchange(Path(mkdtemp(prefix="audiobench-")))
+        journal = str(job.journal.folder) if job else None
+        exchange.open(Options(settings.profile.replay, settings.profile.loader, settings.measure.seconds, journal))
+        with guarded(exchange, settings.output_dir, locks):
+            script = start_script(words, exchange, locks)
+            _await(script, exchange, signals, job.journal if job else None)
+            if job or script.returncode:  # what a script that was only watched leaves running, it means to
+                kill_family(exchange)
+            snapshots, noted = exchange.snapshots(), exchange.ending()
+            if job:
+                files = job.undo(find_folder)
+            shutil.rmtree(exchange.folder, ignore_errors=True)
+
     # A launcher's own process has no loader.
-    nothing = Snapshot(0, ScriptFacts(options.replay, "finished"))
-    best = min(snapshots, key=lambda one: (not one.facts.picked, not one.facts.loaders, one.rank), default=nothing)
-    tracebacks = list(dict.fromkeys(one.traceback for one in snapshots if one.traceback))
-    facts = best.facts
-    if facts.ending in ("finished", "interrupted"):  # all that the script's own process could know
-        ending: Ending = "interrupted" if number else "failed" if script.returncode else "finished"
-        facts = replace(facts, ending=ending, cause=_exit_cause(script.returncode) if ending == "failed" else "")
+    nothing = Snapshot(0, ScriptFacts(settings.profile.replay, "finished"))
+    best = min(snapshots, key=lambda seen: (not seen.facts.picked, not seen.facts.loaders, seen.rank), default=nothing)
+    ending, cause = _ending_of(best.facts, noted, script.returncode, is_interrupted=bool(signals))
+    facts = replace(best.facts, ending=ending, cause=cause)
     found = conclude_profile(facts, best.timings, best.watched, best.hotspots, best.environment or environment())
-    return replace(found, tracebacks=tracebacks), number
+    tracebacks = list(dict.fromkeys(snapshot.traceback for snapshot in snapshots if snapshot.traceback))
+    return replace(found, tracebacks=tracebacks, files=files), find_folder, signals[0] if signals else 0
+
+
+def _undo_leftover(journal: Journal) -> None:
+    find_folder = cache(partial(report_folder, None))
+    files = undo_all(journal, find_folder)
+    if files.restored or files.moved or files.left:
+        print(
+            f"audiobench: an earlier profile was killed. {count(len(files.restored), 'file')} that its script had "
+            f"changed are put back, and what it wrote is in {find_folder()}.",
+            file=sys.stderr,
+        )
+
+
+def _ending_of(
+    facts: ScriptFacts, noted: tuple[Ending, str] | None, status: int, *, is_interrupted: bool
+) -> tuple[Ending, str]:
+    """The script's own process may not know that a helper ended it, or that a signal did."""
+    if facts.ending not in ("finished", "interrupted"):
+        return facts.ending, facts.cause
+    if is_interrupted:
+        return "interrupted", ""
+    if noted:
+        return noted
+    return ("failed", _exit_cause(status)) if status else ("finished", "")
 
 
 def _exit_cause(status: int) -> str:
     return f"Its exit status was {status}." if status > 0 else f"It was killed by {signal.Signals(-status).name}."
 
 
-def _await(script: "subprocess.Popen[bytes]", exchange: Exchange) -> int:
-    """Until the script has ended, by itself or by our hand. Returns the number of any signal that came meanwhile."""
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """No signal may cut short the putting back of files. One that is ignored, as under nohup, stays so."""
     received: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM)
-    previous = [signal.signal(number, lambda number, frame: received.append(number)) for number in signals]
-    deadline = float("inf")
+    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = [signal.signal(number, lambda number, frame: received.append(number)) for number in heeded]
     try:
-        plots.preload()
-        while script.poll() is None:
-            ended = exchange.marks("ended")
-            if received and not ended and deadline == float("inf") and not _reaches_the_script(received[0]):
-                script.send_signal(received[0])
-            if ended or received:
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            # A script that only is watched may take its time to save, as it would without us, until a second signal.
-            is_overdue = time.monotonic() > deadline and exchange.options().replay
-            if is_overdue or len(received) > 1 or 0 < ended <= exchange.marks("ready"):
-                _kill(script)
-            time.sleep(POLL_SECONDS)
+        yield received
     finally:
-        for number, handler in zip(signals, previous, strict=True):
+        for number, handler in zip(heeded, previous, strict=True):
             signal.signal(number, handler)
-    return received[0] if received else 0
+
+
+def _await(script: "subprocess.Popen[bytes]", exchange: Exchange, signals: list[int], journal: Journal | None) -> None:
+    """Wait until the script has ended, by itself or by our hand.
+
+    One that is only watched gets any signal as it came, and may take its time to save, until a second signal.
+    """
+    watch = StrangerWatch(journal) if journal else None
+    is_told = False
+    deadline_s = float("inf")
+    plots.preload()
+    while script.poll() is None:
+        if (signals or exchange.ending()) and not is_told:
+            is_told = True
+            has_signal = bool(signals) and _reaches_the_script(signals[0])
+            if journal:
+                deadline_s = time.monotonic() + GRACE_SECONDS
+            if journal and not has_signal:
+                ask_to_end(exchange, [script.pid])
+            elif not has_signal:
+                script.send_signal(signals[0])
+        if time.monotonic() > deadline_s or len(signals) > 1:
+            script.kill()
+        if watch:
+            watch.look_if_due()
+        time.sleep(POLL_SECONDS)
+    if watch:
+        watch.look()
 
 
 def _reaches_the_script(number: int) -> bool:
@@ -89,16 +151,3 @@ def _reaches_the_script(number: int) -> bool:
     with suppress(OSError), Path("/dev/tty").open("rb") as terminal:
         return number == signal.SIGINT and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
-
-
-def _kill(script: "subprocess.Popen[bytes]") -> None:
-    """Parents first, so that none goes on when its children have gone. Python's tracker is left to tidy up and end."""
-    family = []
-    with suppress(psutil.Error):
-        family = psutil.Process(script.pid).children(recursive=True)
-    script.kill()
-    for process in family:
-        with suppress(psutil.Error):
-            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
-                process.kill()
-    script.wait()

@@ -21,6 +21,7 @@ from audiobench.experiments.processes import FreshJob, first_failure, run_fresh,
 from audiobench.experiments.trial import Progress, silent
 from audiobench.host import gpus
 from audiobench.host.signals import signal_behind
+from audiobench.masking import masked
 from audiobench.report.results import AnyResult
 from audiobench.result.files import write_record
 
@@ -156,7 +157,7 @@ class Runner:
         if self._group.rank != 0:
             return
         tracebacks = list(filter(None, self._tracebacks))
-        result = replace(result, command=self.command, config=self.config, tracebacks=tracebacks)
+        result = masked(replace(result, command=self.command, config=self.config, tracebacks=tracebacks), self.command)
         if self.saved:
             write_record(result, self.saved[1], replaces=True)
         self.saved = result, self.saved[1] if self.saved else save_new(result, self.settings.output_dir)

@@ -49,7 +49,8 @@ def run_findings(
     """
     summary, setup = analysis.summary, analysis.setup
     findings = _straggler(analysis)
-    if summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
+    has_evidence = analysis.has_loader_alone or analysis.is_replayed
+    if has_evidence and summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
         is_open = summary.verdict == "inconclusive" and summary.headline[1] > STALL_LIMIT
         causes = [
             _EXPLANATIONS[cause](cost_ms, analysis)
@@ -72,6 +73,8 @@ def run_findings(
     if analysis.crowding:
         findings.insert(len(findings) if summary.verdict == "data_bound" else 0, crowding_finding(analysis.crowding))
     findings += find_warnings(analysis) + find_doubts(analysis) + placement_findings(placement)
+    if summary.time_shares.get("padding", 0.0) > analysis.epoch.share and not (setup and setup.step_is_fixed):
+        findings.sort(key=lambda finding: finding.code not in ("padding", "other_programs"))  # it is the larger loss
     if not setup:
         return [_in_terms(one, terms or {}) for one in findings]
     return findings + bad_clip_findings(setup.corpus.bad, allowed=True)

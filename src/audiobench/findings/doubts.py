@@ -21,12 +21,25 @@ _SIGNS: dict[Doubt, str] = {
     "first_wait": "The long wait for the first batch may come again.",
     "restart": "The time of a restart varies.",
     "first_sight": "Repeated clips may have flattered the loader, which only a larger corpus or sample settles.",
+    "contention": "How much the loader slows the step is not known well enough.",
+    "queue": "The loader may be slower than the step, which its queue has hidden so far.",
+    "rest": "The loader's pace differs across the epoch, and the steps in its other parts were not timed.",
     "restore": "The copies that the step needs may hide some waiting, which no longer measurement settles.",
 }
 
 
 def find_doubts(analysis: Analysis) -> list[Finding]:
-    finders = (_interrupted, _pauses, _slow_steps, _checks, _drift, _first_wait, _first_sight, _near_the_mark)
+    finders = (
+        _interrupted,
+        _first_epoch,
+        _pauses,
+        _slow_steps,
+        _checks,
+        _drift,
+        _first_wait,
+        _first_sight,
+        _near_the_mark,
+    )
     return [finding for finder in finders for finding in finder(analysis)]
 
 
@@ -48,6 +61,16 @@ def _interrupted(analysis: Analysis) -> Iterator[Finding]:
         blocks, seconds = count(len(analysis.steps[0]), "block"), analysis.timings.elapsed_seconds
         yield unfinished(
             f"The measurement was interrupted. This is what its first {blocks} showed, in {seconds:.0f} s."
+        )
+
+
+def _first_epoch(analysis: Analysis) -> Iterator[Finding]:
+    if first := analysis.first_epoch:
+        yield Finding(
+            "first_epoch",
+            f"The first epoch differs from later ones, as with a cache: training waited {percent(first.first_share)} "
+            f"of the time in it, and {percent(first.later_share)} at the same places afterwards. The verdict is on the "
+            "later ones.",
         )
 
 
@@ -126,7 +149,7 @@ def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
         f"The stall lies between {percent(low)} and {percent(high)}, on both sides of the {percent(STALL_LIMIT)} mark. "
         f"{_SIGNS[doubt] if doubt else noise}"
     )
-    if doubt in ("first_sight", "restore"):
+    if doubt in ("first_sight", "restore", "rest"):
         yield undecided(message, [])
     else:
         budget = f"{seconds} s" if analysis.setup else f"seconds={seconds}"

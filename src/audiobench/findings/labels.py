@@ -54,8 +54,10 @@ def what_was_seen(timings: Timings) -> str:
     if epoch.seen == epoch.batches:
         return f"The run saw a whole epoch, of {count(epoch.batches, 'batch')}.{restarts}"
     seen = f"{epoch.seen:,} of {count(epoch.batches, 'batch')}" if epoch.batches else count(epoch.seen, "batch")
+    if epoch.trained is not None and epoch.trained < epoch.seen:
+        seen += f" ({epoch.trained:,} in training, and the rest from the loader alone)"
     if epoch.drawn != "start":
-        where = "the epoch" if epoch.drawn == "across" else "the corpus"
+        where = "the epoch" if epoch.drawn == "across" or epoch.trained else "the corpus"
         return f"The run saw {seen}, from across {where}, and would miss a pause in the others.{restarts}"
     seen = f"the first {seen}{'' if epoch.batches else ' of a stream'}, in {timings.elapsed_seconds:.0f} s"
     return f"The run saw {seen}, and would miss a later pause or change of pace."
@@ -63,7 +65,8 @@ def what_was_seen(timings: Timings) -> str:
 
 def rough_loader_label(timings: Timings) -> list[str]:
     """The stall has an interval, and the loader's own time has none."""
-    if (timed := sum(len(block.loader.timed_ms) for block in timings.ranks[0].blocks)) >= FEW_BATCHES:
+    timed = sum(len(block.loader.timed_ms) for block in timings.ranks[0].blocks)
+    if timed == 0 or timed >= FEW_BATCHES:
         return []
     return [
         f"The loader alone was timed on only {count(timed, 'batch')}, so its time is rough, as is what is predicted "

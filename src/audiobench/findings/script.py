@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from audiobench.findings.doubts import unfinished
+from audiobench.analysis.analysis import Analysis
+from audiobench.findings.doubts import undecided, unfinished
 from audiobench.findings.units import count, ms
+from audiobench.findings.waiting import WAITING_CAUSES
 from audiobench.result.answer import Finding, Summary
-from audiobench.result.script import LoaderFacts, ScriptFacts
+from audiobench.result.script import FileChanges, LoaderFacts, ScriptFacts
 
-OTHER_LOADERS_SHARE = 0.03  # of a step: with more spent in loaders that were not measured, none is cleared
+NOTABLE_SHARE = 0.03  # of a step, end to end, that is spent in another loader
 ACCUMULATING = 1.5  # batches for each step of the optimizer
 
 _TERMS = {
@@ -34,46 +36,74 @@ def picked_loader(facts: ScriptFacts) -> LoaderFacts | None:
     return facts.loaders[facts.picked - 1] if facts.picked else None
 
 
-def with_other_loaders(summary: Summary, facts: ScriptFacts) -> Summary:
-    """Their waits lie inside the step, where they pass for the model's time."""
-    is_doubtful = summary.verdict == "compute_bound" and (
-        facts.unmeasured or facts.other_wait_ms > OTHER_LOADERS_SHARE * summary.step_ms
-    )
-    return replace(summary, verdict="inconclusive") if is_doubtful else summary
+def with_doubts(analysis: Analysis, facts: ScriptFacts) -> Summary:
+    """Give the summary, in which a loader is not cleared if some of its cost could not be seen."""
+    summary = analysis.summary
+    return replace(summary, verdict="inconclusive") if _unseen_cost(analysis, facts) else summary
 
 
-def script_findings(facts: ScriptFacts, summary: Summary | None, *, is_whole: bool) -> Iterator[Finding]:
-    """`is_whole`: the experiment came to its end."""
+def _unseen_cost(analysis: Analysis, facts: ScriptFacts) -> str:
+    if analysis.verdict != "compute_bound":
+        return ""
+    if facts.is_thread_saturated:
+        return (
+            "The thread that prefetches batches spent all its time in the loader, so the steps may wait for it in a "
+            "way that cannot be seen. For a verdict, give that prefetching loader to audiobench.measure."
+        )
+    if any(rank.loads_on_device for rank in analysis.timings.ranks):
+        return "The loader computes on the GPU, which slows the step unseen. audiobench.measure times that."
+    if facts.world_size > len(analysis.ranks) * facts.loads_for_ranks:
+        return "This rank hardly waits for its own loader. Its waits for other ranks' look like a longer step."
+    return ""
+
+
+def reads_costlier_loader(analysis: Analysis, facts: ScriptFacts) -> bool:
+    """Tell whether most of the waiting is for a loader other than the training loader."""
+    return 2 * sum(other.wait_ms for other in facts.inputs) > analysis.summary.stall_ms["waiting"]
+
+
+def in_the_scripts_light(findings: list[Finding], analysis: Analysis, facts: ScriptFacts) -> list[Finding]:
+    """Add what only the script shows, and leave out what it belies."""
+    findings = [finding for finding in findings if finding.code != "unfinished"]
+    if facts.between_epochs_at:
+        where = f" Of that, {ms(facts.between_epochs_ms)} ms is the script's own work, most of it in "
+        where += f"{facts.between_epochs_at}. Do that once, or in the background during the epoch before."
+        findings = [
+            replace(finding, message=finding.message + where) if finding.code == "epoch_restart" else finding
+            for finding in findings
+        ]
+    if reads_costlier_loader(analysis, facts):
+        findings = [finding for finding in findings if finding.code not in WAITING_CAUSES]
+    if unseen := _unseen_cost(analysis, facts):
+        findings.insert(0, undecided(unseen, []))
+    return [*_other_inputs(facts, analysis.summary), *findings]
+
+
+def _other_inputs(facts: ScriptFacts, summary: Summary) -> Iterator[Finding]:
+    for other in facts.inputs:
+        loader = facts.loaders[other.number - 1]
+        if other.wait_ms > NOTABLE_SHARE * summary.end_to_end_ms:
+            cure = "Give it workers" if loader.workers == 0 else "Give it more workers"
+            message = f"Each step waits {ms(other.wait_ms)} ms for loader {_listed([loader])}, which it also reads."
+            yield Finding("other_loaders", f"{message} {cure}, or less work for each batch.")
+
+
+def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
+    """`is_whole`: the measurement came to its end."""
     loader = picked_loader(facts)
     after = f" after {count(loader.batches, 'batch')}" if loader else ""
     if facts.ending == "failed":
         yield Finding("script_failed", f"The script failed{after}. {facts.cause}".strip())
     elif facts.ending == "saving":
-        yield Finding("script_saves", f"{facts.cause} Or watch it whole, with no verdict:", ["profile.replay=false"])
+        yield Finding("script_saves", f"{facts.cause} That could not be undone. Turn it off, or make it rarer.")
     elif facts.ending == "stopped":
         yield unfinished(facts.cause)
     elif facts.ending == "interrupted":
         yield unfinished(f"The script was interrupted{after}.")
     elif facts.ending == "finished" and facts.replay and loader and not is_whole:
-        yield unfinished(f"The script ended{after}, before the answer was in. Give it more steps or epochs.")
+        yield unfinished(f"The script ended{after}, before its loader was timed alone. Give it more steps or epochs.")
     if not loader:
         yield Finding("no_training_loader", _why_no_loader(facts), ["profile.loader=1"] * bool(facts.loaders))
-    if summary:
-        yield from _other_loaders(facts, summary)
-
-
-def _other_loaders(facts: ScriptFacts, summary: Summary) -> Iterator[Finding]:
-    if facts.unmeasured:
-        listed = _listed([facts.loaders[at - 1] for at in facts.unmeasured])
-        message = f"The script also trains on loader {listed}, which these figures say nothing of. Profile that too:"
-    elif facts.other_wait_ms > OTHER_LOADERS_SHARE * summary.step_ms:
-        message = (
-            f"Each step also waits {ms(facts.other_wait_ms)} ms for another loader, which counts here as the model's "
-            "time. Profile that one too, by its number in profile.loader."
-        )
-    else:
-        return
-    yield Finding("other_loaders", message, [f"profile.loader={number}" for number in facts.unmeasured[:1]])
 
 
 def _why_no_loader(facts: ScriptFacts) -> str:
@@ -93,14 +123,31 @@ def script_labels(facts: ScriptFacts, summary: Summary | None) -> list[str]:
     if not ((loader := picked_loader(facts)) and facts.picked_by):
         return []
     said = [f"It took loader {_listed([loader])}, {_PICKED_BY[facts.picked_by]}."]
-    if others := [one for one in facts.loaders if one is not loader]:
+    inputs = {other.number for other in facts.inputs}
+    if others := [other for other in facts.loaders if other is not loader and other.number not in inputs]:
         said[0] += f" Not measured: {_listed(others)}. profile.loader chooses another."
     step = "A step is all that the script does between two batches."
     if facts.loads_for_ranks > 1:
         step += f" Rank 0 loads for all {facts.loads_for_ranks} ranks, so a step here is one of its batches."
     elif facts.batches_per_update and facts.batches_per_update >= ACCUMULATING:
         step += f" It accumulates over {facts.batches_per_update:.0f} batches, so a step here is one batch."
+    if facts.is_prefetched:
+        step = "A thread prefetches its batches, so the waits are those of the training thread, on its queue."
     said.append(step)
     if summary and summary.padding_share is not None and facts.audio_read_from:
-        said.append(f"Throughput and padding were read from {facts.audio_read_from}.")
+        if summary.audio_seconds_per_second is None:
+            said.append(f"Padding was read from {facts.audio_read_from}. No sample rate was found, for a throughput.")
+        else:
+            said.append(f"Throughput and padding were read from {facts.audio_read_from}.")
     return said
+
+
+def files_label(files: FileChanges) -> list[str]:
+    """Say what became of the script's files, if it changed any."""
+    fates = (
+        (files.restored, "put back"),
+        (files.moved, "that it wrote moved to files/ in the report's folder"),
+        (files.left, "left in place"),
+    )
+    said = [f"{count(len(paths), 'file')} {fate}" for paths, fate in fates if paths]
+    return [f"The script's files: {'; '.join(said)}. The report lists them."] if said else []

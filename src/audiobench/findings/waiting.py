@@ -5,13 +5,21 @@ from dataclasses import replace
 from statistics import fmean
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.delivery import delivered_ms, queue_wait_ms
+from audiobench.analysis.delivery import delivered_ms, queue_wait_ms, uneven_steps_wait_ms
 from audiobench.analysis.load import COPY_BYTES_PER_MS
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.findings.limits import WORTHWHILE_GAIN, more_workers, why_not_more_workers
 from audiobench.findings.units import count, ms, predicted, size
 from audiobench.result.answer import Finding
 
+# The codes that `explain_waiting` gives.
+WAITING_CAUSES = frozenset(
+    {
+        *("slow_sampler", "uneven_epoch", "uneven_delivery", "loader_slowed", "too_few_workers", "waiting_for_io"),
+        *("hand_over", "too_few_shards", "serial_reader", "nested_threads", "gil", "storage_limit", "near_balance"),
+        "cpu_limit",
+    }
+)
 UNEVEN_RATIO = 2  # between the costliest and the cheapest part of an epoch
 EXPLAINED_SHARE = 0.5  # of the wait, that a cause must account for
 CURED_SHARE = 0.8  # of the wait for late batches, that a deeper queue should remove
@@ -22,11 +30,14 @@ COSTLY_RUN = 2  # batches in a row on one worker, which a shuffled order often h
 def explain_waiting(cost_ms: float, analysis: Analysis) -> Finding:
     model, summary, setup = analysis.model, analysis.summary, analysis.setup
     works_ahead, is_late = model.load.workers > 0, model.load.handover_ms < cost_ms / 2
-    finding = _uneven_epoch(analysis) if works_ahead else None
+    finding = _slow_sampler(cost_ms, analysis) or (_uneven_epoch(analysis) if works_ahead else None)
+    if works_ahead and not analysis.is_replayed and summary.loader_ms < summary.step_ms and not finding:
+        finding = _uneven_delivery(cost_ms, analysis)
     if works_ahead and is_late and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms and not finding:
         finding = _uneven_delivery(cost_ms, analysis)
         # Then every batch is late, or else it is ready and slow to take.
         is_late = model.load.in_threads or model.load.batch_bytes / COPY_BYTES_PER_MS < EXPLAINED_SHARE * cost_ms
+        is_late = is_late and cost_ms > STALL_LIMIT * summary.end_to_end_ms  # a brief wait shows nothing of its pace
         finding = finding or (_slowed_by_step(analysis) if is_late else None)
     if works_ahead and not is_late:
         model = replace(
@@ -36,14 +47,30 @@ def explain_waiting(cost_ms: float, analysis: Analysis) -> Finding:
     return replace(finding, message=f"Each step waits {ms(cost_ms)} ms for its batch. {finding.message}")
 
 
+def _slow_sampler(cost_ms: float, analysis: Analysis) -> Finding | None:
+    sampler_ms = analysis.timings.ranks[analysis.straggler.rank].sampler_ms
+    if sampler_ms < EXPLAINED_SHARE * cost_ms:
+        return None
+    gain = analysis.stall.end_to_end_ms / (analysis.stall.end_to_end_ms - min(sampler_ms, cost_ms))
+    return Finding(
+        "slow_sampler",
+        f"The sampler takes {ms(sampler_ms)} ms to choose each batch. It runs in the training process, whatever the "
+        f"number of workers. With its batches worked out beforehand, {predicted(gain)}",
+    )
+
+
 def _uneven_epoch(analysis: Analysis) -> Finding | None:
     """A loader that would keep up better if its costly batches did not come together."""
     stall, setup = analysis.stall, analysis.setup
     alone = [one.block.loader.timed_ms for one in analysis.steps[analysis.straggler.rank]]
-    paces = [fmean(times) for times in alone if times] or [0.0]  # a brief block does not time the loader alone
+    paces = (
+        analysis.uneven_paces_ms or [fmean(times) for times in alone if times] or [0.0]
+    )  # a brief block does not time the loader alone
     fed_ms = max(stall.step_ms + analysis.load.handover_ms, analysis.loader_ms)
     gain = stall.end_to_end_ms / fed_ms
-    is_placed = analysis.span and not any(rank.pauses_ms for rank in analysis.timings.ranks)
+    is_placed = (analysis.span or analysis.uneven_paces_ms) and not any(
+        rank.pauses_ms for rank in analysis.timings.ranks
+    )
     if not is_placed or max(paces) < max(UNEVEN_RATIO * min(paces), stall.step_ms) or gain < WORTHWHILE_GAIN:
         return None
     change, overrides = "the batches in shuffled order", ["loader.shuffle=true"]
@@ -63,8 +90,8 @@ def _deeper_queue(factor: int, analysis: Analysis) -> tuple[str, str]:
     """The words and the override for a queue of `factor` times the one in use."""
     capacity, load = analysis.timings.ranks[analysis.straggler.rank].read_ahead.capacity, analysis.load
     prefetch = factor * (analysis.setup.prefetch if analysis.setup else max(1, capacity // load.workers))
-    memory = size(factor * capacity * load.batch_bytes)
-    words = f"a queue of {count(factor * capacity, 'batch')} (a prefetch of {prefetch}, in {memory})"
+    memory = f", in {size(factor * capacity * load.batch_bytes)}" if load.batch_bytes else ""
+    words = f"a queue of {count(factor * capacity, 'batch')} (a prefetch of {prefetch}{memory})"
     return words, f"loader.prefetch={prefetch}"
 
 
@@ -74,16 +101,25 @@ def _uneven_delivery(cost_ms: float, analysis: Analysis) -> Finding | None:
     making_ms, capacity = delivered_ms(rank), rank.read_ahead.capacity
     if analysis.rare.pause_pulls[analysis.straggler.rank] and max(making_ms) < max(rank.pauses_ms):
         making_ms += [max(rank.pauses_ms)]  # it came during training
-    if (now_ms := queue_wait_ms(making_ms, stall.step_ms, capacity)) < EXPLAINED_SHARE * cost_ms:
+    steps_ms = [step_ms for steps in analysis.steps[analysis.straggler.rank] for step_ms in steps.alone_ms]
+
+    def wait_ms(queued: int) -> float:
+        if analysis.is_replayed:
+            return queue_wait_ms(making_ms, stall.step_ms, queued)
+        return uneven_steps_wait_ms(making_ms, steps_ms, max(1, queued))
+
+    if (now_ms := wait_ms(capacity)) < EXPLAINED_SHARE * cost_ms:
         return None
     for factor in DEEPER:
-        if (cured := 1 - queue_wait_ms(making_ms, stall.step_ms, factor * capacity) / now_ms) >= CURED_SHARE:
+        if (cured := 1 - wait_ms(factor * capacity) / now_ms) >= CURED_SHARE:
             break
     gain = stall.end_to_end_ms / (stall.end_to_end_ms - cured * (cost_ms - load.handover_ms))
     queue, override = _deeper_queue(factor, analysis)
+    is_steps_doing = queue_wait_ms(making_ms, stall.step_ms, capacity) < EXPLAINED_SHARE * now_ms
+    cause = "the steps take batches in bursts, as under accumulation" if is_steps_doing else "some batches come late"
     return Finding(
         "uneven_delivery",
-        f"The loader keeps up on average ({ms(analysis.loader_ms)} ms a batch), but some batches come late. "
+        f"The loader keeps up on average ({ms(analysis.loader_ms)} ms a batch), but {cause}. "
         f"With {queue}, {predicted(gain)}",
         [override],
     )

@@ -60,6 +60,8 @@ def _unbounded_queue(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _new_shapes(analysis: Analysis) -> Iterator[Finding]:
+    if not analysis.is_replayed:  # real training's steps include that
+        return
     extras_ms = [
         fmean(block.model.period_ms[: len(block.batches)]) - fmean(block.model.period_ms[block.model.timed_from :])
         for block in [one.block for one in analysis.steps[0]][-3:]  # by now a fixed set of shapes has been seen
@@ -84,7 +86,11 @@ def _padding(analysis: Analysis) -> Iterator[Finding]:
     if setup and setup.step_is_fixed:
         advice = f"(The emulated step ignores it, unless you set model.ms_per_audio_second.) {advice}"
     # Waiting for a GPU keeps a host busy too, so this is only a doubt.
-    if analysis.timings.ranks[0].device != "cpu" and analysis.load.step_cpu_share >= SATURATED:
+    if (
+        analysis.timings.ranks[0].device != "cpu"
+        and analysis.has_loader_alone
+        and analysis.load.step_cpu_share >= SATURATED
+    ):
         advice += (
             " But the host is busy throughout the step: if launching kernels sets its pace, padding costs little. "
             "Compare before you change it."

@@ -1,14 +1,18 @@
 """A batch's seconds of audio, with and without padding, where the batch itself shows them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from audiobench.nested import arrays_in, parts_of
+from audiobench.nested import arrays_in, is_array, parts_of
 
-RATE_HZ, FRAME_SECONDS = 16_000, 0.01  # taken for granted where a batch does not say, and said so in the report
+FRAME_SECONDS = 0.01  # taken for granted, and said so in the report
+NOMINAL_RATE_HZ = 16_000  # where the rate is not known, so that the seconds give the padding and nothing else
+RATES_HZ = range(4000, 384_001)
 MOST_CHANNELS = 8  # an array with more rows than this for each clip holds features, and not a waveform
 _NOT_AUDIO = re.compile(r"label|target|text|token|decoder|transcript")
+_RATE = re.compile(r"(^|[.'\[])(target_|audio_)?(sample_?rates?|sampling_rates?|sr|fs)('\])?(\[\d+\])?$")
 _LENGTHS = re.compile(r"len|num_frames|num_samples")
 
 
@@ -17,10 +21,27 @@ class AudioSeconds:
     audio: float
     padded: float
     source: str  # how they were read, in words
+    knows_rate: bool = True
 
 
-def read_audio_seconds(batch: Any) -> AudioSeconds | None:
-    """From Lhotse's cuts, an attention mask or lengths, set against the batch's largest array of floats."""
+def rate_of(holder: Any) -> int | None:
+    """Read the sample rate that an object, such as a dataset, has as an attribute."""
+    attributes = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
+    return _only_rate((name.lower(), value) for name, value in attributes.items())
+
+
+def _only_rate(named: Iterable[tuple[str, Any]]) -> int | None:
+    values = [value for name, value in named if _RATE.search(name)]
+    numbers = [number for value in values for number in (value.reshape(-1).tolist() if is_array(value) else [value])]
+    rates_hz = {int(number) for number in numbers if isinstance(number, int | float)}
+    return rates_hz.pop() if len(rates_hz) == 1 and min(rates_hz) in RATES_HZ else None
+
+
+def read_audio_seconds(batch: Any, rate_hz: int | None = None) -> AudioSeconds | None:
+    """From Lhotse's cuts, an attention mask or lengths, set against the batch's largest array of floats.
+
+    Lengths in samples are at the rate that the batch gives, or else at `rate_hz`.
+    """
     arrays = [(name, array) for name, array in arrays_in(batch) if not _NOT_AUDIO.search(name)]
     floats = [array for _, array in arrays if "float" in str(array.dtype) and len(array.shape) in (2, 3)]
     if not floats:
@@ -36,8 +57,11 @@ def read_audio_seconds(batch: Any) -> AudioSeconds | None:
     if not found:
         return None
     valid, padded, name = max(found)
-    unit_s, unit = (1 / RATE_HZ, "samples at 16 kHz") if is_waveform else (FRAME_SECONDS, "frames of 10 ms")
-    return AudioSeconds(valid * unit_s, padded * unit_s, f"{name}, taken as {unit}")
+    if not is_waveform:
+        return AudioSeconds(valid * FRAME_SECONDS, padded * FRAME_SECONDS, f"{name}, taken as frames of 10 ms")
+    if rate_hz := _only_rate(parts_of(batch)) or rate_hz:
+        return AudioSeconds(valid / rate_hz, padded / rate_hz, f"{name}, as samples at {rate_hz / 1e3:g} kHz")
+    return AudioSeconds(valid / NOMINAL_RATE_HZ, padded / NOMINAL_RATE_HZ, name, knows_rate=False)
 
 
 def _is_cut(part: Any) -> bool:

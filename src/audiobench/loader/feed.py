@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any, cast
 
 from audiobench.errors import InputError
-from audiobench.loader.order import Order, length_of, with_own_order
+from audiobench.loader.order import Order, is_shuffled, length_of, with_own_order
 from audiobench.result.timings import ReadAhead
 
 Describe = Callable[[Any], tuple[Sequence[str], Sequence[float]]]
@@ -24,7 +24,7 @@ class Feed:
     order: Order | None = None  # that `batches` follows, if it can be made to jump
     keeps_workers: bool | None = None  # from one epoch to the next
     counts_restarts: bool = True
-    cut_at: Callable[[], int | None] | None = None  # as `Epoch.cut_at`, from what the consumer has done so far
+    is_shuffled: bool = False  # it is known to be, so that any part of an epoch is like any other
     # A built-in loader is timed on a sample of its clips, and its restart on the epochs that training would get.
     real_epochs: Iterable[Any] | None = None
     distinct_batches: int | None = None  # that the sample makes
@@ -33,10 +33,6 @@ class Feed:
     @property
     def is_sample(self) -> bool:
         return self.distinct_batches is not None
-
-    def early_restart(self) -> int | None:
-        batches = self.cut_at and self.cut_at()
-        return batches if batches and batches < (self.epoch_batches or batches + 1) else None
 
     def told(
         self,
@@ -77,4 +73,11 @@ def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
     ahead = ReadAhead(workers, workers * prefetch) if declared else None  # type: ignore[arg-type,operator]
     batches, order = (whole_epoch and with_own_order(loader)) or (loader, None)
     keeps_workers = bool(getattr(inner, "persistent_workers", False)) if declared else None
-    return Feed(batches, ahead, epoch_batches=length_of(loader), order=order, keeps_workers=keeps_workers)
+    return Feed(
+        batches,
+        ahead,
+        epoch_batches=length_of(loader),
+        order=order,
+        keeps_workers=keeps_workers,
+        is_shuffled=is_shuffled(inner),
+    )

@@ -1,6 +1,7 @@
 """An epoch's order, as something that a measurement can jump about in."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice
@@ -8,6 +9,7 @@ from typing import Any
 
 MIN_BATCHES = 256  # a measurement goes through a shorter epoch whole
 SAMPLED_BATCHES = 200  # by which a sampler's speed is judged
+MAX_SAMPLE_SECONDS = 0.15  # that those may take
 MAX_SKIP_SECONDS = 0.5  # to skip through a whole epoch of a sampler, which each jump may have to do
 
 
@@ -21,6 +23,7 @@ class Order:
         self.batches, self._open_at = batches, open_at
         self.served = 0  # in this iteration. A loader that works ahead has asked for more than it has delivered
         self._prepared: Iterator[Any] = iter(())
+        self._found: dict[int, Iterator[Any]] = {}
         self._due: int | None = None
 
     def __len__(self) -> int:
@@ -38,7 +41,11 @@ class Order:
 
     def prepare(self, position: int) -> None:
         """Find `position`, which may take a while, for the next `jump`."""
-        self._prepared = self._open_at(position)
+        self._prepared = self._found.pop(position) if position in self._found else self._open_at(position)
+
+    def find(self, positions: Iterable[int]) -> None:
+        """Find these now, so that preparing them takes no time."""
+        self._found = {position: self._open_at(position) for position in positions}
 
     def jump(self, after: int) -> int:
         """Go on from the prepared position once `after` items are served, or else at once. Returns how many that is."""
@@ -70,6 +77,15 @@ def with_own_order(loader: Any) -> tuple[Any, Order] | None:
     return twin, order
 
 
+def is_shuffled(loader: Any) -> bool:
+    """Tell whether a DataLoader draws its clips by one of torch's random samplers."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    kind = f"{type(sampler).__module__.partition('.')[0]}.{type(sampler).__name__}"
+    if kind == "torch.DistributedSampler":
+        return bool(getattr(sampler, "shuffle", False))
+    return kind in ("torch.RandomSampler", "torch.WeightedRandomSampler", "accelerate.SeedableRandomSampler")
+
+
 def length_of(batches: object) -> int | None:
     try:
         return (len(batches) or None) if isinstance(batches, Sized) else None
@@ -78,8 +94,12 @@ def length_of(batches: object) -> int | None:
 
 
 def _skip_seconds(sampler: Iterable[Any], batches: int) -> float:
-    start = time.thread_time()
+    """A sampler that sleeps or reads is slow by the wall's clock, and a busy machine must not make a quick one so."""
+    start_s = time.thread_time()
     next(indices := iter(sampler), None)
-    started = time.thread_time()
-    next(islice(indices, SAMPLED_BATCHES - 1, None), None)
-    return started - start + (time.thread_time() - started) * batches / SAMPLED_BATCHES
+    started_s = time.thread_time()
+    deadline_s = time.perf_counter() + MAX_SAMPLE_SECONDS
+    for _ in islice(indices, SAMPLED_BATCHES - 1):
+        if time.perf_counter() > deadline_s:
+            return math.inf
+    return started_s - start_s + (time.thread_time() - started_s) * batches / SAMPLED_BATCHES

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from audiobench.findings.script import script_labels
+from audiobench.findings.script import files_label, script_labels
 from audiobench.findings.units import count
 from audiobench.report.document import Document, Findings, Labels, Part, Table
 from audiobench.report.hotspots import hotspots_section, hotspots_table
@@ -11,26 +11,28 @@ from audiobench.report.shared import closing_sections
 from audiobench.report.watch import UNSEEN, watched_parts, watched_title
 from audiobench.result.records import ProfileRecord
 
+LISTED_FILES = 200
 LEAST_STEPS = 5  # fewer say nothing of a loop's waits
 
 
 def profile_document(result: ProfileRecord) -> Document:
     # The script has printed its own traceback in the terminal.
     closing = closing_sections(result, tracebacks_in_terminal=False)
-    labels, loaders = script_labels(result.script, result.summary), _loaders(result)
+    labels = [*script_labels(result.script, result.summary), *files_label(result.files)]
+    of_script = {"The script's loaders": _loaders(result), "The script's files": _files(result)}
     if run := result.as_run():
         document = run_document(run, labels)
         sections = {name: parts for name, parts in document.sections.items() if name not in closing}
-        return replace(document, sections={**sections, "The script's loaders": loaders, **closing})
+        return replace(document, sections={**sections, **of_script, **closing})
     title, lead, summary = "No verdict: nothing could be measured.", "", list[Part]()
     if result.watched and result.watched.steps >= LEAST_STEPS:
         title, summary = watched_title(result.watched), watched_parts(result.watched)
-        lead = "The script was only watched, which gives no verdict."
+        lead = "Too few steps were timed for a verdict."
         labels += UNSEEN
     sections = {
         "Findings": [Findings(result.findings)] if result.findings else [],
         "Hotspots": hotspots_section(result.hotspots),
-        "The script's loaders": loaders,
+        **of_script,
     }
     return Document(title, lead, [*summary, *hotspots_table(result.hotspots), Labels(labels)], sections | closing)
 
@@ -41,3 +43,17 @@ def _loaders(result: ProfileRecord) -> list[Part]:
         for one in result.script.loaders
     ]
     return [Table(["Number", "Loader", "Iterated at", "Workers", "The script took"], rows)] if rows else []
+
+
+def _files(result: ProfileRecord) -> list[Part]:
+    files = result.files
+    fates = dict.fromkeys(files.moved, "moved") | dict.fromkeys(files.left, "left")
+    fates |= {path: "put back; the script's version moved" if path in fates else "put back" for path in files.restored}
+    if not fates:
+        return []
+    meaning = (
+        "What moved is under files/ in the report's folder. A file was left if it is new from start-up, or if another "
+        "program changed it too; any original that differs is then under originals/."
+    )
+    rest = [f"result.json lists all {len(fates):,}."] if len(fates) > LISTED_FILES else []
+    return [Table(["File", "What became of it"], sorted(fates.items())[:LISTED_FILES]), meaning, *rest]

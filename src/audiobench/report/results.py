@@ -12,12 +12,20 @@ from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.compare import best_row, with_ratios
 from audiobench.analysis.hotspots import with_predictions
 from audiobench.analysis.plan import Plan
+from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.errors import InputError
 from audiobench.findings.causes import run_findings
 from audiobench.findings.comparison import comparison_findings
 from audiobench.findings.plan import plan_findings
 from audiobench.findings.recipe import recipe_answers
-from audiobench.findings.script import script_findings, terms_of, with_other_loaders
+from audiobench.findings.script import (
+    in_the_scripts_light,
+    reads_costlier_loader,
+    script_findings,
+    terms_of,
+    with_doubts,
+)
+from audiobench.masking import masked
 from audiobench.report.check import check_document
 from audiobench.report.compare import compare_document
 from audiobench.report.diff import diff_document
@@ -73,16 +81,17 @@ class _Reported(Record):
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write `result.json`, `report.md` with its plots, and `report.html` into `folder`. Returns the first's path.
 
-        A folder that holds another result is refused.
+        Secrets in it are masked. A folder that holds another result is refused.
         """
         path = Path(folder) / RESULT_FILE
+        shown = masked(self, self.command or "")
         with saving_in(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not (path.exists() and open_result(path) == self):
+            if not (path.exists() and open_result(path) == shown):
                 refuse_used_folder(path.parent)
-                write_record(self, path.parent, replaces=False)
+                write_record(shown, path.parent, replaces=False)
             with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:  # so that no report is half written
-                write_markdown(document := self.document(), Path(scratch, REPORT_FILE))
+                write_markdown(document := shown.document(), Path(scratch, REPORT_FILE))
                 write_html(document, Path(scratch, PAGE_FILE))
                 for file in Path(scratch).iterdir():
                     file.replace(path.with_name(file.name))
@@ -183,20 +192,21 @@ def conclude_profile(
 ) -> ProfileResult:
     """The result of a script: from its `timings` if they hold steps that count, or else from what was `watched`."""
     summary, findings = None, list[Finding]()
-    if timings:
+    if timings and len(timings.ranks[0].blocks) >= MIN_BLOCKS:
         with suppress(InputError):
             analysis = Analysis(timings)
-            summary = with_other_loaders(analysis.summary, script)
+            summary = with_doubts(analysis, script)
             findings = run_findings(analysis, (), hotspots, terms_of(script))
-            findings = [one for one in findings if one.code != "unfinished"]
-            hotspots = with_predictions(hotspots, analysis)
+            findings = in_the_scripts_light(findings, analysis, script)
+            if not reads_costlier_loader(analysis, script):
+                hotspots = with_predictions(hotspots, analysis)
     is_whole = bool(summary and timings and not timings.interrupted)
     return ProfileResult(
         summary=summary,
-        findings=[*script_findings(script, summary, is_whole=is_whole), *findings],
+        findings=[*script_findings(script, is_whole=is_whole), *findings],
         script=script,
         hotspots=hotspots,
-        watched=None if summary else watched,
+        watched=None if summary and script.replay else watched,
         environment=environment,
         timings=timings if summary else None,
     )

@@ -87,8 +87,14 @@ def verdict_lines(result: RunRecord) -> tuple[str, str]:
     return title, f"On idle cores, training would wait {percent_range(low, high)} of the time. {seen}"
 
 
+def _has_loader_alone(result: RunRecord) -> bool:
+    return any(block.loader.timed_ms for block in result.timings.ranks[0].blocks)
+
+
 def _starving_line(result: RunRecord) -> str:
     summary, ranks = result.summary, result.timings.ranks
+    if not _has_loader_alone(result):
+        return "The loader was not timed alone, so no cause is given."
     if not any(rank.read_ahead.capacity for rank in ranks):
         return f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
     starves = f"Any step under {ms(summary.starves_under_ms)} ms would wait for this loader"
@@ -109,6 +115,8 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
     model = setup.model if setup else ""
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
+    elif summary.padding_share is not None:
+        throughput = f"{percent(summary.padding_share)} padding"
     if setup and setup.cache != "warm" and summary.storage:
         throughput += f", {shared.describe_storage(summary)}"
     rows = [
@@ -116,6 +124,8 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
         ("model alone", f"{ms(summary.step_ms)} ms/step", model),
         ("together", f"{ms(summary.end_to_end_ms)} ms/step", throughput),
     ]
+    if not _has_loader_alone(result):
+        del rows[0]
     if _has_costly_restarts(summary):
         whole_ms = summary.step_ms / (1 - summary.headline[0])
         rows.append(("with restarts", f"{ms(whole_ms)} ms/step", "over a whole epoch"))
@@ -214,9 +224,15 @@ def _measurement(analysis: Analysis) -> list[Part]:
         ("Sample", f"{steps:,} end-to-end steps in {len(blocks)} blocks, over {timings.elapsed_seconds:.0f} s"),
         ("Loader's queue", f"{count(ahead.capacity, 'batch')} ({ahead.source})"),
         ("First batch (not stall)", f"{ms(max(rank.first_batch_ms for rank in timings.ranks))} ms"),
-        ("First step (not stall)", f"{ms(max(rank.first_step_ms for rank in timings.ranks))} ms"),
         ("Epoch restart", f"{ms(fmean(restarts_ms))} ms" if restarts_ms else "not timed"),
     ]
+    if analysis.is_replayed:
+        rows.append(("First step (not stall)", f"{ms(max(rank.first_step_ms for rank in timings.ranks))} ms"))
+    else:
+        how = "with the workers held" if analysis.contention.is_measured else "bounded by the scheduler's figures"
+        rows.append(
+            ("Contention", f"{percent_range(analysis.contention.low, analysis.contention.high)} of a step, {how}")
+        )
     if analysis.crowding:
         rows.append(("Other programs", f"kept {analysis.crowding.other_cores:.1f} cores busy"))
     if loop := analysis.unbroken_share:

@@ -130,7 +130,7 @@ def _timing_conditions(part: Any) -> dict[str, bool]:
             loading = {"together": part.together} | ({"unbroken": part.unbroken} if part.unbroken else {})
             return {
                 "batches": bool(part.batches or not part.model.period_ms),
-                "model": bool(part.model.timed_ms or not part.batches),
+                "model": bool(part.model.timed_ms or not part.batches or not part.is_replayed),
                 "together": bool(part.together.period_ms or not part.batches),
             } | {
                 f"{name}.{key}": len(getattr(series, key)) == len(series.period_ms)

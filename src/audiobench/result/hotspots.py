@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Category = Literal[
-    "reading", "decoding", "resampling", "augmentation", "features", "tokenising", "collation", "hand-over", "other"
+    "reading",
+    "decoding",
+    "resampling",
+    "augmentation",
+    "features",
+    "tokenising",
+    "collation",
+    "sampler",
+    "hand-over",
+    "other",
 ]
 
 

@@ -9,7 +9,7 @@ from audiobench.result.checks import Contents, Coverage, Parity, Placement, Spli
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.plans import Conditions, Evidence, Option, Prediction
 from audiobench.result.rows import Row
-from audiobench.result.script import ScriptFacts
+from audiobench.result.script import FileChanges, ScriptFacts
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Budget, Confirmation, Trial
 from audiobench.result.watched import Watched
@@ -49,10 +49,11 @@ class RunRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileRecord(Record):
-    """A user's script. It has a summary and timings if batches were replayed, and otherwise what was watched."""
+    """A user's script. It has a summary and timings if enough steps were timed, and otherwise what was watched."""
 
     kind: Literal["profile"] = "profile"
     script: ScriptFacts
+    files: FileChanges = field(default_factory=FileChanges, repr=False)
     prediction: Prediction | None = None
     hotspots: list[Hotspot] = field(default_factory=list, repr=False)
     watched: Watched | None = None

@@ -18,6 +18,23 @@ class LoaderFacts:
 
 
 @dataclass(frozen=True)
+class OtherInput:
+    """Another loader that the steps read. Its waits are part of theirs."""
+
+    number: int
+    wait_ms: float  # for each batch of the training loader
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    """The paths that a script changed, by what became of them."""
+
+    restored: list[str] = field(default_factory=list)  # they are as they were
+    moved: list[str] = field(default_factory=list)  # what the script wrote there is in the report's folder
+    left: list[str] = field(default_factory=list)  # new from start-up, or changed by another program too
+
+
+@dataclass(frozen=True)
 class ScriptFacts:
     replay: bool
     ending: Ending
@@ -27,7 +44,11 @@ class ScriptFacts:
     picked_by: PickedBy | None = None
     uses_trainer: bool = False  # Hugging Face's, which has its own names for a DataLoader's arguments
     batches_per_update: float | None = None  # of the optimizer
-    other_wait_ms: float = 0.0  # that each step spent in other loaders
-    unmeasured: list[int] = field(default_factory=list)  # other loaders that it trains on, and whose cost is unknown
+    inputs: list[OtherInput] = field(default_factory=list)  # the costliest first
     loads_for_ranks: int = 1  # more than 1: only this rank iterates the loader
     audio_read_from: str = ""  # how throughput and padding were read from a batch
+    between_epochs_ms: float = 0.0  # of the script's own work on its data
+    between_epochs_at: str = ""
+    is_prefetched: bool = False  # a thread of the script takes the loader's batches ahead of its steps
+    is_thread_saturated: bool = False  # that thread spent all its time in the loader
+    world_size: int = 1

@@ -40,6 +40,7 @@ class Series:
     first_pull: int = 0  # the batches that were taken before it
     first_step: int = 0  # and the steps
     is_paced_by_step: bool = False  # the loader was so far ahead that whole rounds of its workers were not needed
+    size_bytes: list[int] = field(default_factory=list)  # of each batch of real training
 
     @property
     def timed_ms(self) -> list[float]:
@@ -68,7 +69,8 @@ class Workers:
 class Block:
     """The three experiments, once each. Timed step `i` of `model` and of `together` is on `batches[i % len]`.
 
-    A brief block leaves the loader alone out, and one with no `batches` the other two.
+    A brief block leaves the loader alone out, and one with no `batches` the other two. In real training nothing is
+    replayed: each step has a batch of its own, `batches` is a sample of them, and `model` may be empty.
     """
 
     batches: list[Replayed]
@@ -78,6 +80,9 @@ class Block:
     workers: Workers | None = None
     position: int | None = None  # in the epoch, of the middle timed step of `together`
     unbroken: Series | None = None  # plain training that went on from `together`, as a check on the blocks
+    is_replayed: bool = True
+    epoch: int = 0  # of real training, in which the block began
+    making_ms: float | None = None  # that the workers together were busy for each batch, during `together`
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,7 @@ class Stretch:
     position: int  # in the epoch, of the middle one
     first_pull: int
     wait_ms: list[float]
+    size_bytes: float = 0.0  # of its mean batch
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,7 @@ class Epoch:
     counts_restarts: bool = True
     keeps_workers: bool | None = None  # from one epoch to the next; None if it is not known
     cut_at: int | None = None  # the batches after which a profiled script starts its loader anew, if that is sooner
+    trained: int | None = None  # of those seen, the ones that real training stepped on
 
 
 @dataclass(frozen=True)
@@ -119,7 +126,8 @@ class ReadAhead:
 
     burst: int  # batches that are made side by side, and so can arrive together; 0 with no workers
     capacity: int  # batches that can be waiting
-    source: Literal["declared", "probed", "unbounded"] = "declared"
+    # "prefetched": it has no queue of its own, and a thread of the script does its work ahead of the steps.
+    source: Literal["declared", "probed", "unbounded", "prefetched"] = "declared"
 
 
 @dataclass(frozen=True)
@@ -150,6 +158,8 @@ class RankTimings:
     laps: list[Lap] = field(default_factory=list)  # for `diff`
     visible_cores: int = 0  # that its affinity allows, whatever its quota
     neighbours: list[int] = field(default_factory=list)  # ranks that may use those, this one too; none if unknown
+    sampler_ms: float = 0.0  # for each batch, that the training process spent in a DataLoader's sampler
+    knows_rate: bool = True  # otherwise its batches' seconds give only their padding
 
 
 @dataclass(frozen=True)

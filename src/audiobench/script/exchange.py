@@ -3,15 +3,20 @@
 import json
 import os
 import pickle
+import signal
+import sys
 import threading
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.script import ScriptFacts
+from audiobench.result.script import Ending, ScriptFacts
 from audiobench.result.timings import Timings
 from audiobench.result.watched import Watched
+
+END_SIGNAL = signal.SIGRTMIN + 3  # has a process end by an exception. SIGTERM may be the script's, to save and requeue
 
 # Python imports a module of this name as it starts. So the script is run by the real `python`, and so is any rank
 # that it starts, as Lightning's launcher does.
@@ -33,7 +38,7 @@ class Options:
     replay: bool
     loader: int | None  # the training loader's number; None: find it
     seconds: float
-    command_pid: int
+    journal: str | None  # its folder; None: the script is only watched
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,15 @@ class Snapshot:
 class Exchange:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.startup_folder = folder / "startup"  # which is to lead PYTHONPATH
 
-    def open(self, options: Options, prefix: str) -> Path:
-        """Returns the folder that is to lead PYTHONPATH. Only a Python with this `sys.prefix` is hooked."""
+    def open(self, options: Options) -> None:
+        """Prepare the folder. Only a Python with this one's `sys.prefix` is hooked."""
         (self.folder / "options.json").write_text(json.dumps(asdict(options)))
-        (startup := self.folder / "startup").mkdir()
-        (startup / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(prefix=prefix), encoding="utf-8")
-        return startup
+        self.startup_folder.mkdir()
+        (self.startup_folder / "sitecustomize.py").write_text(
+            _SITECUSTOMIZE.format(prefix=sys.prefix), encoding="utf-8"
+        )
 
     def options(self) -> Options:
         return Options(**json.loads((self.folder / "options.json").read_text()))
@@ -70,9 +77,18 @@ class Exchange:
     def snapshots(self) -> list[Snapshot]:
         return [pickle.loads(file.read_bytes()) for file in self.folder.glob("*.snapshot")]
 
-    def mark(self, state: str) -> None:
-        """A process is "ended" once it trains no more, and "ready" once it has also tidied up."""
-        (self.folder / f"{os.getpid()}.{state}").touch()
+    def reporting_pids(self) -> list[int]:
+        """List the processes that have put a snapshot."""
+        return [int(file.stem) for file in self.folder.glob("*.snapshot")]
 
-    def marks(self, state: str) -> int:
-        return len(list(self.folder.glob(f"*.{state}")))
+    def note_ending(self, ending: Ending, cause: str) -> None:
+        """Say why the script is being ended. The first process to say so is heard."""
+        (partial := self.folder / f"{threading.get_native_id()}.partial").write_text(json.dumps([ending, cause]))
+        with suppress(FileExistsError):
+            os.link(partial, self.folder / "ending.json")
+        partial.unlink()
+
+    def ending(self) -> tuple[Ending, str] | None:
+        """Read why the script is being ended, if it is."""
+        file = self.folder / "ending.json"
+        return tuple(json.loads(file.read_text())) if file.exists() else None

@@ -1,103 +1,108 @@
-"""What counts as saving weights, or as changing a checkpoint. Replayed batches spoil weights, so neither may happen."""
+"""What a script may do in mid-training that no journal can undo: sending files away, and starting other programs."""
 
 import os
 import re
-from contextlib import suppress
-from itertools import islice
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ANY_REMEDY = "Turn its saving off, or make it rarer."
-_LIGHTNING = "Give its Trainer enable_checkpointing=False, and no ModelCheckpoint."
-_TRAINER = 'Set save_strategy="no".'
-MOST_ENTRIES = 2000  # of a folder, among which weights are looked for
+from audiobench.script.files.commands import Call
+from audiobench.timing.frames import library_path
 
-_WEIGHTS = re.compile(
-    r"\.(pt|pth|ckpt|safetensors|distcp|bin|pkl|pickle|npz|h5|hdf5|onnx|nemo|msgpack|gguf|joblib|tar)(\W|$)"
-)
-_CHECKPOINT = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
-_LOG = re.compile(r"\.(log|out|err|txt|csv|tsv|jsonl|wandb|png|jpg|svg|pdf|wav|flac|pyc|lock)(\W|$)|tfevents")
-_SCRATCH = re.compile(r"^/(dev|proc)/(?!shm/.+/)|/(__pycache__|torchinductor[^/]*|\.triton|pymp-[^/]*)(/|$)")
+# Libraries whose own commands are compilers and questions about the machine.
+_TRUSTED_CALLERS = re.compile(r"(torch|triton|numba|matplotlib|ctypes|multiprocessing)/|(platform|uuid)\.py")
+_STARTERS = re.compile(r"(subprocess|os)\.py|<frozen os>|asyncio/")
+_CHANGING_OPERATIONS = re.compile(r"(Put|Delete|Copy)Objects?|UploadPart|CreateMultipartUpload")
+_REQUEST = re.compile(rb"(?P<method>PUT|POST|DELETE) \S+ HTTP/1")
+_LENGTH = re.compile(rb"\r\ncontent-length: (\d+)", re.IGNORECASE)
 
 
-class Saver(NamedTuple):
+class Guarded(NamedTuple):
+    """A library's function, and a test of whether a call to it does the thing in question."""
+
     module: str
     name: str
-    shown_as: str
-    remedy: str = ANY_REMEDY
+    applies: Callable[..., object] = lambda *arguments, **keywords: True
 
 
-# These write from C or Rust, where no audit event sees them; or change a folder before they write any weights.
-SAVERS = (
-    Saver("torch.serialization", "save", "torch.save"),
-    Saver("torch.jit._script", "RecursiveScriptModule.save", "torch.jit.save"),
-    Saver("torch.jit._serialization", "save", "torch.jit.save"),
-    Saver("torch.export", "save", "torch.export.save"),
-    Saver("torch.onnx", "export", "torch.onnx.export"),
-    Saver("torch.distributed.checkpoint.state_dict_saver", "save", "torch.distributed.checkpoint.save"),
-    Saver("torch.distributed.checkpoint.state_dict_saver", "async_save", "torch.distributed.checkpoint.async_save"),
-    Saver("torch.distributed.checkpoint.state_dict_saver", "save_state_dict", "torch.distributed.checkpoint.save"),
-    Saver("safetensors", "serialize_file", "safetensors' save_file"),
-    Saver("safetensors", "serialize", "safetensors' save"),
-    Saver("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint", "Trainer.save_checkpoint", _LIGHTNING),
-    Saver("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint", "Trainer.save_checkpoint", _LIGHTNING),
-    Saver("transformers.trainer", "Trainer._save_checkpoint", "Trainer's own saving", _TRAINER),
-    Saver("transformers.trainer", "Trainer.save_model", "Trainer.save_model"),
-    Saver("transformers.modeling_utils", "PreTrainedModel.save_pretrained", "save_pretrained"),
-    Saver("accelerate.accelerator", "Accelerator.save_state", "Accelerator.save_state"),
-    Saver("accelerate.accelerator", "Accelerator.save_model", "Accelerator.save_model"),
-)
-_VERBS = {"os.remove": "delete", "shutil.rmtree": "delete", "os.rename": "move", "os.truncate": "write"}
-_VERBS |= {"os.link": "link", "os.symlink": "link"}
-AUDITED = frozenset({"open", "os.mkdir", *_VERBS})
-
-
-def is_saving(arguments: tuple[Any, ...]) -> bool:
+def _is_not_pickling(*arguments: Any, **keywords: Any) -> bool:
     """Pickling a tensor, as ranks do to trade one, hands its storage to `torch.save`."""
     return not (arguments and type(arguments[0]).__name__.endswith("Storage"))
 
 
-def checkpoint_change(event: str, arguments: tuple[Any, ...]) -> str | None:
-    """What one of the AUDITED events is about to do to a checkpoint, in words; None if it is harmless."""
-    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+def _changes_a_bucket(client: Any, operation: str, *arguments: Any, **keywords: Any) -> object:
+    return _CHANGING_OPERATIONS.fullmatch(operation)
+
+
+def _writes_remotely(files: Any, path: Any = None, mode: str = "rb", *arguments: Any, **keywords: Any) -> bool:
+    return "r" not in mode and _is_remote(files)
+
+
+def _is_remote(files: Any, *arguments: Any, **keywords: Any) -> bool:
+    protocols = [files.protocol] if isinstance(files.protocol, str) else files.protocol
+    return {"file", "local", "memory"}.isdisjoint(protocols)
+
+
+# Their time is not training's.
+SAVERS = (
+    Guarded("torch.serialization", "save", _is_not_pickling),
+    Guarded("torch.distributed.checkpoint.state_dict_saver", "save"),
+    Guarded("safetensors", "serialize_file"),
+    Guarded("safetensors", "serialize"),
+    Guarded("lightning.pytorch.trainer.trainer", "Trainer.save_checkpoint"),
+    Guarded("pytorch_lightning.trainer.trainer", "Trainer.save_checkpoint"),
+    Guarded("transformers.trainer", "Trainer._save_checkpoint"),
+    Guarded("accelerate.accelerator", "Accelerator.save_state"),
+)
+UPLOADERS = (
+    Guarded("huggingface_hub.hf_api", "HfApi.create_commit"),
+    Guarded("huggingface_hub.hf_api", "HfApi.upload_folder"),
+    Guarded("huggingface_hub.hf_api", "HfApi.upload_large_folder"),
+    Guarded("wandb.sdk.wandb_run", "Run.save"),
+    Guarded("wandb.sdk.wandb_run", "Run.log_artifact"),
+    Guarded("wandb.sdk.wandb_run", "Run.log_model"),
+    Guarded("mlflow.tracking.client", "MlflowClient.log_artifact"),
+    Guarded("mlflow.tracking.client", "MlflowClient.log_artifacts"),
+    Guarded("botocore.client", "BaseClient._make_api_call", _changes_a_bucket),
+    Guarded("aiobotocore.client", "AioBaseClient._make_api_call", _changes_a_bucket),
+    Guarded("google.cloud.storage.blob", "Blob._do_upload"),
+    Guarded("fsspec.spec", "AbstractFileSystem.open", _writes_remotely),
+    Guarded("fsspec.spec", "AbstractFileSystem.put", _is_remote),
+    Guarded("fsspec.spec", "AbstractFileSystem.rm", _is_remote),
+    Guarded("fsspec.asyn", "AsyncFileSystem._put"),
+    Guarded("fsspec.asyn", "AsyncFileSystem._rm"),
+)
+
+
+def is_upload(sent: object, saved_bytes: int) -> bool:
+    """Tell from the start of an HTTP request whether it may carry weights of `saved_bytes`, or replace some.
+
+    A logger's requests are small, and are POSTs.
+    """
+    if not (isinstance(sent, bytes) and (request := _REQUEST.match(sent))):
+        return False
+    length = _LENGTH.search(sent)
+    return request["method"] != b"POST" or length is None or int(length[1]) >= saved_bytes
+
+
+def saved_bytes(target: Any) -> int | None:
+    """Find the size of what has just been saved to a path or a buffer."""
+    try:
+        return Path(target).stat().st_size if isinstance(target, str | os.PathLike) else int(target.tell())
+    except (OSError, AttributeError, ValueError):
         return None
-    names = [os.fsdecode(one) for one in arguments[: 1 if event == "open" else 2] if _is_path(one)]
-    # `rmtree` names each file from its folder's descriptor.
-    is_relative = event == "os.remove" and arguments[1] >= 0
-    folder = Path(f"/proc/self/fd/{arguments[1]}").resolve() if is_relative else Path()
-    for path in ((folder / name).absolute() for name in names):
-        if _SCRATCH.search(str(path)) or _LOG.search(path.name):
-            continue
-        if event == "open":
-            # Text beside weights is usually a log, unless the folder is named for checkpoints.
-            is_change = _is_checkpoint(path) or (_has_no_kind(path) and _holds_weights(path.parent))
-        elif event == "os.mkdir":
-            is_change = not path.exists() and _is_checkpoint(path)
-        else:
-            is_change = os.path.lexists(path) or path.name != Path(names[0]).name
-            is_change = is_change and (_is_checkpoint(path) or _holds_weights(path, deep=True))
-        if is_change:
-            return f"{_VERBS.get(event, 'write')} {path}"
-    return None
 
 
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | bytes | os.PathLike)
+def may_change_files(calls: Sequence[Call]) -> bool:
+    """Tell whether a command that this thread is starting could change files."""
+    if all(call.is_harmless for call in calls):
+        return False
+    frame = sys._getframe()
+    while frame.f_back and _only_starts(frame.f_code.co_filename):
+        frame = frame.f_back
+    return not _TRUSTED_CALLERS.match(library_path(frame.f_code.co_filename))
 
 
-def _is_checkpoint(path: Path) -> bool:
-    is_named = _WEIGHTS.search(path.name) or _CHECKPOINT.search(path.name)
-    return bool(is_named or (_CHECKPOINT.search(path.parent.name) and _holds_weights(path.parent)))
-
-
-def _has_no_kind(path: Path) -> bool:
-    """It has no suffix that says what it is, as `step_100`; and it is not one of the system's temporary files."""
-    is_bare = path.suffix in ("", ".tmp", ".part", ".partial") or path.suffix[1:].isdigit()
-    return is_bare and path.parent != Path(os.environ.get("TMPDIR", "/tmp"))
-
-
-def _holds_weights(folder: Path, *, deep: bool = False) -> bool:
-    with suppress(OSError):
-        entries = islice(folder.rglob("*") if deep else folder.iterdir(), MOST_ENTRIES)
-        return any(_WEIGHTS.search(one.name) or _CHECKPOINT.search(one.name) for one in entries)
-    return False
+def _only_starts(file: str) -> bool:
+    return Path(file).is_relative_to(Path(__file__).parent) or bool(_STARTERS.match(library_path(file)))

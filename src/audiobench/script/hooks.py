@@ -1,6 +1,7 @@
 """Patches each library as the script imports it."""
 
 import atexit
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -11,9 +12,12 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from audiobench.script.exchange import Exchange
-from audiobench.script.guards import SAVERS, is_saving
+from audiobench.script.exchange import END_SIGNAL, Exchange
+from audiobench.script.files.journal import Journal
+from audiobench.script.files.native import WRITERS, connect_keeping
+from audiobench.script.guards import SAVERS, UPLOADERS, Guarded
 from audiobench.script.profiler import Profiler
+from audiobench.script.safety import Safety
 
 # The `__iter__` of each. Accelerate's, Lightning's and Lhotse's loaders come down to the first two.
 LOADERS = {
@@ -25,8 +29,29 @@ LOADERS = {
 
 
 def install(folder: str) -> None:
+    """Put the hooks into this process, before the script's first line."""
     exchange = Exchange(Path(folder))
-    profiler = Profiler(exchange, options := exchange.options())
+    options = exchange.options()
+    journal = Journal(Path(options.journal)) if options.journal else None
+    profiler = Profiler(exchange, options, journal)
+    if journal:
+        _keep_files(Safety(profiler, journal, exchange.folder))
+        signal.signal(END_SIGNAL, lambda number, frame: profiler.end("interrupted", ""))
+    _follow_training(profiler)
+    _note_failures(profiler)
+    atexit.register(profiler.on_exit)
+
+
+def _keep_files(safety: Safety) -> None:
+    sys.addaudithook(safety.on_audit)
+    for writer in WRITERS:
+        _wrap(writer.module, writer.name, partial(safety.write, writer))
+    for uploader in UPLOADERS:
+        _wrap(uploader.module, uploader.name, partial(safety.upload, uploader))
+    _wrap("sqlite3.dbapi2", "connect", partial(connect_keeping, safety.keeper))
+
+
+def _follow_training(profiler: Profiler) -> None:
     outermost = threading.Lock()
 
     def backward(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -39,10 +64,11 @@ def install(folder: str) -> None:
         finally:
             outermost.release()
 
-    def save(name: str, remedy: str, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if is_saving(arguments):
-            profiler.on_save(f"call {name}", remedy)
-        return original(*arguments, **keywords)
+    def save(saver: Guarded, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if not saver.applies(*arguments, **keywords):
+            return original(*arguments, **keywords)
+        with profiler.saving():
+            return original(*arguments, **keywords)
 
     def dispatch(original: Callable[..., Any], /, *arguments: Any) -> Any:
         profiler.on_dispatch()
@@ -52,23 +78,24 @@ def install(folder: str) -> None:
         module.register_optimizer_step_post_hook(profiler.on_update)
 
     for module, name in LOADERS.items():
-        register_post_import_hook(partial(_patch, f"{name}.__iter__", profiler.iterate), module)
-    register_post_import_hook(partial(_patch, "backward", backward), "torch.autograd")
-    register_post_import_hook(partial(_patch, "DataLoaderDispatcher.__iter__", dispatch), "accelerate.data_loader")
+        _wrap(module, f"{name}.__iter__", profiler.iterate)
+    for saver in SAVERS:
+        _wrap(saver.module, saver.name, partial(save, saver))
+    _wrap("torch.autograd", "backward", backward)
+    _wrap("accelerate.data_loader", "DataLoaderDispatcher.__iter__", dispatch)
     register_post_import_hook(count_updates, "torch.optim.optimizer")
     register_post_import_hook(lambda _: profiler.prepare_sampling(), "torch.utils.data.dataloader")
-    for saver in SAVERS if options.replay else ():
-        guarded = partial(save, saver.shown_as, saver.remedy)
-        register_post_import_hook(partial(_patch, saver.name, guarded), saver.module)
-    _note_failures(profiler)
-    atexit.register(profiler.on_exit)
+
+
+def _wrap(module: str, path: str, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(original, ...)` stand for a function of the module, once it is imported."""
+    register_post_import_hook(partial(_patch, path, wrapper), module)
 
 
 def _patch(path: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
-    """Have `wrapper(original, ...)` stand for a function of the module, if this version has it."""
     *owners, name = path.split(".")
     owner = reduce(lambda owner, name: getattr(owner, name, None), owners, module)  # type: ignore[arg-type,return-value]
-    if (original := getattr(owner, name, None)) is None:
+    if (original := getattr(owner, name, None)) is None:  # this version has no such function
         return
 
     @wraps(original)

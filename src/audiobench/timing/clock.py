@@ -39,6 +39,10 @@ class Clock:
         """The time between consecutive marks. Waits for the device to reach the last."""
         return [later - earlier for earlier, later in pairwise(marks)]
 
+    def gaps_once_reached_ms(self, marks: list[Any]) -> list[float]:
+        """Give the same gaps, without waiting for any work that the device has been given since the last mark."""
+        return [later - earlier for earlier, later in pairwise(marks)]
+
     def find_children(self) -> None:
         """Look up the processes that `usage` reads. It scans the process table, so call it outside timed work."""
         self._children = find_helpers()
@@ -95,6 +99,11 @@ class CudaClock(Clock):
 
     def gaps_ms(self, marks: list[Any]) -> list[float]:
         self._cuda.synchronize(self.device)
+        return [earlier.elapsed_time(later) for earlier, later in pairwise(marks)]
+
+    def gaps_once_reached_ms(self, marks: list[Any]) -> list[float]:
+        for mark in marks:  # they may be on several streams
+            mark.synchronize()
         return [earlier.elapsed_time(later) for earlier, later in pairwise(marks)]
 
 

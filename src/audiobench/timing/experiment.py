@@ -33,7 +33,7 @@ from audiobench.timing.clock import Clock
 from audiobench.timing.laps import time_laps
 from audiobench.timing.places import Route
 from audiobench.timing.reference import Reference
-from audiobench.timing.sampling import Sampling
+from audiobench.timing.sampling import Sampling, phase_seconds
 from audiobench.timing.scan import scan
 from audiobench.timing.short_experiment import LAST_LOOK, ShortExperiment
 from audiobench.timing.stream import ExhaustedError
@@ -123,7 +123,7 @@ class Experiment(ShortExperiment):
         assert self._sampling
         stream, declared = self.runner.stream, self.runner.feed.read_ahead
         with suppress(ExhaustedError):
-            self._sampling.run_phase(stream.pull, self._budget_ms / 1e3)
+            self._sampling.run_phase(stream.pull, phase_seconds(self._budget_ms / 1e3))
         ahead = self.so_far.ranks[self._group.rank].read_ahead if self.so_far else declared
         return self._sampling.hotspots(works_ahead=bool(ahead and ahead.capacity))
 
@@ -311,7 +311,7 @@ class Experiment(ShortExperiment):
             own,
             read_ahead=own.read_ahead if self._pace.pause_every else hidden_read_ahead(own.read_ahead, self._blocks),
             restart_ms=self._restarts_ms if feed.real_epochs else own.restart_ms,
-            epoch=replace(epoch, cut_at=feed.early_restart()),
+            epoch=epoch,
             scan=list(self._stretches),
             holds_pauses=bool(self._pace.pause_every),
             holds_slow_steps=bool(self._pace.slow_every) or self._pace.sync_every > 1,

@@ -11,6 +11,7 @@ from audiobench.result.hotspots import Category
 
 # The first that matches a frame's module and function, or the names that a line calls.
 _CATEGORIES: dict[Category, str] = {
+    "sampler": r"_next_index",
     "hand-over": r"multiprocessing/|pin_memory|share_memory|torch/storage|_multiprocessingdataloaderiter",
     "reading": r"tarfile|tariterators|gopen|fsspec|gzip|zipfile|socket|ssl|http|urllib|requests|boto|arrow|sqlite|lmdb"
     r"|h5py|json|pathlib|read_bytes|(?<![\w.])open\(|np\.load|npyio|torch\.load|serialization",

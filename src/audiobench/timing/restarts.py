@@ -14,7 +14,7 @@ MOST_RESTARTS = 3
 
 def is_worth_timing(feed: Feed, first_batch_ms: float, step_ms: float) -> bool:
     """A restart seldom takes longer than the first start did."""
-    batches = feed.early_restart() or feed.epoch_batches
+    batches = feed.epoch_batches
     if not (feed.counts_restarts and batches) or isinstance(feed.real_epochs or feed.batches, Iterator):
         return False
     return first_batch_ms > NEGLIGIBLE_SHARE * batches * step_ms

@@ -164,7 +164,7 @@ class Sampler:
                 self._own_cpu_s = time.thread_time()
 
     def _look(self, call: _Call, ticks: int, late_s: float, interval_s: float) -> None:
-        stack, (cpu_s, _, waited_s) = _stack(_frame_of(self._ident), call.base), self._clocks_s()
+        stack, (cpu_s, _, waited_s) = _stack(frame_of(self._ident), call.base), self._clocks_s()
         self._native[stack] += ticks
         if not call.looks:
             return
@@ -213,7 +213,7 @@ def _children_cpu_s() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def _frame_of(ident: int) -> FrameType | None:
+def frame_of(ident: int) -> FrameType | None:
     """On Python 3.11, a garbage collection inside `_current_frames` can deadlock."""
     collects = gc.isenabled()
     gc.disable()

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,8 +18,9 @@ from tempfile import mkdtemp
 from typing import Any, TypeVar
 
 from audiobench.result.hotspots import Hotspot
+from audiobench.timing.board import Board
 from audiobench.timing.hotspots import hotspots_from
-from audiobench.timing.sampler import Frame, Sampler, Samples, Spent
+from audiobench.timing.sampler import Frame, Sampler, Samples, Spent, Stack
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ SAVE_EVERY_SECONDS = 0.25  # a worker may be killed, so it cannot leave saving t
 PHASE_SHARE = 0.15  # of a measurement's budget, and on top of it
 MOST_PHASE_SECONDS = 10.0  # some thousands of samples a worker, which is plenty
 LEAST_BATCHES, MOST_PHASES = 8, 3  # a slow loader's phase is drawn out towards that many batches
+SLOW_SAMPLER_MS = 2.0  # for a batch, beyond which the training process is sampled for waiting too
 _CONTROL = struct.Struct("Qd")  # the id of the dataset to sample, or 0 for any; and the share of its batches
 _FEEDER = (Frame("multiprocessing/queues.py", "Queue._feed", 0),)  # the thread that sends a worker's batches
 
@@ -40,13 +42,15 @@ class Sampling:
 
     with Sampling() as sampling:
         batches = iter(loader)
-        sampling.run_phase(lambda: next(batches), seconds=30)
+        sampling.run_phase(lambda: next(batches), seconds=3)
         sampling.hotspots()
     """
 
     def __init__(self, parent: Path | None = None) -> None:
         self._parent, self._stack, self._dice = parent, ExitStack(), random.Random(0)
         self._dataset, self._share, self._pulls, self._fetched = 0, 0.0, 0, 0
+        self.sampler_ms = 0.0  # in all, in the sampler of the dataset that the `board` follows
+        self._has_slow_sampler = False
         self._sampler: Sampler | None = None
         self._waits_for_workers = False  # then the workers' own samples account for this process's waiting
 
@@ -56,6 +60,7 @@ class Sampling:
         (self._folder / "control").write_bytes(bytes(_CONTROL.size))
         self._control = self._stack.enter_context(_control_in(self._folder))
         self._stack.callback(self.select, None, 0.0)  # for workers that live on
+        self.board = Board(self._folder / "board")
 
         def start(original: Callable[[Any], None], process: Any) -> None:
             target = process._target
@@ -71,9 +76,19 @@ class Sampling:
                 self._fetched, self._waits_for_workers = self._fetched + 1, iterator._num_workers > 0
             return batch
 
+        def time_sampler(original: Callable[[Any], T], iterator: Any) -> T:
+            start_s = time.perf_counter()
+            indices = original(iterator)
+            if self.board.follows(id(iterator._dataset)):
+                taken_ms = 1e3 * (time.perf_counter() - start_s)
+                self.sampler_ms += taken_ms
+                self._has_slow_sampler = taken_ms > SLOW_SAMPLER_MS
+            return indices
+
         self._stack.callback(_wrap(BaseProcess, "start", start))
         if module := sys.modules.get("torch.utils.data.dataloader"):
             self._stack.callback(_wrap(module._BaseDataLoaderIter, "__next__", count))
+            self._stack.callback(_wrap(module._BaseDataLoaderIter, "_next_index", time_sampler))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -92,32 +107,44 @@ class Sampling:
                 self._sampler = Sampler()
                 self._stack.callback(self._sampler.close)
         sampler = self._sampler if is_sampled else None
-        batch = sampler.call(next_batch, looks=not self._waits_for_workers) if sampler else next_batch()
+        batch = (
+            sampler.call(next_batch, looks=self._has_slow_sampler or not self._waits_for_workers)
+            if sampler
+            else next_batch()
+        )
         self._pulls += bool(self._share)
         return batch
 
     def run_phase(self, next_batch: Callable[[], object], seconds: float) -> None:
-        """Sample every batch of the loader alone, after a measurement of `seconds`."""
+        """Sample every batch of the loader alone, for about `seconds`."""
         start, first = time.perf_counter(), self._pulls
         self.select(None, 1.0)
         try:
-            while (phases := (time.perf_counter() - start) / phase_seconds(seconds)) < MOST_PHASES:
+            while (phases := (time.perf_counter() - start) / seconds) < MOST_PHASES:
                 if phases >= 1 and self._pulls - first >= LEAST_BATCHES and self._has_enough():
                     break
                 self.pull(next_batch)
         finally:
             self.select(None, 0.0)
 
-    def hotspots(self, *, works_ahead: bool = False) -> list[Hotspot]:
-        """If the loader `works_ahead`, a wait of this process inside it is only for that work."""
+    def hotspots(self, *, works_ahead: bool = False, is_in_process: bool = False) -> list[Hotspot]:
+        """If the loader `works_ahead`, a wait of this process inside it is only for that work.
+
+        If it `is_in_process`, any workers are another loader's.
+        """
         workers, own = self._workers(), self._sampler.samples() if self._sampler else Samples()
+        if is_in_process:
+            return hotspots_from([(own, 1 / max(1, own.batches))])
         fetches = sum(one.batches for one in workers)
         if self._has_workers() and not fetches:
             return []
         # A wrapper may make its batch from several of the DataLoader's.
         weight = (self._fetched / self._pulls if self._fetched and self._pulls else 1.0) / max(1, fetches)
         if fetches:
-            own.spent = {stack: spent._replace(waiting=0.0) for stack, spent in own.spent.items()}
+            own.spent = {
+                stack: spent if _is_in_sampler(stack) else spent._replace(waiting=0.0)
+                for stack, spent in own.spent.items()
+            }
         weighted = [*((one, weight) for one in workers), (own, 1 / max(1, own.batches))]
         return hotspots_from(weighted, own if works_ahead else None)
 
@@ -130,6 +157,10 @@ class Sampling:
 
     def _workers(self) -> list[Samples]:
         return [pickle.loads(file.read_bytes()) for file in self._folder.glob("*.samples")]
+
+
+def _is_in_sampler(stack: Stack) -> bool:
+    return any(frame.function.endswith("_next_index") for frame in stack)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
@@ -161,6 +192,7 @@ class _Worker:
         self._file, self._control, self._dataset = folder / f"{os.getpid()}.samples", _control_in(folder), dataset
         self._dice, self._fetches, self._saved_at, self._is_fetching = random.Random(), 0, 0.0, False
         self._sampler: Sampler | None = None
+        self._board = Board(folder / "board")
         (folder / f"{dataset}.started").touch()
 
     def fetch(self, original: Callable[..., T], *arguments: Any) -> T:
@@ -172,9 +204,14 @@ class _Worker:
         if is_sampled and not self._sampler:
             with suppress(OSError):
                 self._sampler = Sampler()
+        number = sys.modules["torch.utils.data"].get_worker_info().id
+        noting = self._board.making(number, is_timed=self._fetches > 0)
         self._fetches, self._is_fetching = self._fetches + 1, True
         try:
-            return self._sampler.call(original, *arguments) if is_sampled and self._sampler else original(*arguments)
+            with noting if self._board.follows(self._dataset) else nullcontext():
+                return (
+                    self._sampler.call(original, *arguments) if is_sampled and self._sampler else original(*arguments)
+                )
         finally:
             self._is_fetching = False
             if is_sampled and time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:

@@ -2,8 +2,11 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import pairwise
+from statistics import fmean
 
+from audiobench.nested import outer_bytes
 from audiobench.result.timings import Stretch
 from audiobench.timing.block_plan import Pace
 from audiobench.timing.stream import Stream
@@ -43,3 +46,31 @@ def scan(stream: Stream, pace: Pace, pulls: int, jumps: bool, goes_on: Callable[
         if is_over:
             break
     return stretches
+
+
+def scan_across(stream: Stream, pace: Pace, places: int, length: int, known: Collection[int] = ()) -> list[Stretch]:
+    """Time `length` batches in the middle of each of so many equal parts of the epoch, but for `known` positions."""
+    order = stream.order
+    assert order
+    starts = [max(0, round((number + 0.5) / places * order.batches - length / 2)) for number in range(places)]
+    starts = [start for start in dict.fromkeys(starts) if all(abs(start + length // 2 - at) > 1 for at in known)]
+    order.find(starts)
+    sizes: dict[int, int] = {}
+    first_pulls = []
+    for start in starts:
+        order.prepare(start)
+        stream.jump(start, 0)
+        first_pulls.append(stream.pulls + stream.pulls_to_jump())
+        # The loader has asked ahead for the rest of this part, which comes after the next jump has been ordered.
+        end = first_pulls[-1] + length - (0 if start == starts[-1] else pace.capacity)
+        while stream.pulls < end:
+            sizes[stream.pulls - 1] = outer_bytes(stream.pull())
+    return [
+        Stretch(
+            position=start + length // 2,
+            first_pull=first,
+            wait_ms=[round(ms, 3) for ms in stream.waits_ms[first:end]],
+            size_bytes=fmean(sizes[pull] for pull in range(first, end)),
+        )
+        for start, (first, end) in zip(starts, pairwise([*first_pulls, stream.pulls]), strict=True)
+    ]

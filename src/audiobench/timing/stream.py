@@ -56,11 +56,21 @@ class Stream:
                     if self.pulls
                     else "The loader yields no batches."
                 )
-            self.epoch_starts.append(self.pulls)
-            self._legs[self.pulls] = 0
+            self.note_epoch(0)
             self.order = self.order if self.order and self.order.served else None  # a subclass may ignore its sampler
         self.waits_ms.append(self._clock.now_ms() - start_ms)
         return batch
+
+    def note_epoch(self, position: int) -> None:
+        """Note that the next wait is the first to be seen of an epoch, for its batch at `position`."""
+        self.epoch_starts.append(self.pulls)
+        self._legs[self.pulls] = position
+
+    def go_on_with(self, batches: Iterable[Any], iterator: Iterator[Any], order: Order | None = None) -> None:
+        """Pull the rest of `iterator` from now on, and then epochs of `batches`."""
+        self._batches = batches
+        self._iterator = iterator
+        self.order = order
 
     def end_epoch(self) -> None:
         """Make the next pull start a new epoch, and pay for stopping this one's workers."""

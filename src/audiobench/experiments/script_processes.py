@@ -1,0 +1,78 @@
+"""A profiled script's processes: starting them with hooks in them, and making sure that none outlives the command."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from audiobench.script.exchange import END_SIGNAL, Exchange
+
+FAMILY_VARIABLE = "AUDIOBENCH_PROFILE"  # names the exchange. All that the script starts inherits it, orphans too
+POLL_SECONDS = 0.1
+GRACE_SECONDS = 15  # for a script to tidy up, once it has been ended
+
+
+def start_script(words: Sequence[str], exchange: Exchange, locks: Sequence[int]) -> "subprocess.Popen[bytes]":
+    """Start `python *words`."""
+    path = os.pathsep.join(filter(None, [str(exchange.startup_folder), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"PYTHONPATH": path, FAMILY_VARIABLE: str(exchange.folder)}
+    return subprocess.Popen([sys.executable, *words], env=variables, pass_fds=locks)
+
+
+@contextmanager
+def guarded(exchange: Exchange, output_dir: str | None, locks: Sequence[int]) -> Iterator[None]:
+    """Have a process of its own stand by, which tidies up if this one leaves the exchange behind, as when killed."""
+    command = [sys.executable, "-m", "audiobench.experiments.guardian", str(exchange.folder), output_dir or ""]
+    with subprocess.Popen(
+        [*command, *map(str, locks)], stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True
+    ):  # leaving this closes the pipe, as death would, and waits
+        yield
+
+
+def ask_to_end(exchange: Exchange, pids: Sequence[int] = ()) -> None:
+    """Have each of the script's processes that has a loader end itself by an exception, and so these others."""
+    wanted = {*pids, *exchange.reporting_pids()}
+    for process in family_of(exchange):
+        if process.pid in wanted:
+            with suppress(psutil.Error):
+                process.send_signal(END_SIGNAL)
+
+
+def await_family(exchange: Exchange, meanwhile: Callable[[], object]) -> None:
+    """Give the script's processes their time to end."""
+    deadline_s = time.monotonic() + GRACE_SECONDS
+    while family_of(exchange) and time.monotonic() < deadline_s:
+        meanwhile()
+        time.sleep(POLL_SECONDS)
+
+
+def kill_family(exchange: Exchange) -> None:
+    """Kill what is left of the script, parents first, so that none goes on when its children have gone."""
+    deadline_s = time.monotonic() + GRACE_SECONDS
+    while (family := family_of(exchange)) and time.monotonic() < deadline_s:
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(POLL_SECONDS / 10)
+
+
+def family_of(exchange: Exchange) -> list[psutil.Process]:
+    """Find the script's living processes, the oldest first. Python's tracker is left to tidy up and end by itself."""
+    family = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process not in family and process.environ().get(FAMILY_VARIABLE) == str(exchange.folder):
+                family.update([process, *process.children(recursive=True)])
+    return sorted(filter(_is_at_work, family), key=lambda process: process.create_time())
+
+
+def _is_at_work(process: psutil.Process) -> bool:
+    try:
+        is_tracker = "multiprocessing.resource_tracker" in " ".join(process.cmdline())
+        return not is_tracker and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,1 @@
+"""Keeping the files that a script changes, and putting them back."""

@@ -1,0 +1,219 @@
+"""The measurement of one training loader, from the script's third batch to the answer."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from audiobench.analysis.analysis import Analysis
+from audiobench.distributed.group import RankGroup
+from audiobench.loader.audio_seconds import AudioSeconds, rate_of, read_audio_seconds
+from audiobench.loader.feed import feed_of
+from audiobench.loader.order import Order, with_own_order
+from audiobench.result.hotspots import Hotspot
+from audiobench.result.timings import RankTimings, ReadAhead, Timings
+from audiobench.script.between import Interlude, InterludeWatch
+from audiobench.script.sources import Batches, Opener, data_loader_in
+from audiobench.timing.afterwards import Afterwards
+from audiobench.timing.clock import clock_for
+from audiobench.timing.recorder import Activity
+from audiobench.timing.sampling import Sampling
+from audiobench.timing.stream import ExhaustedError
+from audiobench.timing.training import Training
+
+HOTSPOTS_SHARE = 0.07  # of the budget
+SATURATED_SHARE = 0.95  # of the time: a prefetching thread that spends more in its loader never gets ahead
+
+
+@dataclass(frozen=True)
+class _Beneath:
+    """A loader without its subclass's `__iter__`, which is at work on the script's side already."""
+
+    loader: Any
+    opener: Opener
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.opener(self.loader)
+
+
+class Observation:
+    """Passes on to the engine what the script's training thread does. Make it on that thread.
+
+    If the loader `is_prefetched` by another thread, a wait is any that the training thread makes on a condition, as
+    queues and futures do, and a step ends at a backward pass.
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        seconds: float,
+        gpu: object,
+        group: RankGroup,
+        sampling: Sampling,
+        *,
+        only_watches: bool,
+        is_prefetched: bool,
+    ) -> None:
+        self.is_prefetched = is_prefetched
+        self.interludes: list[Interlude] = []
+        self.audio: AudioSeconds | None = None
+        self.hotspots: list[Hotspot] | None = None
+        self._source = batches.source  # which keeps neither the loader nor its workers alive
+        self._loader = batches.source.loader
+        self._sampling = sampling
+        self._thread = threading.get_ident()
+        self._is_audio_known = True
+        self._timings: Timings | None = None
+        self._stepped_batches = batches.source.batches
+        self._wait_ms = 0.0
+        self._start_s = time.perf_counter()
+        self._loading_s = batches.source.wait_s
+        self._follow(batches.loader)
+        feed = replace(feed_of(batches.loader), batches=(), weigh_copy=self._weigh)
+        if is_prefetched:  # the thread rides over an epoch's end, so that is a wait like any other
+            feed = replace(feed, read_ahead=feed.read_ahead or ReadAhead(1, 2, "prefetched"))
+            feed = replace(feed, epoch_batches=None, counts_restarts=False)
+        self.training = Training(
+            feed,
+            seconds,
+            clock_for(gpu),
+            group,
+            sampling.board,
+            only_watches=only_watches,
+            position=batches.taken,
+            first_batch_ms=batches.source.first_batch_ms,
+        )
+        self._watch = InterludeWatch(self.training.recorder.training_ms)
+        if is_prefetched:
+            self._time_conditions()
+
+    # What the script does.
+
+    def start_epoch(self, batches: Batches) -> Iterator[Any]:
+        """Make the training loader's iterator."""
+        has_new_loader = batches.loader is not self._loader()
+        self._loader = batches.source.loader
+        self._follow(batches.loader)
+        if self.is_prefetched:
+            return batches.open(batches.loader)
+        self.interludes.append(interlude := self._watch.take(has_new_loader=has_new_loader))
+        return self.training.start_epoch(lambda: batches.open(batches.loader), interlude.total_ms, interlude.data_ms)
+
+    def pull(self, batches: Batches, next_batch: Callable[[], Any]) -> Any:
+        """Take a batch of the training loader."""
+        if self.is_prefetched:
+            return next_batch()
+        self._watch.on_pull(is_first=not batches.taken)
+        try:
+            return self.training.pull(next_batch)
+        finally:
+            self._watch.on_progress()
+
+    def on_backward(self) -> None:
+        """A step with several backward passes is one step, since only one batch comes meanwhile."""
+        if self.training.recorder.activity == "aside":
+            self.turn_to("step")
+        self._watch.on_progress()
+        if self.is_prefetched and self._stepped_batches < self._source.batches:
+            self._stepped_batches += 1
+            wait_ms, self._wait_ms = self._wait_ms, 0.0
+            self.training.step_on(None, wait_ms)
+
+    def turn_to(self, activity: Activity) -> None:
+        """Note what the calling thread does from now on, if it is the training thread."""
+        if threading.get_ident() == self._thread:
+            self.training.turn_to(activity)
+
+    def doing(self, activity: Activity) -> AbstractContextManager[None]:
+        """Note what the calling thread does meanwhile, if it is the training thread."""
+        return self.training.doing(activity) if threading.get_ident() == self._thread else nullcontext()
+
+    def _follow(self, loader: Any) -> None:
+        inner = data_loader_in(loader)
+        self._sampling.board.follow(getattr(inner, "dataset", None), getattr(inner, "num_workers", None) or 0)
+
+    def _time_conditions(self) -> None:
+        wait = threading.Condition.wait
+
+        def timed_wait(condition: threading.Condition, timeout: float | None = None) -> bool:
+            if threading.get_ident() != self._thread or self.training.recorder.activity != "step":
+                return wait(condition, timeout)
+            start_s = time.perf_counter()
+            with self.doing("wait"):
+                is_notified = wait(condition, timeout)
+            self._wait_ms += 1e3 * (time.perf_counter() - start_s)
+            return is_notified
+
+        threading.Condition.wait = timed_wait  # type: ignore[method-assign,assignment]
+
+    def _weigh(self, batch: Any) -> tuple[float, float] | None:
+        rate_hz = rate_of(getattr(data_loader_in(self._loader()), "dataset", None))
+        self.audio = read_audio_seconds(batch, rate_hz) if self._is_audio_known else None
+        self._is_audio_known = self.audio is not None
+        return (self.audio.audio, self.audio.padded) if self.audio else None
+
+    # The answer.
+
+    def is_thread_saturated(self) -> bool:
+        """Tell whether a prefetching thread spent all its time in the loader, and so may not have kept up."""
+        loading_s = self._source.wait_s - self._loading_s
+        return self.is_prefetched and loading_s > SATURATED_SHARE * (time.perf_counter() - self._start_s)
+
+    def finish(self, batches: Batches, costlier: Batches | None) -> None:
+        """Time the loader alone, and find its hotspots; or those of a `costlier` loader that each step also reads."""
+        training = self.training
+        self.close()
+        sampler_ms = self._sampling.sampler_ms / max(1, training.stream.pulls)
+        training.feed = replace(training.feed, batches=_Beneath(batches.loader, batches.open))
+        own = Afterwards(training, batches.take_over()).time(partial(_twin_of, batches))
+        if self.interludes and 2 * sum(interlude.data_ms for interlude in self.interludes) > sum(own.restart_ms):
+            own = replace(own, epoch=own.epoch and replace(own.epoch, keeps_workers=None))  # keeping them is no cure
+        own = self._with_audio(replace(own, sampler_ms=sampler_ms))
+        self._timings = training.timings(training.group.gather(own))
+
+        next_batch = costlier.take_over().__next__ if costlier else training.stream.pull
+        with suppress(ExhaustedError, StopIteration):
+            self._sampling.run_phase(next_batch, HOTSPOTS_SHARE * training.budget_ms / 1e3)
+        works_ahead = bool(costlier.source.workers if costlier else own.read_ahead.capacity)
+        hotspots = self._sampling.hotspots(
+            works_ahead=works_ahead and not self.is_prefetched, is_in_process=bool(costlier) and not works_ahead
+        )
+        everyone = training.group.gather(hotspots)
+        self.hotspots = everyone[Analysis(self._timings).straggler.rank if len(everyone) > 1 else 0]
+        self._timings = training.timings(self._timings.ranks)
+        training.stream.close()
+
+    def timings(self) -> Timings | None:
+        """Give the record so far. Before it is finished, other ranks' part is as of the last look."""
+        training = self.training
+        if self._timings or training.group.size > 1:
+            return self._timings or (training.so_far and self._all_with_audio(training.so_far))
+        own = training.own_timings()
+        return self._all_with_audio(replace(training.timings([own]), interrupted=True)) if own.blocks else None
+
+    def close(self) -> None:
+        """Stop watching, and let any held workers go on."""
+        self._watch.close()
+        self._sampling.board.hold(0)
+
+    def _all_with_audio(self, timings: Timings) -> Timings:
+        return replace(timings, ranks=list(map(self._with_audio, timings.ranks)))
+
+    def _with_audio(self, rank: RankTimings) -> RankTimings:
+        """If some batches did not show their audio, no figure may rest on the others."""
+        if self.audio:
+            return replace(rank, knows_rate=self.audio.knows_rate)
+        blocks = [
+            replace(block, batches=[replace(batch, audio_seconds=None, padded_seconds=None) for batch in block.batches])
+            for block in rank.blocks
+        ]
+        return replace(rank, blocks=blocks)
+
+
+def _twin_of(batches: Batches) -> tuple[Iterable[Any], Order] | None:
+    if twin := with_own_order(batches.loader):
+        return _Beneath(twin[0], batches.open), twin[1]
+    return None

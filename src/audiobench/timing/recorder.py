@@ -1,0 +1,116 @@
+"""Marks on the device's timeline, at each turn of the training thread from one activity to another."""
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from audiobench.result.timings import Series, Usage
+from audiobench.timing.clock import Clock
+from audiobench.timing.workers import queued_ms_between
+
+# "aside" is all that a series leaves out: validation, saving, and the start of an epoch, which is counted by itself.
+Activity = Literal["step", "wait", "aside"]
+
+EMPTY_SERIES = Series([], [], [], 0, [], Usage())
+
+
+@dataclass
+class _Iteration:
+    """The step on one batch, and the wait for the next."""
+
+    first_mark: int
+    size_bytes: int
+    between_epochs_ms: float = 0.0  # of what passed for its step
+
+
+@dataclass
+class Recording:
+    """A series whose marks the device may not have reached yet."""
+
+    first_pull: int
+    marks: list[Any] = field(default_factory=list)
+    activities: list[Activity] = field(default_factory=list)  # that began at each mark
+    iterations: list[_Iteration] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+
+    def series(self, clock: Clock) -> Series:
+        """Read the marks. This waits for the device to reach the last, so call it a while after they were made."""
+        spans = list(zip(self.activities, clock.gaps_once_reached_ms(self.marks), strict=False))
+        edges = [*(iteration.first_mark for iteration in self.iterations), len(spans)]
+        periods_ms, waits_ms = [], []
+        for iteration, (start, end) in zip(self.iterations, pairwise(edges), strict=True):
+            step_ms = sum(ms for activity, ms in spans[start:end] if activity == "step")
+            wait_ms = sum(ms for activity, ms in spans[start:end] if activity == "wait")
+            periods_ms.append(round(max(1e-3, step_ms - iteration.between_epochs_ms) + wait_ms, 4))
+            waits_ms.append(round(wait_ms, 4))
+        return replace(
+            EMPTY_SERIES,
+            period_ms=periods_ms,
+            wait_ms=waits_ms,
+            copy_ms=[0.0] * len(waits_ms),
+            size_bytes=[iteration.size_bytes for iteration in self.iterations],
+            usage=self.usage,
+            first_pull=self.first_pull,
+            is_paced_by_step=True,
+        )
+
+
+class Recorder:
+    """Records series of iterations. It never waits for the device."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._recording: Recording | None = None
+        self.activity: Activity = "step"
+        self._turned_ms = clock.now_ms()
+        self._training_ms = 0.0
+
+    def training_ms(self) -> float:
+        """Read a clock of the host's that stands still for all that is set aside."""
+        if self.activity == "aside":
+            return self._training_ms
+        return self._training_ms + self._clock.now_ms() - self._turned_ms
+
+    def turn_to(self, activity: Activity) -> None:
+        """Note that the training thread does this from now on."""
+        self._training_ms = self.training_ms()
+        self._turned_ms = self._clock.now_ms()
+        self.activity = activity
+        if self._recording:
+            self._recording.marks.append(self._clock.mark())
+            self._recording.activities.append(activity)
+
+    def set_aside(self) -> None:
+        """Leave out the present activity, from its beginning."""
+        self.activity = "aside"
+        if self._recording and self._recording.activities:
+            self._recording.activities[-1] = "aside"
+
+    def leave_out(self, between_epochs_ms: float) -> None:
+        """Take this much out of the present iteration's step."""
+        self._training_ms -= between_epochs_ms
+        if self._recording:
+            self._recording.iterations[-1].between_epochs_ms += between_epochs_ms
+
+    def begin_iteration(self, size_bytes: int) -> None:
+        """Note that a step begins, on a batch of this size."""
+        if self._recording:
+            self._recording.iterations.append(_Iteration(len(self._recording.marks), size_bytes))
+        self.turn_to("step")
+
+    def start(self, first_pull: int) -> None:
+        """Start a series, whose first iteration is the next to begin."""
+        self._schedule = self._clock.schedule()
+        self._usage = self._clock.usage()
+        self._recording = Recording(first_pull)
+
+    def stop(self) -> Recording:
+        """End the series."""
+        assert self._recording
+        self.turn_to("step")
+        recording = self._recording
+        self._recording = None
+        usage = self._clock.usage_since(self._usage)
+        queued_ms = queued_ms_between(self._schedule, self._clock.schedule(), usage.helpers_cpu_ms)
+        recording.usage = replace(usage, helpers_queued_ms=queued_ms)
+        return recording
