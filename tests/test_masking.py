@@ -28,6 +28,10 @@ from tests.support.profiling import profile
         "header Bearer s3cr3ts3cr3t refused",
         "cannot open https://me:s3cr3t@host/a.tar?X-Amz-Signature=s3cr3t",
         "Max retries exceeded with url: /a.tar?X-Amz-Credential=s3cr3t&X-Amz-Signature=s3cr3t (Caused by",
+        shlex.join(["train.py", "--secret", "it's-s3cr3t", "--db_pwd", "s3cr3t"]),
+        f"wandb.login(key='{'s3cr3t' * 6}')",
+        "password: s3cr3t",
+        "curl -u me:s3cr3t host",
         "/a.tar?sv=2020&sig=s3cr3t",
         "invalid: hf_" + "s3cr3t" * 6,
     ],
@@ -43,14 +47,15 @@ def test_a_secret_is_masked_once_and_for_all(text):
         "--tokens data/tokens.txt --tokenizer bpe max_tokens=4000 --pad_token <pad> --monitor_key loss",
         "--use_auth_token true --push_token --lr 1 highpass=80",
         "token = vocabulary[index]",
-        "Unknown token: 5",
+        "Unknown token: 'foo'",
+        "--second-pass decode model(x, start_token=self.sos, first_pass=cache)",
     ],
 )
 def test_other_words_stay(text):
     assert masked(text) == text
 
 
-@given(st.text("abc123/+=_.-@#", min_size=6).filter(lambda secret: secret[0].isalpha() and secret[-1].isalnum()))
+@given(st.text("abc123/+=_.-@#' ", min_size=4).map("a{}1".format))
 def test_an_arguments_secret_is_masked_wherever_it_appears(secret):
     command = shlex.join(["train.py", "--hf_token", secret])
     assert masked({"said": [f"it refused {secret}!"]}, command) == {"said": ["it refused ***!"]}

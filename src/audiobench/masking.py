@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
@@ -15,10 +16,12 @@ MASK = "***"
 LEAST_KNOWN_CHARACTERS = 6  # a shorter secret is masked beside its name only, or ordinary words would go too
 
 # A tokeniser's special tokens are no secrets.
-_VOCABULARY = "".join(f"(?<!{name}[_-])" for name in ("bos", "eos", "sos", "pad", "unk", "blank", "mask", "sep", "cls"))
+_TOKENS = ("bos", "eos", "sos", "pad", "unk", "unknown", "blank", "mask", "sep", "cls", "start", "end", "delimiter")
+_VOCABULARY = "".join(f"(?<!{name}[ _-])" for name in _TOKENS)
 _ENDING = (
-    rf"{_VOCABULARY}token|secret|passw(?:or)?d|passphrase|credentials?|signature|authorization|(?<![a-z])(?:sig|pass|auth)"
-    r"|(?:api|access|account|auth|secret|private|license|wandb|comet|hf)[_.-]?key(?:[_-]?id)?"
+    rf"{_VOCABULARY}token|secret|passw(?:or)?d|passphrase|credentials?|signature|authorization"
+    r"|(?<![a-z])(?:sig|auth)|(?:db|user|proxy|smtp)[_.-]?(?:pass|pwd)"
+    r"|(?:api|access|account|auth|secret|private|license|wandb|comet|hf|openai)[_.-]?key(?:[_-]?id)?"
 )
 _NAME = rf"(?<![\w.-])[\w.-]{{0,80}}?(?:{_ENDING})"
 _NOT_A_SWITCH = r"(?!(?:true|false|none|null)\b)"
@@ -27,15 +30,19 @@ _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"""{_NAME}['"]?\s?[=:]\s?(?P<quote>['"])(?P<value>(?:(?!(?P=quote)).)+)""",
-        rf"""(?<='){_NAME}=(?P<value>[^'\n]+)(?=')""",
+        rf"""(?<='){_NAME}=(?P<value>(?:'"'"'|[^'\n])+)(?=')""",
         rf"""{_NAME}={_NOT_A_SWITCH}(?P<value>[^\s'"&]*[^\s'"&,.)\]}}])""",
-        rf"""(?=--?\w){_NAME}['"]?,?\s+(?P<quote>['"])(?!-)(?P<value>(?:(?!(?P=quote)).)+)""",
+        rf"""(?=--?\w){_NAME}['"]?,?\s+(?P<quote>['"])(?!-)(?P<value>(?:'"'"'|(?!(?P=quote)).)+)""",
         rf"""(?=--?\w){_NAME}\s+(?!-){_NOT_A_SWITCH}(?P<value>[^\s'"]+)""",
-        r"\b(?:Bearer|Authorization:? Basic)\s+(?P<value>[\w.~+/=-]{8,})",
+        r"\b(?:Bearer|Authorization:? (?:Basic|Token))\s+(?P<value>[\w.~+/=-]{8,})",
+        r"""\blogin(?:\(key=['"]|\s+)(?P<value>[\w-]{20,})""",
+        r"\b(?:password|secret|api_key):[ ]+(?P<value>[^\s'\"]+)",
+        r"\bcurl\b[^\n]* (?:-u|--user) [^\s:]*:(?P<value>[^\s'\"]+)",
         r"(?-i:\b(?P<value>hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b)",
     )
 ]
 _IS_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
+_ORDINARY = re.compile(r"/.*|[a-z]{,10}")  # a path or a plain word, which is masked beside its name only
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:(?!\d+/)(?P<value>[^\s@]+)@")
 
 
@@ -47,16 +54,15 @@ def masked(value: T, command: str = "") -> T:
     >>> masked("python train.py --hf_token abc --tokens bpe.txt")
     'python train.py --hf_token *** --tokens bpe.txt'
     """
-    known = sorted(set(_known_secrets([command, " ".join(sys.argv)])), key=len, reverse=True)
+    known = sorted(set(_known_secrets([command, shlex.join(sys.argv)])), key=len, reverse=True)
     return _masked(value, known)  # type: ignore[no-any-return]
 
 
 def _known_secrets(commands: list[str]) -> Iterable[str]:
     found = [value for name, value in os.environ.items() if _IS_SECRET_NAME.fullmatch(name)]
-    found += [
-        match["value"] for text in commands for kind in (*_SECRETS, _URL_PASSWORD) for match in kind.finditer(text)
-    ]
-    return (value for value in found if len(value) >= LEAST_KNOWN_CHARACTERS and not value.startswith("/"))
+    matches = (match for text in commands for kind in (*_SECRETS, _URL_PASSWORD) for match in kind.finditer(text))
+    found += [match["value"].replace("'\"'\"'", "'") for match in matches]
+    return (value for value in found if len(value) >= LEAST_KNOWN_CHARACTERS and not _ORDINARY.fullmatch(value))
 
 
 def _masked(value: Any, known: list[str]) -> Any:

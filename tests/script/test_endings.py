@@ -174,6 +174,15 @@ def test_after_a_signal_the_files_are_back_and_nothing_lives_on(jobs, earlier_ru
     assert (Path("out/files/run/log.txt").read_text(), Path("out/files/run/last.pt").exists()) == ("new", True)
 
 
+def test_a_child_python_with_a_path_of_its_own_keeps_originals_too(jobs, earlier_run):
+    child = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], env={'PYTHONPATH': '.'}, check=True)"
+    Path("child.py").write_text("open('run/other.txt', 'w').write('new')")
+    Path("run/other.txt").write_text("earlier")
+    result, _ = profile(jobs, write_script(TIDY.format(child)), "measure.seconds=1")
+    assert (Path("run/other.txt").read_text(), result.script.ending) == ("earlier", "answered")
+    assert Path("out/files/run/other.txt").read_text() == "new"
+
+
 UPLOAD = (
     "import http.client, socket; torch.save([], 'run/a.pt'); server = socket.create_server(('127.0.0.1', 0)); "
     "http.client.HTTPConnection(*server.getsockname()).request('PUT', '/a.pt', b'weights')"

@@ -92,6 +92,9 @@ DEEDS = [
     "shell('cd run && rm -rf old *.pt; echo new > log.txt')",
     "shell('echo new >> run/log.txt 2>&1; mv run/old run/empty')",
     "shell('echo new > run/a; cp run/a run/last.pt; ln -sf a run/best.pt')",
+    "shell('if [ -d run ]; then LC_ALL=C rm -rf run/old; fi; echo new > run/a')",
+    "shell('ls run/*.pt | xargs rm; for at in run/old/*; do rm -r $at; done; echo new > run/a')",
+    "shell('mkdir run/b; echo new > run/b/a.pt'); shell('cp -r run/b/. run/old')",
     "shell('sed -i s/earlier/new/ run/log.txt')",
 ]
 
@@ -190,6 +193,26 @@ def test_a_file_that_another_program_changed_meanwhile_is_left(journal, monkeypa
     assert [Path(path).name for path in (*files.left, *files.restored)] == ["log.txt", "last.pt"]
     assert Path("run/log.txt").read_text() == "another program's"
     assert Path("report/originals/run/log.txt").read_text() == "the earlier log.txt\n"
+
+
+def test_a_long_save_that_ends_in_a_rename_is_not_another_programs(journal, monkeypatch):
+    monkeypatch.setattr(strangers, "OPENING_SECONDS", 0)
+    before, watch = state(), strangers.StrangerWatch(journal)
+    with journal.at_work():
+        journal.keep(Path("run/log.txt").resolve(), "overwrite")
+        watch.look()
+        Path("partial").write_text("new")
+        Path("partial").replace("run/log.txt")
+        watch.look()
+    watch.look()
+    undo(journal, Path("report"))
+    assert state() == before
+
+
+def test_a_cache_variable_that_names_a_whole_disk_exempts_only_its_caches(journal, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("run").resolve()))
+    run(journal, f"{DEEDS[0]}; os.mkdir('run/torch'); Path('run/torch/model').touch()")
+    assert [Path(path).name for path in undo(journal, Path("report")).moved] == ["log.txt"]
 
 
 def test_a_log_that_another_program_has_open_is_left(journal):

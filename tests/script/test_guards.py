@@ -28,6 +28,8 @@ def changes_files(command):
         ["aws", "s3", "sync", "out", "s3://bucket"],
         ["ffmpeg", "-i", "a.wav", "a.mp3"],
         ["bash", "rotate.sh"],
+        [sys.executable, "-I", "save.py"],
+        f"PYTHONPATH=. {sys.executable} save.py",
     ],
 )
 def test_a_command_that_could_change_files(command):

@@ -9,17 +9,15 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from audiobench.script.exchange import END_SIGNAL, Exchange
+from audiobench.script.exchange import END_SIGNAL, FAMILY_VARIABLE, Exchange
 
-FAMILY_VARIABLE = "AUDIOBENCH_PROFILE"  # names the exchange. All that the script starts inherits it, orphans too
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 15  # for a script to tidy up, once it has been ended
 
 
 def start_script(words: Sequence[str], exchange: Exchange, locks: Sequence[int]) -> "subprocess.Popen[bytes]":
     """Start `python *words`."""
-    path = os.pathsep.join(filter(None, [str(exchange.startup_folder), os.environ.get("PYTHONPATH")]))
-    variables = os.environ | {"PYTHONPATH": path, FAMILY_VARIABLE: str(exchange.folder)}
+    variables = os.environ | exchange.hooked(os.environ)
     return subprocess.Popen([sys.executable, *words], env=variables, pass_fds=locks)
 
 

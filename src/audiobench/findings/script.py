@@ -59,7 +59,7 @@ def _unseen_cost(analysis: Analysis, facts: ScriptFacts) -> str:
 
 def reads_costlier_loader(analysis: Analysis, facts: ScriptFacts) -> bool:
     """Tell whether most of the waiting is for a loader other than the training loader."""
-    return 2 * sum(other.wait_ms for other in facts.inputs) > analysis.summary.stall_ms["waiting"]
+    return 2 * facts.other_wait_ms > analysis.summary.stall_ms["waiting"]
 
 
 def in_the_scripts_light(findings: list[Finding], analysis: Analysis, facts: ScriptFacts) -> list[Finding]:
@@ -95,7 +95,9 @@ def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
     if facts.ending == "failed":
         yield Finding("script_failed", f"The script failed{after}. {facts.cause}".strip())
     elif facts.ending == "saving":
-        yield Finding("script_saves", f"{facts.cause} That could not be undone. Turn it off, or make it rarer.")
+        yield Finding(
+            "script_saves", f"{facts.cause} That might not be undone afterwards. Turn it off, or make it rarer."
+        )
     elif facts.ending == "stopped":
         yield unfinished(facts.cause)
     elif facts.ending == "interrupted":

@@ -44,6 +44,8 @@ class ScriptFacts:
     picked_by: PickedBy | None = None
     uses_trainer: bool = False  # Hugging Face's, which has its own names for a DataLoader's arguments
     batches_per_update: float | None = None  # of the optimizer
+    other_wait_ms: float = 0.0  # that each step spent in other loaders
+    unmeasured: list[int] = field(default_factory=list)  # other loaders whose cost a stored result did not know
     inputs: list[OtherInput] = field(default_factory=list)  # the costliest first
     loads_for_ranks: int = 1  # more than 1: only this rank iterates the loader
     audio_read_from: str = ""  # how throughput and padding were read from a batch

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from audiobench.result.script import Ending, ScriptFacts
 from audiobench.result.timings import Timings
 from audiobench.result.watched import Watched
 
+FAMILY_VARIABLE = "AUDIOBENCH_PROFILE"  # names the exchange. All that the script starts inherits it, orphans too
 END_SIGNAL = signal.SIGRTMIN + 3  # has a process end by an exception. SIGTERM may be the script's, to save and requeue
 
 # Python imports a module of this name as it starts. So the script is run by the real `python`, and so is any rank
@@ -66,6 +68,12 @@ class Exchange:
         (self.startup_folder / "sitecustomize.py").write_text(
             _SITECUSTOMIZE.format(prefix=sys.prefix), encoding="utf-8"
         )
+
+    def hooked(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Give the variables that put the hooks into a Python which is started with these, and mark it as ours."""
+        paths = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path]
+        paths = [str(self.startup_folder), *(path for path in paths if path != str(self.startup_folder))]
+        return {"PYTHONPATH": os.pathsep.join(paths), FAMILY_VARIABLE: str(self.folder)}
 
     def options(self) -> Options:
         return Options(**json.loads((self.folder / "options.json").read_text()))

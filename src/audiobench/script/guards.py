@@ -96,7 +96,7 @@ def saved_bytes(target: Any) -> int | None:
 
 def may_change_files(calls: Sequence[Call]) -> bool:
     """Tell whether a command that this thread is starting could change files."""
-    if all(call.is_harmless for call in calls):
+    if all(call.is_harmless or (call.program == "mkdir" and not call.outputs) for call in calls):
         return False
     frame = sys._getframe()
     while frame.f_back and _only_starts(frame.f_code.co_filename):

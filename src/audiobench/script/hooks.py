@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce, wraps
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -35,7 +36,7 @@ def install(folder: str) -> None:
     journal = Journal(Path(options.journal)) if options.journal else None
     profiler = Profiler(exchange, options, journal)
     if journal:
-        _keep_files(Safety(profiler, journal, exchange.folder))
+        _keep_files(Safety(profiler, journal, exchange))
         signal.signal(END_SIGNAL, lambda number, frame: profiler.end("interrupted", ""))
     _follow_training(profiler)
     _note_failures(profiler)
@@ -48,6 +49,7 @@ def _keep_files(safety: Safety) -> None:
         _wrap(writer.module, writer.name, partial(safety.write, writer))
     for uploader in UPLOADERS:
         _wrap(uploader.module, uploader.name, partial(safety.upload, uploader))
+    _wrap("subprocess", "Popen.__init__", safety.start_process)
     _wrap("sqlite3.dbapi2", "connect", partial(connect_keeping, safety.keeper))
 
 
@@ -102,7 +104,8 @@ def _patch(path: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
     def patched(*arguments: Any, **keywords: Any) -> Any:
         return wrapper(original, *arguments, **keywords)
 
-    setattr(owner, name, patched)
+    with suppress(TypeError):  # it is a native class that takes no change
+        setattr(owner, name, patched)
 
 
 def _note_failures(profiler: Profiler) -> None:

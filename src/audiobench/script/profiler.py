@@ -197,6 +197,8 @@ class Profiler:
 
     def _on_step(self, *, is_backward: bool = True) -> None:
         sources = self._sources
+        if self._journal and not self._training_thread:
+            self._journal.note_step()
         self._training_thread = threading.get_ident()
         if self._journal:
             self._ranks.connect(self.end)
@@ -235,6 +237,7 @@ class Profiler:
             group = RankGroup()
             if self._journal:
                 self._journal.note_training(batches.source.first_batch_at_s)
+                self._journal.note_step()
                 self._ranks.connect(self.end)
                 if not self._ranks.all_load(self._passes_unloaded):
                     self._loads_for_ranks = self._ranks.size
@@ -319,6 +322,7 @@ class Profiler:
                 picked_by=sources.picked_by or ("backward" if picked else None),
                 uses_trainer=bool(picked and picked.is_trainers),
                 batches_per_update=(last[0] - first) / (self._updates - 1) if last else None,
+                other_wait_ms=sum(other.wait_ms for other in sources.other_inputs()),
                 inputs=sources.other_inputs(),
                 loads_for_ranks=self._loads_for_ranks,
                 audio_read_from=observation.audio.source if observation and observation.audio else "",

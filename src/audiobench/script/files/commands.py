@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import dropwhile, groupby, pairwise, takewhile
 from pathlib import Path
 
 from audiobench.script.files.journal import MOST_OVERWRITTEN_BYTES, Change, status_of
@@ -19,7 +19,7 @@ _READING_PROGRAMS = frozenset(
     {
         *("awk", "cat", "cd", "cut", "date", "df", "du", "echo", "ffprobe", "free", "grep", "head", "hostname", "ls"),
         *("lscpu", "nproc", "nvidia-smi", "printf", "ps", "pwd", "sleep", "soxi", "squeue", "stat", "stty", "tail"),
-        *("tr", "true", "uname", "uptime", "wc", "which", "whoami"),
+        *("tr", "true", "uname", "uptime", "wc", "which", "whoami", "[", "test"),
     }
 )
 _READING_GIT = frozenset({"describe", "diff", "log", "rev-parse", "show", "status"})
@@ -28,6 +28,11 @@ _DELETING_PROGRAMS = frozenset({"rm", "rmdir", "unlink"})
 _COPYING_PROGRAMS = frozenset({"cp", "ln", "mv", "rsync"})
 _CREATING_PROGRAMS = frozenset({"mkdir", "tee", "touch", "truncate"})
 _FORESEEN_PROGRAMS = _DELETING_PROGRAMS | _CREATING_PROGRAMS | {"cp", "ln", "mv"}
+_LEADING_WORDS = re.compile(
+    r"[{}!]|if|then|elif|else|fi|do|done|env|exec|command|nice|nohup|time|sudo|(?!PYTHON)\w+=.*"
+)
+_UNNAMED_DELETING = re.compile(r"xargs[^|;]*\b(rm|mv)\b|\b(rm|mv)\b[^|;]*[$`]")
+_UNHOOKING_FLAGS = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 _SEPARATOR = re.compile(r"[;&|()\n]+")
 _REDIRECTION = re.compile(r"&?>[>|&]?")
 
@@ -53,7 +58,8 @@ class Call:
             return any(word == "-" or word.startswith("pipe:") for word in self.words)
         found = Path(shutil.which(self.program) or "")
         is_this_python = name.startswith("python") and found.parent == Path(sys.executable).parent
-        return name in _READING_PROGRAMS or is_this_python
+        is_unhooked = any(map(_UNHOOKING_FLAGS.fullmatch, takewhile(lambda word: word.startswith("-"), self.words)))
+        return name in _READING_PROGRAMS or (is_this_python and not is_unhooked)
 
     @property
     def is_foreseen(self) -> bool:
@@ -68,7 +74,10 @@ class Call:
         if name in _DELETING_PROGRAMS or (name == "find" and {"-delete", "rm"} & set(self.words)):
             yield from ((inner, "unlink") for path in paths for inner in tree_of(path))
         elif name in _COPYING_PROGRAMS and paths:
-            yield from _copying(name, paths[:-1], paths[-1])
+            target = paths.pop(0 if "-t" in self.words else -1)
+            yield from _copying(name, paths, target)
+            if "-T" in self.words or any(word.endswith(("/.", "/")) for word in self.words):  # a folder's contents
+                yield from _copying(name, [inner for path in paths for inner in path.glob("*")], target)
         elif name in _CREATING_PROGRAMS:
             yield from ((content_of(path), "edit") for path in paths)
         elif not self.is_harmless:
@@ -79,7 +88,10 @@ def calls_in(words: Sequence[str], folder: Path) -> list[Call]:
     """Find the programs that a command starts in `folder`."""
     program, *rest = words
     if Path(program).name in _SHELLS and len(rest) > 1 and re.fullmatch(r"-\w*c", rest[0]):
-        return list(_calls_in_line(rest[1], folder))
+        calls = list(_calls_in_line(rest[1], folder))
+        if _UNNAMED_DELETING.search(rest[1]):  # of whatever the rest of the line names
+            calls += [Call(call.folder, "rm", call.words) for call in calls]
+        return calls
     return [Call(folder, program, rest)]
 
 
@@ -109,7 +121,7 @@ def _call_of(tokens: list[str], folder: Path) -> Call:
                 outputs.append((token, "append" if ">>" in before else "edit"))
         elif not _REDIRECTION.fullmatch(token):
             words += sorted(glob.glob(token, root_dir=folder)) or [token]  # noqa: PTH207
-    program, *rest = words or ["true"]
+    program, *rest = list(dropwhile(_LEADING_WORDS.fullmatch, words)) or ["true"]
     return Call(folder, program, rest, outputs)
 
 

@@ -3,10 +3,12 @@
 import fcntl
 import hashlib
 import json
+import math
 import os
 import shutil
 import socket
 import stat
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -97,6 +99,29 @@ class Journal:
         """Leave a temporary file or folder alone, with all that comes to be in it."""
         self._begin(self._file_of(path), Original(str(path), "temporary", time.time()))
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Say that each path which this thread keeps meanwhile may change until the end, as in a long save."""
+        file = self.folder / f"{socket.gethostname()}-{threading.get_native_id()}.work"
+        start_s = time.time()
+        self._write(file, json.dumps([os.getpid(), start_s, math.inf]))
+        try:
+            yield
+        finally:
+            self._write(file, json.dumps([os.getpid(), start_s, time.time()]))
+
+    def work(self) -> list[tuple[int, float, float]]:
+        """Read the process, the start and the end of each thread's latest such work."""
+        return [tuple(json.loads(file.read_text())) for file in self.folder.glob("*.work")]
+
+    def note_step(self) -> None:
+        """Note that the script has trained on a batch, where it may only have looked at one before."""
+        (self.folder / "stepped").touch()
+
+    def has_stepped(self) -> bool:
+        """Tell whether any of its processes has."""
+        return (self.folder / "stepped").exists()
+
     def note_foreign(self, path: Path) -> None:
         """Note that another program has changed a path. If the script changes it again, that version is kept."""
         self._file_of(path).with_suffix(".foreign").touch()
@@ -139,7 +164,7 @@ class Journal:
         file.with_suffix(".foreign").unlink(missing_ok=True)
 
     def _write(self, file: Path, text: str) -> None:
-        partial = file.with_suffix(f".{os.getpid()}")
+        partial = file.with_suffix(f".{threading.get_native_id()}")
         partial.write_text(text)
         partial.replace(file)
 

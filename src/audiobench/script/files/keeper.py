@@ -6,7 +6,7 @@ import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +17,8 @@ Changes = Iterable[tuple[Path, Change]]
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "MPLCONFIGDIR",
                     "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR")  # fmt: skip
 _HOME_CACHES = (".cache", ".triton", ".nv")
+# A variable may name a whole scratch disk, of which only these are caches.
+_CACHE_FOLDERS = ("huggingface", "torch", "matplotlib", "hub", "datasets", "modules", "xet")
 _NEVER_KEPT = re.compile(r"^/(proc|sys|dev(?!/shm/))/|/(__pycache__|torchinductor_[^/]*)(/|$)")
 # For each audit event that changes a name: the places of its paths among the arguments, and of their folders.
 _NAMING_EVENTS = {
@@ -40,6 +42,9 @@ class Keeper:
         self._local = threading.local()
         caches = [Path.home() / name for name in _HOME_CACHES]
         caches += [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+        broad = [cache for cache in caches if "cache" not in cache.name.lower() and cache.parent != Path.home()]
+        caches = [cache for cache in caches if cache not in broad]
+        caches += [folder / name for folder in broad for name in _CACHE_FOLDERS]
         holding_no_work = [cache for cache in map(Path.resolve, caches) if not Path.cwd().is_relative_to(cache)]
         self._left_alone = [*holding_no_work, *map(Path.resolve, own_folders), journal.folder.resolve()]
 
@@ -49,12 +54,15 @@ class Keeper:
             return
         if event in _TEMPORARY_EVENTS:
             self._note_temporary(name_of(arguments[0]))
+        elif event == "os.rename":  # of a folder, it takes as long to keep as the folder is large
+            with self.keeping(_changes_of(event, arguments)):
+                pass
         elif event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             self.keep(_changes_of(event, arguments))
 
     def keep(self, changes: Changes, *, by_command: bool = False) -> None:
         """Keep what these changes would lose."""
-        with self._keeping():
+        with self._unhooked():
             for path, change in changes:
                 if SHELF_PREFIX in str(path):
                     self._stop(f"The script was about to change {path}, where audiobench keeps its original files.")
@@ -65,9 +73,17 @@ class Keeper:
                 except OSError as error:
                     self._stop(f"The script was about to change {path}, which could not be kept: {error.strerror}.")
 
+    @contextmanager
+    def keeping(self, changes: Changes) -> Iterator[None]:
+        """Keep what these changes would lose. They are the script's however long they take, until this ends."""
+        wanted = [(path, change) for path, change in changes if not self._is_left_alone(path)]
+        with self._journal.at_work() if wanted else nullcontext():
+            self.keep(wanted)
+            yield
+
     def _note_temporary(self, path: Path) -> None:
         """One that is made beside its final name is no different from any other file."""
-        with self._keeping():
+        with self._unhooked():
             if path.parent == Path(tempfile.tempdir or "/tmp").resolve():
                 self._journal.note_temporary(path)
 
@@ -75,7 +91,7 @@ class Keeper:
         return bool(_NEVER_KEPT.search(str(path))) or any(map(path.is_relative_to, self._left_alone))
 
     @contextmanager
-    def _keeping(self) -> Iterator[None]:
+    def _unhooked(self) -> Iterator[None]:
         self._local.is_keeping = True
         try:
             yield

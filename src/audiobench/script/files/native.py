@@ -49,6 +49,7 @@ WRITERS = (
     Writer("torch.onnx", "export", Argument(2, "f")),
     Writer("torch.profiler.profiler", "profile.export_chrome_trace", Argument(1, "path")),
     Writer("safetensors", "serialize_file", Argument(1, "filename")),
+    Writer("tokenizers", "Tokenizer.save", Argument(1, "path")),
     Writer("h5py._hl.files", "File.__init__", Argument(1, "name"), Argument(2, "mode", "r")),
     Writer("soundfile", "SoundFile.__init__", Argument(1, "file"), Argument(2, "mode", "r")),
     Writer("torchaudio", "save", Argument(0, "uri")),

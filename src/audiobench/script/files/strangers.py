@@ -3,9 +3,9 @@
 import os
 import socket
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -47,19 +47,42 @@ class StrangerWatch:
             (self._journal.folder / "pulse").touch()
             # The script notes a change before it makes it, so the files are looked at before the notes are read.
             stamps = {path: _stamp_of(Path(path)) for path in self._sights}
+            hands = _Hands(self._journal)
             for entry in self._journal.entries():
                 if entry.touches and entry.original.kind != "folder":
-                    self._look_at(entry, stamps)
+                    self._look_at(entry, stamps, hands)
 
-    def _look_at(self, entry: Entry, stamps: dict[str, tuple[int, ...] | None]) -> None:
+    def _look_at(self, entry: Entry, stamps: dict[str, tuple[int, ...] | None], hands: "_Hands") -> None:
         path = entry.original.path
         before = self._sights.get(path)
         if before and before.touches == len(entry.touches) and not before.is_in_hand:
             if stamps[path] != before.stamp:
                 self._journal.note_foreign(Path(path))
             return
-        is_in_hand = _is_in_hand(entry)
+        is_in_hand = hands.hold(entry)
         self._sights[path] = _Sight(_stamp_of(Path(path)), len(entry.touches), is_in_hand)
+
+
+class _Hands:
+    """What the script's processes are at work on, as one look begins."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._recent_s = time.time() - OPENING_SECONDS
+        self._work = [(pid, start_s) for pid, start_s, end_s in journal.work() if end_s > self._recent_s]
+        self._open_paths = cache(_open_paths)
+
+    def hold(self, entry: Entry) -> bool:
+        """What a command or another host does cannot be seen, nor can SQLite's use of the files beside a database."""
+        last = entry.touches[-1]
+        if last.time_s > self._recent_s or any(
+            pid == last.pid and start_s <= last.time_s for pid, start_s in self._work
+        ):
+            return True
+        if any(touch.pid == 0 or touch.host != socket.gethostname() for touch in entry.touches):
+            return True
+        path = entry.original.path
+        names = {path, path.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal")}
+        return any(names & self._open_paths(pid) for pid in {touch.pid for touch in entry.touches})
 
 
 def note_later_changes(journal: Journal) -> None:
@@ -90,22 +113,15 @@ def _stamp_of(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _is_in_hand(entry: Entry) -> bool:
-    """What a command or another host does cannot be seen, and nor can SQLite's use of the files beside a database."""
-    if time.time() - entry.touches[-1].time_s < OPENING_SECONDS:
-        return True
-    if any(touch.pid == 0 or touch.host != socket.gethostname() for touch in entry.touches):
-        return True
-    path = entry.original.path
-    names = {path, path.removesuffix("-wal").removesuffix("-shm").removesuffix("-journal")}
-    return not names.isdisjoint(_open_paths({touch.pid for touch in entry.touches}))
-
-
-def _open_paths(pids: Iterable[int]) -> set[str]:
+def _open_paths(pid: int) -> set[str]:
+    """List the files that a process has open, or has handed to its children."""
+    family = []
+    with suppress(psutil.Error):
+        family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
     paths = set()
-    for pid in pids:
+    for member in family:
         with suppress(OSError):
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            for descriptor in Path(f"/proc/{member}/fd").iterdir():
                 with suppress(OSError):
                     paths.add(os.fspath(descriptor.readlink()))
     return paths

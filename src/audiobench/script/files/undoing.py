@@ -97,7 +97,7 @@ class _Undoing:
         is_in_place = status is not None and status.st_ino == original.inode
         if status and (is_in_place or not is_linked) and _facts_of(status) == _facts_in(original):
             return
-        if entry.is_foreign or (is_linked and _is_spoiled(entry, is_in_place)):
+        if (entry.is_foreign and status) or (is_linked and _is_spoiled(entry, is_in_place)):
             self._leave(original)
             return
         if is_linked:
