@@ -32,7 +32,11 @@ _JOB_VARIABLES = (
 
 def journals_folder() -> Path:
     """Name the folder of all journals. It is not a cache, since after a kill it may hold a file's only copy."""
-    return user_state_path("audiobench") / "journals"
+    state = user_state_path("audiobench")
+    existing = next(folder for folder in (state, *state.parents) if os.path.exists(folder))  # noqa: PTH110
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return state / "journals"
+    return Path.cwd() / ".audiobench-journals"  # a container's home may be read-only
 
 
 class JobJournal:
