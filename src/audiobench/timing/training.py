@@ -35,7 +35,7 @@ SETTLING_SHARE = 0.04  # the most that is given to emptying the queue that fille
 HOLD_SHARE = 0.12  # the most that one hold may take
 SECOND_EPOCH_END = 1.25  # by when a second epoch that began within the budget has been seen for long enough
 
-CLEAR_WIDTH = 0.06  # an early look ends the training only if the interval is this narrow
+CLEAR_WIDTH = 0.06  # an early look ends the training only if the interval is this narrow, or far above the mark
 MOST_BLOCK_STEPS = 1000
 RECENT_BLOCKS = 8  # that set the pace. What a single one held must not decide which steps are timed next
 MOST_BLOCKS = 64  # that are kept of a run that is watched to its end, evenly spread
@@ -405,4 +405,5 @@ def _is_clear(analysis: Analysis) -> bool:
     """Whether a long first wait comes again is left to the loader alone, which gets further in the same time."""
     low, high = analysis.stall.interval
     keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < STALL_LIMIT
-    return (keeps_up or analysis.verdict == "data_bound") and high - low <= CLEAR_WIDTH
+    is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
+    return is_narrow and (keeps_up or analysis.verdict == "data_bound")
