@@ -3,6 +3,7 @@
 import re
 import signal
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -156,11 +157,12 @@ finally:
 @pytest.fixture
 def earlier_run(monkeypatch):
     Path("run").mkdir()
-    Path("temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(Path("temporary").resolve()))
     for name in ("log.txt", "last.pt"):
         Path("run", name).write_text("earlier")
-    return contents("run")
+    with TemporaryDirectory() as folder:  # with a path that is short enough for a worker's socket
+        monkeypatch.setenv("TMPDIR", folder)
+        Path("temporary").symlink_to(folder)
+        yield contents("run")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
