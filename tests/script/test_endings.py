@@ -11,6 +11,7 @@ import torch
 from audiobench.cli.arguments import parse_arguments, repeating_command
 from audiobench.cli.main import main
 from audiobench.distributed.launcher import find_place
+from audiobench.script.exchange import END_SIGNAL
 from tests.support.helpers import wait_for
 from tests.support.profiling import SCRIPTS, codes, profile
 
@@ -63,6 +64,17 @@ def test_watching_leaves_training_as_it_was_and_gives_a_verdict(jobs):
     )
     assert (Path("final.pt").exists(), result.summary.stall_share > 0.3) == (True, True)
     assert (result.watched.steps, result.hotspots[0].function) == (56, "sleep")  # less both ends, and validation
+
+
+def test_an_exit_handler_is_not_broken_off_by_the_signal_to_end(jobs):
+    script = write_script(
+        "import atexit, signal, torch\n"
+        "for batch in torch.utils.data.DataLoader(range(3)):\n"
+        "    pass\n"
+        f"atexit.register(lambda: print(signal.raise_signal({END_SIGNAL}) or 'tidied up'))\n"
+    )
+    _, (output,) = jobs.finish([jobs.python("-m", "audiobench", "profile", "output_dir=out", script)])
+    assert ("tidied up" in output, "Traceback" in output) == (True, False), output
 
 
 def test_a_failure_is_reported_with_its_traceback(jobs):

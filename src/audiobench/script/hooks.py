@@ -37,7 +37,7 @@ def install(folder: str) -> None:
     profiler = Profiler(exchange, options, journal)
     if journal:
         _keep_files(Safety(profiler, journal, exchange))
-        signal.signal(END_SIGNAL, lambda number, frame: profiler.end("interrupted", ""))
+        signal.signal(END_SIGNAL, lambda number, frame: profiler.on_end_signal())
     _follow_training(profiler)
     _note_failures(profiler)
     atexit.register(profiler.on_exit)

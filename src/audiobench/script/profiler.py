@@ -279,6 +279,16 @@ class Profiler:
 
     def end(self, ending: Ending, cause: str) -> NoReturn:
         """Report, tell the other ranks and processes, and end the script by an exception."""
+        self._note_end(ending, cause)
+        self._raise()
+
+    def on_end_signal(self) -> None:
+        """End the script. Once its last line has run, an exception would only break off its exit handlers."""
+        self._note_end("interrupted", "")
+        if threading.main_thread().is_alive():
+            self._raise()
+
+    def _note_end(self, ending: Ending, cause: str) -> None:
         with self._ending:
             if not self.is_ended:
                 self.is_ended = True
@@ -287,7 +297,6 @@ class Profiler:
                         self._report(ending, cause)
                         self._ranks.end(ending, cause)
                     self._exchange.note_ending(ending, cause)
-        self._raise()
 
     def _raise(self) -> NoReturn:
         if self._observation:
