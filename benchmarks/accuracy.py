@@ -76,7 +76,7 @@ def evaluator_stall(scenario: Scenario) -> float:
 
 
 def run_scenario(scenario: Scenario) -> dict[str, Any]:
-    # Epoch restarts and first sights of a shape are by definition not in stall_share.
+    # The truth is the steady state, with no epoch restart and with every shape known to the step.
     plain = replace(scenario, epoch=10**6, new_shape_ms=0)
     before = true_stalls(plain)
     result = audiobench.measure(make_loader(scenario), Step(scenario))
@@ -127,4 +127,4 @@ def steady(only: str = "") -> dict[str, Any]:
         f"\nError: median {median(errors):.4f}, worst {max(errors):.4f}. Right verdicts: {sum(clear)} of {len(clear)}."
     )
     print(f"They took {sum(row['seconds'] for row in rows):.0f} s in all.")
-    return {"rows": rows, "met": median(errors) < 0.02 and max(errors) < 0.04 and all(clear)}
+    return {"rows": rows, "met": median(errors) < 0.01 and max(errors) < 0.04 and all(clear)}

@@ -17,6 +17,7 @@ from benchmarks.uneven_loaders import Uneven, plain_training
 
 SEEDS, AT_ONCE = 5, 8
 MARK, DECISIVE_ERROR = 0.10, 0.05
+MOST_INCONCLUSIVE = 20
 TRUTH_ERROR = 0.01  # of the plain loop itself
 OWN_LOADER = "`build_loader`: 400 short clips in shards, 1 worker"
 
@@ -128,11 +129,14 @@ def main(only: str = "") -> dict[str, Any]:
                 counts = " | ".join(str(row[key]) for key in ("decisive", "wrong", "held"))
                 print(f"| {name} | {shares} | {counts} | {fmean(run['seconds'] for run in runs):.0f} |", flush=True)
     wrong, held, silent = (sum(row[key] for row in rows) for key in ("wrong", "held", "silent_misses"))
+    inconclusive = sum(SEEDS - row["decisive"] for row in rows)
     sharp = [
         row["decisive"] == SEEDS and row["worst_error"] <= DECISIVE_ERROR for row in rows if row["scenario"] in DECISIVE
     ]
     print(
         f"\nOf {SEEDS * len(rows)} runs, {wrong} gave a wrong verdict, and {held} an interval that holds the truth. "
+        f"{inconclusive} were inconclusive. "
         f"{sum(sharp)} of the {len(sharp)} scenarios that must be decisive are, within {DECISIVE_ERROR}."
     )
-    return {"rows": rows, "met": not wrong and silent <= 0.1 * SEEDS * len(rows) and all(sharp)}
+    is_honest = not wrong and silent <= 0.1 * SEEDS * len(rows)
+    return {"rows": rows, "met": is_honest and all(sharp) and inconclusive <= MOST_INCONCLUSIVE}

@@ -15,9 +15,10 @@ from audiobench.distributed.group import _TorchGroup
 from audiobench.experiments.plan import GPU_BACKENDS
 from audiobench.host.gpus import view_gpus
 from audiobench.models.emulated import MatrixWork
-from audiobench.timing import replay
+from audiobench.timing import copies
 from audiobench.timing.clock import CudaClock
 from tests.support.helpers import assert_same_features, features_by_id
+from tests.support.profiling import codes, profile
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda:0")
@@ -43,8 +44,8 @@ def test_a_step_that_only_queues_work_is_timed_on_the_gpu():
     assert result.summary.step_ms > 5  # the host's part is microseconds
 
 
-def test_replayed_batches_stay_where_they_were():
-    kept = replay.keep([torch.zeros(2).pin_memory(), torch.zeros(2, device=GPU)])
+def test_batches_that_are_pulled_ahead_stay_where_they_were():
+    kept = copies.keep([torch.zeros(2).pin_memory(), torch.zeros(2, device=GPU)])
     assert (kept[0].is_pinned(), kept[1].device) == (True, GPU)
 
 
@@ -216,3 +217,14 @@ def test_shared_buffers_are_pinned_and_no_copy_waits_or_is_overwritten(files, fe
         assert next(iter(loader.timing_feed().batches)).features.is_pinned()
     for ours, theirs in zip(kept, expected, strict=True):
         assert_same_features(ours.cpu().numpy(), theirs.numpy())
+
+
+def test_a_scripts_copy_is_timed_and_its_unpinned_batches_are_named(jobs):
+    Path("train.py").write_text(
+        "import torch\n"
+        "weight = torch.ones(1, device='cuda', requires_grad=True)\n"
+        "for batch in torch.utils.data.DataLoader([torch.zeros(2**22)] * 10**5, batch_size=None):\n"
+        "    (batch.cuda() * weight).sum().backward()\n"
+    )
+    result, output = profile(jobs, "train.py")
+    assert (result.summary.stall_ms["device"] > 0, "unpinned" in codes(result)) == (True, True), output

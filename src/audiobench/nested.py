@@ -1,7 +1,7 @@
 """What lies inside a batch, however it is nested."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import ModuleType
 from typing import Any
@@ -45,13 +45,19 @@ def with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
     return copy.deepcopy(value, {id(array): change(array) for _, array in arrays_in(value)})
 
 
-def outer_bytes(batch: Any, depth: int = 2) -> int:
-    """Sum the sizes of a batch's outermost arrays. It is quick enough for every step, whatever else the batch holds."""
+def outer_arrays(batch: Any, depth: int = 2) -> list[Any]:
+    """List a batch's outermost arrays. It is quick enough for every step, whatever else the batch holds."""
     if is_array(batch):
-        return int(batch.nbytes)
+        return [batch]
     if not depth or isinstance(batch, str | bytes):
-        return 0
+        return []
     if isinstance(batch, Mapping):
-        return sum(outer_bytes(part, depth - 1) for part in batch.values())
-    parts = batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
-    return sum(outer_bytes(part, depth - 1) for part in parts)
+        parts: Iterable[Any] = batch.values()
+    else:
+        parts = batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
+    return [array for part in parts for array in outer_arrays(part, depth - 1)]
+
+
+def outer_bytes(batch: Any) -> int:
+    """Sum the sizes of a batch's outermost arrays."""
+    return sum(int(array.nbytes) for array in outer_arrays(batch))

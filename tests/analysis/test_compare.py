@@ -16,8 +16,7 @@ from audiobench.report.results import conclude, conclude_comparison
 from audiobench.result.checks import Parity, StageError
 from audiobench.result.rows import Ratio, Row
 from audiobench.result.timings import ReadAhead
-from audiobench.timing.block_runner import consume
-from audiobench.timing.short_experiment import ShortExperiment, TurnTaker
+from audiobench.timing.turns import TurnTaker, time_trial
 from tests.support.results import SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -27,7 +26,7 @@ PARITY = Parity(True, None, "", 12, [StageError("mel", 1e-7, 1e-6)], None)
 def one_repeat(world, seed, weights=(90, 100)):
     simulation = Simulation(world, seed)
     feed = Feed(simulation, ReadAhead(world.workers, world.workers * world.prefetch), weigh=lambda batch: weights)
-    return ShortExperiment(feed, 5, lambda: simulation.clock, RankGroup()).run(simulation.step)
+    return time_trial(feed, simulation.step, 5, lambda: simulation.clock, RankGroup())
 
 
 def row(name, world, seed=0, weights=(90, 100), **fields):
@@ -150,10 +149,10 @@ def test_only_a_narrow_interval_is_no_difference(interval, words):
 def test_brief_turns_measure_what_a_plain_loop_does(world):
     simulation = Simulation(world)
     feed = Feed(iter(simulation), ReadAhead(world.workers, 2 * world.workers))
-    taker = TurnTaker(feed, 0.15, lambda: simulation.clock, RankGroup())
-    consume(taker.prepare(), simulation.step)
+    taker = TurnTaker(feed, simulation.step, 0.15, lambda: simulation.clock, RankGroup())
+    taker.prepare()
     for _ in range(6):
-        consume(taker.take_turn(), simulation.step)
+        taker.take_turn()
         simulation.clock.sleep(700)  # the turns of others
     summary = conclude(taker.finish(), ENVIRONMENT).summary
     assert summary.loader_ms == pytest.approx(world.work_ms / max(1, world.workers))

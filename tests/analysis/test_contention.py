@@ -41,7 +41,8 @@ def test_it_is_found_though_batches_differ_fourfold(share, lags, error):
 
 
 def test_a_loader_cannot_take_more_from_the_step_than_its_cpu_time():
-    assert find_contention(timings_of(0.2, loader_cpu_share=0.02), 0.05).high == pytest.approx(0.02)
+    found = find_contention(timings_of(0.2, loader_cpu_share=0.02), 0.05)
+    assert found.share - found.unexplained == pytest.approx(0.02)
 
 
 def test_unmeasured_contention_is_not_taken_for_none():

@@ -8,10 +8,12 @@ import pytest
 import audiobench
 from audiobench.analysis.storage import Reads
 from audiobench.cli.main import main
+from audiobench.distributed.group import RankGroup
 from audiobench.experiments.what_if import WhatIf, with_prediction
 from audiobench.report.results import conclude
 from audiobench.result.answer import Traits
 from audiobench.result.timings import ReadAhead
+from audiobench.timing.turns import time_trial
 from tests.support.results import CORPUS, SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -146,8 +148,9 @@ def test_more_readers_than_gzipped_shards_are_said():
 
 def test_a_fit_to_one_short_trial_is_said():
     result = result_of(World(100, 50, 2))
-    (rank,) = result.timings.ranks
-    trial = replace(result.timings, ranks=[replace(rank, blocks=rank.blocks[:1])], elapsed_seconds=3.0)
+    simulation = Simulation(World(100, 50, 2))
+    trial = time_trial(simulation.feed(), simulation.step, 3, lambda: simulation.clock, RankGroup())
+    trial = replace(trial, elapsed_seconds=3.0)
     assert "short trials, 3.0 s in all" in predicted(replace(result, timings=trial)).beyond_measured[0]
 
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -13,6 +14,8 @@ from audiobench.report.results import conclude
 from audiobench.result.answer import Traits
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.timings import Replayed, Workers
+from audiobench.timing.loading import Pace, time_loader
+from audiobench.timing.stream import Stream
 from tests.support.results import CORPUS, SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -198,9 +201,9 @@ def test_a_label_appears_only_when_it_holds(change, words):
 def test_padding_is_doubted_when_a_gpus_host_is_always_busy(device, busy, doubted):
     timings = Simulation(World(10, 100, 1)).measure(describe=lambda batch: (["a", "b"], [10, 2])).timings
     blocks = [
-        replace(one, model=replace(one.model, usage=replace(used, thread_cpu_ms=busy * used.wall_ms)))
+        replace(one, together=replace(one.together, usage=replace(used, thread_cpu_ms=busy * used.wall_ms)))
         for one in timings.ranks[0].blocks
-        for used in [one.model.usage]
+        for used in [one.together.usage]
     ]
     result = conclude(replace(timings, ranks=[replace(timings.ranks[0], device=device, blocks=blocks)]), ENVIRONMENT)
     (finding,) = (one for one in result.findings if one.code == "padding")
@@ -219,12 +222,24 @@ def test_the_queue_that_is_advised_gains_what_is_predicted():
     assert (1 - after) / (1 - before) == pytest.approx(gain, abs=0.06)
 
 
-def test_a_slow_loader_behind_a_hidden_queue_is_not_said_to_keep_up(monkeypatch):
+def test_a_slow_loader_behind_a_hidden_queue_is_not_said_to_keep_up():
     hidden = World(70, 50, 1, hidden=64, handover_ms=0.1)
     result = Simulation(hidden).measure()
     assert (result.summary.loader_ms, result.findings[0].code) == (pytest.approx(70, rel=0.02), "waiting_for_io")
-    monkeypatch.setattr("audiobench.timing.block_plan.READY_SHARE", 0)  # as if the declared queue were all
-    assert Simulation(hidden).measure().summary.loader_ms < 60
+
+
+def test_a_hidden_queue_does_not_flatter_the_loader_alone(monkeypatch):
+    def loader_ms():
+        simulation = Simulation(World(25, 50, 1, hidden=64, handover_ms=0.1))
+        stream = Stream(simulation, simulation.clock)
+        stream.pull()
+        simulation.clock.sleep(5000)
+        block, _ = time_loader(simulation.feed(), stream, simulation.clock, Pace(25, 50, 1, 2), 3, 40)
+        return fmean(block.loader.timed_ms)
+
+    assert loader_ms() == pytest.approx(25, rel=0.02)
+    monkeypatch.setattr("audiobench.timing.loading.READY_SHARE", 0)  # as if the declared queue were all
+    assert loader_ms() < 1
 
 
 @pytest.mark.parametrize(("megabytes", "code"), [(0.1, "loader_slowed"), (64, "hand_over")])

@@ -18,7 +18,10 @@ from tests.support.helpers import write_audio
 
 def stream_of(loader):
     feed = feed_of(loader, whole_epoch=True)
-    return Stream(feed.batches, Clock(), feed.order)
+    stream = Stream(feed.batches, Clock())
+    if twin := feed.make_twin():
+        stream.go_on_with(twin[0], iter(()), twin[1])
+    return stream
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -32,7 +35,7 @@ def test_a_data_loader_delivers_the_batches_of_the_positions_that_the_stream_nam
     firsts += [stream.pull().min().item() for _ in range(20)]
     stream.close()
     assert firsts == [stream.position(pull) * (size or 1) for pull in range(21)]
-    assert (stream.position(20) >= 700, stream.distinct_batches(), vars(loader)) == (True, 21, before)
+    assert (stream.position(20) >= 700, vars(loader)) == (True, before)
 
 
 class Numbers(IterableDataset):
@@ -74,9 +77,9 @@ def test_any_other_loader_is_read_from_its_start(make):
 
 
 def test_measure_reads_both_ends_of_a_data_loaders_epoch():
-    seen = set()
-    result = audiobench.measure(DataLoader(range(50_000), batch_size=None), seen.add, seconds=0.2)
-    assert (min(seen) < 5000, max(seen) > 45_000, result.timings.ranks[0].epoch.drawn) == (True, True, "across")
+    (rank,) = audiobench.measure(DataLoader(range(500_000), batch_size=None), str, seconds=0.2).timings.ranks
+    positions = [stretch.position for stretch in rank.scan]
+    assert (min(positions) < 100_000, max(positions) > 400_000, rank.epoch.drawn) == (True, True, "across")
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,12 @@ from itertools import count, islice
 from typing import Any, Literal
 
 from audiobench.distributed.group import RankGroup
-from audiobench.loader.feed import Feed
+from audiobench.loader.feed import Feed, Twin
 from audiobench.loader.order import MIN_BATCHES, Order
 from audiobench.report.results import Result, conclude
 from audiobench.result.timings import ReadAhead, Usage
 from audiobench.timing.clock import Clock
-from audiobench.timing.experiment import Experiment
+from audiobench.timing.measurement import Measurement
 from audiobench.timing.workers import Schedule
 
 ENVIRONMENT = {"time": "", "system": "simulated", "cpu": "simulated", "cores": 2, "memory_bytes": 2**34, "gpu": None,
@@ -85,6 +85,17 @@ class World:
     hidden: int = 0  # queued batches, beyond those that are declared
 
 
+class _Sized(int):
+    """A position, which also passes for an array of some size."""
+
+    shape = ()
+
+    def __new__(cls, position: int, nbytes: int = 0) -> "_Sized":
+        sized = super().__new__(cls, position)
+        vars(sized)["nbytes"] = nbytes
+        return sized
+
+
 class Simulation:
     def __init__(self, world: World, seed: int = 0) -> None:
         self.world, self.clock = world, SimulatedClock(world.sees_device)
@@ -108,7 +119,11 @@ class Simulation:
                 queue.append((number, free_ms[worker]))
 
         def batch(number: int) -> int:
-            return number if world.step_at else self._random.randrange(world.shapes)
+            return (
+                _Sized(number, round(1e3 * world.step_at(number)))
+                if world.step_at
+                else self._random.randrange(world.shapes)
+            )
 
         ask(world.workers * world.prefetch + world.hidden)
         while queue:
@@ -143,13 +158,23 @@ class Simulation:
         group: RankGroup | None = None,
         **feed: Any,
     ) -> Result:
+        measurement = Measurement(
+            self.feed(**feed), step or self.step, seconds, lambda: self.clock, group or RankGroup()
+        )
+        return conclude(measurement.run(), ENVIRONMENT)
+
+    def feed(self, **fields: Any) -> Feed:
         world = self.world
         ahead = ReadAhead(world.workers, world.workers * world.prefetch) if world.declared else None
-        if world.kind == "map" and (epoch := world.epoch or 0) >= MIN_BATCHES:
-            self.order = Order(epoch, lambda position: iter(range(position, epoch)))
-        fed = Feed(self, ahead, epoch_batches=None if world.kind == "stream" else world.epoch, order=self.order, **feed)
-        experiment = Experiment(fed, seconds, lambda: self.clock, group or RankGroup())
-        return conclude(experiment.run(step or self.step), ENVIRONMENT)
+        epoch_batches = None if world.kind == "stream" else world.epoch
+        return Feed(self, ahead, epoch_batches=epoch_batches, make_twin=self._twin, **fields)
+
+    def _twin(self) -> Twin | None:
+        epoch = self.world.epoch or 0
+        if self.world.kind != "map" or epoch < MIN_BATCHES:
+            return None
+        self.order = Order(epoch, lambda position: iter(range(position, epoch)))
+        return self, self.order
 
     def true_epoch_stall(self, steps: int = 48_000) -> float:
         """From a plain training loop over whole epochs, restarts and all."""

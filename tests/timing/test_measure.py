@@ -1,10 +1,8 @@
 """The public function, on real loaders. No test here depends on how fast anything is."""
 
 import threading
-from dataclasses import dataclass
 from itertools import count
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -12,8 +10,7 @@ from torch.utils.data import DataLoader
 
 import audiobench
 from audiobench.result.timings import ReadAhead, Workers
-from audiobench.timing import replay
-from audiobench.timing.block_plan import Pace, plan_block
+from audiobench.timing import copies
 from audiobench.timing.workers import workers_between
 
 
@@ -62,56 +59,29 @@ def test_bad_arguments(loader, step, options, message):
 
 def test_a_kept_batch_survives_the_reuse_of_its_buffer():
     buffer = torch.ones(8)
-    kept = replay.keep({"audio": [buffer[:4]], "name": "a"})
+    kept = copies.keep({"audio": [buffer[:4]], "name": "a"})
     buffer.zero_()
     assert kept["audio"][0].tolist() == [1] * 4
-    assert replay.size_bytes(kept) == 16
+    assert copies.size_bytes(kept) == 16
 
 
-def test_a_batch_that_cannot_be_copied_is_replayed_as_it_is():
+def test_a_batch_that_cannot_be_copied_is_kept_as_it_is():
     batch = {"handle": threading.Lock()}
-    assert replay.keep(batch) is batch
+    assert copies.keep(batch) is batch
 
 
-@dataclass
-class Pair:
-    audio: object
-    labels: object
-
-
-def pop_labels(batch):
-    return batch.pop("labels")
-
-
-def rebind(batch):
-    batch.audio = batch.audio[1:]
-    return batch.audio.sum()
-
-
-@pytest.mark.parametrize(
-    ("make", "step"),
-    [
-        (lambda: {"audio": torch.ones(3), "labels": "two"}, pop_labels),
-        (lambda: Pair(torch.ones(3), None), rebind),
-        (lambda: (torch.ones(1),), lambda batch: batch[0].mul_(2).item()),
-        (lambda: [np.ones(1)], lambda batch: np.add(batch[0], 1, out=batch[0])[0]),
-    ],
-)
-def test_a_step_that_changes_its_batch_always_gets_a_fresh_one(make, step):
+def test_a_step_may_take_fields_out_of_a_listed_batch():
     seen = set()
-    result = audiobench.measure((make() for _ in count()), lambda b: seen.add(str(step(b))), seconds=0.05, workers=0)
-    assert len(seen) == 1
-    assert result.timings.ranks[0].restore_ms > 0
+    audiobench.measure([{"labels": "two"}], lambda batch: seen.add(batch.pop("labels")), seconds=0.05)
+    assert seen == {"two"}
 
 
-def test_a_step_that_only_reads_gets_no_copies():
-    result = audiobench.measure([Pair(torch.ones(3), [1, "a"])], lambda batch: batch.audio.sum(), seconds=0.05)
-    assert result.timings.ranks[0].restore_ms is None
-
-
-def test_replayed_batches_take_bounded_memory():
-    pace = Pace(1, 0, 1, 0, 0, 0, 1, batch_bytes=200 * 2**20, restarts=0)
-    assert plan_block(pace, 30_000, 0).replayed == 2
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_step_gets_the_batches_of_a_plain_loop(workers):
+    seen = []
+    loader = DataLoader(range(50), batch_size=None, num_workers=workers)
+    audiobench.measure(loader, lambda batch: seen.append(batch) or sum(range(10_000)), seconds=0.5)
+    assert seen == [number % 50 for number in range(max(50, len(seen)))]
 
 
 @pytest.mark.slow

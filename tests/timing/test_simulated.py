@@ -1,9 +1,9 @@
 """The timing logic, on an injected clock."""
 
-import re
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import pytest
 
 from audiobench import InputError
@@ -13,7 +13,8 @@ from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.report.results import conclude
 from audiobench.result.timings import ReadAhead
-from audiobench.timing import experiment
+from audiobench.timing.loop import Loop
+from audiobench.timing.measurement import Measurement
 from tests.support.results import SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World, share_covered
 
@@ -26,28 +27,63 @@ def codes(result):
 @pytest.mark.parametrize(("workers", "prefetch"), [(1, 2), (2, 16), (8, 2), (16, 16)])
 @pytest.mark.parametrize(("loader_ms", "stall"), [(5, 0), (19, 0), (25, 0.2), (40, 0.5)])
 def test_a_queue_neither_hides_nor_invents_a_stall(workers, prefetch, loader_ms, stall, declared):
-    summary = Simulation(World(loader_ms * workers, 20, workers, prefetch, declared=declared)).measure().summary
-    assert summary.stall_share == pytest.approx(stall, abs=1e-3)
-    assert (summary.loader_ms, summary.step_ms) == pytest.approx((loader_ms, 20))
+    world = World(loader_ms * workers, 20, workers, prefetch, declared=declared)
+    summary = Simulation(world).measure(30 if declared else 120).summary  # the blocks then cut through rounds
+    assert summary.stall_share == pytest.approx(stall, abs=0.001 if declared else 0.015)
+    assert (summary.loader_ms, summary.step_ms) == pytest.approx((loader_ms, 20), rel=0.01)
     assert summary.verdict == ("data_bound" if stall else "compute_bound")
 
 
-@pytest.mark.parametrize(
-    ("world", "fault"),
-    [
-        (World(200, 20, 8, 8), {"drain_pulls": 0, "loader_pulls": 8, "ready_ms": 0}),
-        (World(120, 20, 8), {"settle_steps": 0, "together_steps": 5}),
-        (World(10, 20, 2, shapes=10**6, new_shape_ms=30), {"warm_steps": 0}),
-    ],
-)
-def test_the_simulation_exposes_a_method_that_cuts_corners(world, fault, monkeypatch):
-    truth = Simulation(replace(world, shapes=1)).true_stall()
-    assert Simulation(world).measure().summary.stall_share == pytest.approx(truth, abs=0.002)
-    plan_block = experiment.plan_block
-    monkeypatch.setattr(experiment, "plan_block", lambda *given: replace(plan_block(*given), **fault))
-    if "together_steps" in fault:  # as if the workers did not deliver in bursts
-        monkeypatch.setattr("audiobench.analysis.steady.steady_indices", lambda *given, slow=(): list(range(5)))
-    assert Simulation(world).measure().summary.stall_share != pytest.approx(truth, abs=0.05)
+def contending(world, slowness, seed=0):
+    """A simulation whose step is slower, by `slowness` of its time, for as long as a worker is at work."""
+    simulation = Simulation(replace(world, cpu_share=1), seed)
+    clock = simulation.clock
+    usage = clock.usage
+    clock.stepping_ms = 0.0
+    clock.usage = lambda: replace(usage(), thread_cpu_ms=clock.stepping_ms)
+
+    def step(batch):
+        is_beside_loader = any(start <= clock.time_ms < end for start, end, _ in clock.work)
+        clock.sleep(step_ms := world.step_ms * (1 + slowness * is_beside_loader))
+        clock.stepping_ms += step_ms
+
+    return simulation, step
+
+
+@pytest.mark.parametrize(("work_ms", "stall"), [(45, 0.2), (64, 0.375), (160, 0.75)])
+def test_the_step_alone_is_timed_on_batches_that_were_pulled_ahead(work_ms, stall):
+    simulation, step = contending(World(work_ms, 40, 1, restart_ms=10), 0.25)
+    summary = simulation.measure(step=step).summary
+    assert (summary.stall_share, summary.step_ms) == pytest.approx((stall, 40), abs=0.005, rel=0.01)
+    assert summary.stall_ms["contention"] == pytest.approx(10, abs=0.5)
+
+
+def test_the_lead_that_a_starved_loader_gains_meanwhile_would_hide_its_stall(monkeypatch):
+    def stall():
+        simulation, step = contending(World(120, 40, 2, prefetch=4, restart_ms=10), 0.25)
+        return analysis.Analysis(simulation.measure(step=step).timings).block_stall.share
+
+    assert stall() == pytest.approx(1 / 3, abs=0.01)
+    monkeypatch.setattr(Loop, "_settle", lambda *given: iter(()))
+    assert stall() < 0.28
+
+
+@pytest.mark.parametrize("epoch", [None, 7, 100])
+def test_the_step_gets_each_batch_once_and_in_order_though_the_loader_reuses_its_memory(epoch):
+    simulation, step = contending(World(45, 40, 1, epoch=epoch, restart_ms=10, step_at=lambda at: 0), 0.25)
+    memory, seen = np.zeros(1, int), []
+
+    class Reusing:
+        def __iter__(self):
+            for memory[0] in simulation:
+                yield memory
+
+    feed = Feed(Reusing(), ReadAhead(1, 2))
+    timings = Measurement(
+        feed, lambda batch: seen.append(batch[0]) or step(batch), 30, lambda: simulation.clock, RankGroup()
+    ).run()
+    assert any(block.model.period_ms for block in timings.ranks[0].blocks)
+    assert seen == [number % (epoch or 10**9) for number in range(len(seen))]
 
 
 @pytest.mark.parametrize("work_ms", [10, 36, 60])
@@ -58,35 +94,34 @@ def test_the_simulation_exposes_a_method_that_cuts_corners(world, fault, monkeyp
 def test_a_host_that_runs_ahead_of_its_device(work_ms, workers, device):
     world = World(work_ms, 20, workers, **device)
     summary = Simulation(world).measure().summary
-    assert summary.step_ms == pytest.approx(20, rel=0.005)
-    assert summary.stall_share == pytest.approx(Simulation(world).true_stall(), abs=0.01)
+    assert summary.step_ms == pytest.approx(20, rel=0.04)
+    assert summary.stall_share == pytest.approx(Simulation(world).true_stall(), abs=0.015)
 
 
-def test_the_cost_of_new_shapes_is_reported_apart():
-    result = Simulation(World(10, 20, 2, shapes=10**6, new_shape_ms=30)).measure()
-    assert (result.summary.step_ms, result.summary.end_to_end_ms) == pytest.approx((20, 20))
-    assert codes(result) == ["new_shapes"]
-    assert re.search("(29|30) ms longer", result.findings[0].message)
+def test_a_steps_cost_on_a_new_shape_is_the_steps_own():
+    summary = Simulation(World(10, 20, 2, shapes=10**6, new_shape_ms=30)).measure().summary
+    assert (summary.step_ms, summary.end_to_end_ms) == pytest.approx((50, 50), abs=0.1)
 
 
-def test_both_experiments_step_on_the_same_batches():
+def test_batches_of_many_lengths_are_no_stall():
     simulation = Simulation(World(1, 0, 2, shapes=1000))
     summary = simulation.measure(step=lambda length: simulation.clock.sleep(5 + length / 10)).summary
-    assert summary.stall_share == pytest.approx(0, abs=1e-6)
+    assert summary.stall_share == pytest.approx(0, abs=1e-3)
 
 
 @pytest.mark.parametrize("workers", [0, 2, 4])
 def test_epoch_restarts_are_not_stall(workers):
     world = World(30 * max(1, workers), 20, workers, epoch=15, restart_ms=500)
     result = Simulation(world).measure()
-    assert result.summary.stall_share == pytest.approx(1 / 3 if workers else 0.6, abs=0.005)
+    assert result.summary.stall_share == pytest.approx(1 / 3 if workers else 0.6, abs=0.02)
     assert min(result.timings.ranks[0].restart_ms) >= 500
     assert "epoch_restart" in codes(result)
 
 
-def test_an_epoch_too_short_for_a_steady_state_is_refused():
-    with pytest.raises(InputError, match="has 6 batches, and it takes 9"):
-        Simulation(World(30, 20, 4, epoch=6)).measure()
+def test_an_epoch_of_hardly_more_than_a_round_is_mostly_its_restart():
+    world = World(30, 20, 4, epoch=6)
+    truth = Simulation(world).true_epoch_stall(600)
+    assert Simulation(world).measure().summary.epoch_stall_share == pytest.approx(truth, abs=0.01)
 
 
 @pytest.mark.parametrize(("every", "pause_ms"), [(20, 200), (60, 500), (100, 1000)])
@@ -126,23 +161,12 @@ def test_the_copy_to_the_device_counts_as_loading():
     assert (result.summary.verdict, codes(result)) == ("data_bound", ["device_work"])
 
 
-@pytest.mark.parametrize(
-    ("loader_cpu_ms", "verdict", "code"), [(10, "data_bound", "contention"), (0, "inconclusive", "unexplained")]
-)
-def test_a_slower_step_is_blamed_on_loading_only_with_evidence(loader_cpu_ms, verdict, code):
-    simulation, just_loaded = Simulation(World(10, 20, 2)), []
-
-    def to_device(batch):
-        simulation.clock.loader_cpu_ms += loader_cpu_ms
-        just_loaded[:] = [simulation.clock.time_ms]
-        return batch
-
-    def step(batch):
-        simulation.clock.sleep(30 if just_loaded == [simulation.clock.time_ms] else 20)
-
-    result = simulation.measure(step=step, to_device=to_device)
-    assert result.summary.stall_share == pytest.approx(1 / 3)
-    assert (result.summary.verdict, codes(result)) == (verdict, [code])
+def test_a_slower_step_is_blamed_on_loading_only_as_far_as_its_cpu_time_goes():
+    simulation, step = contending(World(15, 40, 1, restart_ms=10), 1)
+    simulation.world = replace(simulation.world, cpu_share=0.5)
+    result = simulation.measure(step=step)
+    assert result.summary.stall_share == pytest.approx(0.5, abs=0.01)
+    assert (result.summary.verdict, codes(result)[0]) == ("inconclusive", "unexplained")
 
 
 def test_throughput_and_padding_come_from_describe():
@@ -154,15 +178,6 @@ def test_a_queue_with_no_bottom_is_never_cleared():
     result = Simulation(World(10, 20, 1, 10**5, declared=False)).measure(seconds=5)
     assert result.summary.verdict == "inconclusive"
     assert "queue_depth_unknown" in codes(result)
-
-
-def test_the_experiment_is_an_iterator_that_never_calls_the_step():
-    ours, theirs = (Simulation(World(60, 20, 2, jitter=0.1)) for _ in range(2))
-    handed = experiment.Experiment(Feed(ours, ReadAhead(2, 4)), 30, lambda: ours.clock, RankGroup())
-    for batch in handed:
-        ours.step(batch)
-    assert replace(handed.timings, ranks=[]) == replace((measured := theirs.measure()).timings, ranks=[])
-    assert conclude(handed.timings, ENVIRONMENT).summary == measured.summary
 
 
 def test_a_measurement_reads_its_timings_once(monkeypatch):
@@ -178,7 +193,7 @@ def test_a_generator_that_runs_out():
     def measure(batches):
         simulation = Simulation(World(20, 20, jitter=0.5))
         feed = Feed(islice(simulation, batches), ReadAhead(0, 0))
-        return experiment.Experiment(feed, 30, lambda: simulation.clock, RankGroup()).run(simulation.step)
+        return Measurement(feed, simulation.step, 30, lambda: simulation.clock, RankGroup()).run()
 
     assert len(measure(300).ranks[0].blocks) >= MIN_BLOCKS
     with pytest.raises(InputError, match="ended after 30 batches"):

@@ -6,30 +6,21 @@ from statistics import fmean
 import pytest
 
 from audiobench.distributed.group import RankGroup
-from audiobench.loader.feed import Feed
-from audiobench.loader.order import Order
 from audiobench.report.results import conclude
-from audiobench.result.timings import ReadAhead
 from audiobench.timing.afterwards import Afterwards
 from audiobench.timing.board import Board
-from audiobench.timing.training import Training
+from audiobench.timing.scripted import ScriptedTraining
 from tests.support.simulation import ENVIRONMENT, Simulation, World
-
-
-@pytest.fixture(autouse=True)
-def no_laps(monkeypatch):
-    """Their reference workload runs in real time."""
-    monkeypatch.setattr("audiobench.timing.afterwards.time_laps", lambda *arguments: [])
 
 
 @pytest.fixture
 def train(tmp_path):
-    def train(world, seconds=30, *, lags=False, between_ms=0.0, validation_ms=0.0):
+    def train(world, seconds=30, *, lags=False, between_ms=0.0, validation_ms=0.0, copy_ms=0.0, unpinned_bytes=0):
         """The result, and the batches that were stepped on. A loop that `lags` is one batch behind its loader."""
         simulation, stepped, held = Simulation(world), [], []
         clock = simulation.clock
-        feed = Feed(simulation, ReadAhead(world.workers, world.workers * world.prefetch), epoch_batches=world.epoch)
-        training = Training(
+        feed = replace(simulation.feed(), epoch_batches=world.epoch)
+        training = ScriptedTraining(
             feed, seconds, clock, RankGroup(), Board(tmp_path / "board"), first_batch_ms=world.restart_ms
         )
         batches = iter(simulation)
@@ -47,11 +38,10 @@ def train(tmp_path):
                 simulation.step(held[0])
                 stepped.append(held.pop(0))
 
-        def make_twin():
-            simulation.order = Order(world.epoch, lambda position: iter(range(position, world.epoch)))
-            return simulation, simulation.order
-
-        own = Afterwards(training, batches).time(make_twin if world.kind == "map" else lambda: None)
+        training.stream.go_on_with(simulation, batches)
+        if copy_ms:
+            training.feed = replace(feed, to_device=lambda batch: clock.sleep(copy_ms))
+        own = replace(Afterwards(training, None).time(), copies_in_step=bool(copy_ms), unpinned_bytes=unpinned_bytes)
         return conclude(training.timings([own]), ENVIRONMENT), stepped
 
     return train
@@ -142,4 +132,16 @@ def test_steps_that_take_batches_in_bursts_are_cured_by_a_deeper_queue(train):
 @pytest.mark.parametrize("work_ms", [20, 100])
 def test_a_clear_case_ends_early(train, work_ms):
     result, _ = train(World(work_ms, 40, workers=1, epoch=50_000, kind="map", restart_ms=50))
-    assert result.timings.elapsed_seconds < 10  # which leaves 5 s to the laps and the hotspots
+    assert result.timings.elapsed_seconds < 12.9  # which leaves 2.1 s to the hotspots
+
+
+def test_a_scripts_copy_to_the_gpu_is_loading_and_unpinned_batches_are_named(train):
+    result, _ = train(World(10, 50, workers=1, restart_ms=10), copy_ms=10, unpinned_bytes=10**8)
+    assert (result.summary.step_ms, result.summary.stall_ms["device"]) == pytest.approx((40, 10))
+    assert (result.summary.verdict, codes(result)) == ("data_bound", ["device_work", "unpinned"])
+
+
+def test_a_pinned_copy_may_be_hidden_on_another_stream(train):
+    result, _ = train(World(10, 50, workers=1, restart_ms=10), copy_ms=10)
+    assert result.summary.stall_interval == pytest.approx((0, 0.2), abs=0.01)
+    assert (result.summary.verdict, "unpinned" in codes(result)) == ("inconclusive", False)

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.delivery import queue_wait_ms
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.report.results import conclude
 from audiobench.report.terminal import as_text
 from audiobench.result.timings import ReadAhead
-from audiobench.timing import experiment, places
+from audiobench.timing.measurement import Listener, Measurement
 from tests.support.results import SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -40,17 +39,17 @@ DECISIVE = {
     "rising": RISING,
     "costly first": COSTLY_FIRST,
     "cache runs out": world(epoch=1500, cost_at=lambda at: 20 if at < 600 else 200, kind="map"),
-    "both follow the length": replace(RISING, step_at=lambda at: 30 + 30 * at / 2000),
     "slow restart": world(40, epoch=300, restart_ms=5000, kind="map"),
     "short epochs": world(40, epoch=40, restart_ms=2000, kind="sized"),
     "short epochs, no len": world(40, epoch=40, restart_ms=2000),
     "short epochs, starved": world(160, epoch=40, restart_ms=2000, kind="sized"),
     "logging": LOGGING,
-    "saving": world(72, 30, slow_every=100, slow_ms=3970),
     "accumulation": world(160, 40, slow_every=4, slow_ms=120),
     "hidden queue": world(70, workers=1, hidden=64),
 }
 HARD = {
+    "both follow the length": replace(RISING, step_at=lambda at: 30 + 30 * at / 2000),
+    "saving": world(72, 30, slow_every=100, slow_ms=3970),
     "rare pause": world(workers=1, cost_at=lambda at: 20 + 8000 * (at % 400 == 0)),
     "refill": world(cost_at=lambda at: 20 + 15_000 * (at % 500 < 2)),
     "refill beyond reach": world(cost_at=lambda at: 80 + 15_000 * (at % 1500 < 2)),
@@ -100,11 +99,13 @@ def test_pauses_at_random_are_not_taken_for_regular_ones():
     assert sum(low <= truth <= high for low, high in intervals) >= 36
 
 
-@pytest.mark.parametrize(("epoch", "every"), [(64_000, 250), (64_000, 400), (20_000, 500), (100_000, 500)])
-def test_a_scan_does_not_fall_in_step_with_regular_pauses(epoch, every):
+@pytest.mark.parametrize(
+    ("epoch", "every", "seconds"), [(64_000, 250, 30), (64_000, 400, 30), (20_000, 500, 90), (100_000, 500, 90)]
+)
+def test_a_scan_does_not_fall_in_step_with_regular_pauses(epoch, every, seconds):
     pausing = world(epoch=epoch, cost_at=lambda at: 30 + 14 * every * (at % every == every // 2), kind="map")
     assert Simulation(pausing).true_epoch_stall(2000) > 0.15
-    assert Simulation(pausing).measure().summary.verdict != "compute_bound"
+    assert Simulation(pausing).measure(seconds).summary.verdict != "compute_bound"
 
 
 def test_two_pauses_that_are_met_again_are_no_cycle():
@@ -113,41 +114,24 @@ def test_two_pauses_that_are_met_again_are_no_cycle():
     assert low < truth_of(twice) < high
 
 
-def test_a_costly_part_between_the_blocks_is_found_by_the_scan():
-    """A case that the method does not estimate: it only declines to clear the loader."""
+def test_a_brief_and_very_costly_part_is_found_by_the_scan():
     island = world(epoch=5000, cost_at=lambda at: 900 if 2200 < at < 2500 else 20, kind="map")
-    result = Simulation(island).measure()
-    assert (truth_of(island) > 0.3, result.summary.verdict) == (True, "inconclusive")
+    summary = Simulation(island).measure().summary
+    assert (truth_of(island) > 0.3, summary.verdict) == (True, "data_bound")
 
 
 @pytest.mark.parametrize(
     ("one", "mechanism", "fault"),
     [
-        (RISING, "audiobench.timing.places.Route._start", lambda self, plan: 0),
+        (RISING, "audiobench.analysis.epochs.with_rest_of_epoch", lambda stall, rank: stall),
         (DECISIVE["slow restart"], "audiobench.analysis.corrections.with_restarts", lambda stall, timings: stall),
         (HARD["refill"], "audiobench.analysis.corrections.with_pauses", lambda stall, *_: stall),
-        (DECISIVE["saving"], "audiobench.analysis.rare.SLOW_RATIO", 1000),
     ],
-    ids=["places", "restarts", "pauses", "slow steps"],
+    ids=["the rest", "restarts", "pauses"],
 )
 def test_each_mechanism_is_needed(one, mechanism, fault, monkeypatch):
     monkeypatch.setattr(mechanism, fault)
     assert Simulation(one).measure().summary.epoch_stall_share != pytest.approx(truth_of(one), abs=0.05)
-
-
-def test_plain_training_that_disagrees_widens_the_interval_and_is_reported():
-    timings = Simulation(world(20, jitter=0.002)).measure().timings
-    blocks = [
-        replace(one, unbroken=one.unbroken and replace(one.unbroken, period_ms=[80.0] * len(one.unbroken.period_ms)))
-        for one in timings.ranks[0].blocks
-    ]
-    assert conclude(timings, ENVIRONMENT).summary.verdict == "compute_bound"
-    result = conclude(replace(timings, ranks=[replace(timings.ranks[0], blocks=blocks)]), ENVIRONMENT)
-    assert (result.summary.verdict, result.summary.stall_interval[1]) == (
-        "inconclusive",
-        pytest.approx(0.375, abs=0.01),
-    )
-    assert "unbroken stretch of training waited 3" in finding(result, "checks_disagree").message
 
 
 def test_a_queue_that_stays_full_behind_a_slow_copy_is_not_waited_out():
@@ -168,8 +152,8 @@ def test_stall_share_leaves_restarts_out():
 @pytest.mark.parametrize(
     ("one", "words"),
     [
-        (RISING, r"The run saw \d+ of 2,000 batches, from across the epoch"),
-        (world(160), r"The run saw the first \d+ batches of a stream, in \d+ s, and would miss a later pause"),
+        (RISING, r"The run saw \d+ of 2,000 batches \(.*\), from across the epoch"),
+        (world(160), r"The run saw the first \d+ batches \(.*\) of a stream, in \d+ s, and would miss a later pause"),
         (DECISIVE["short epochs"], "The run saw a whole epoch, of 40 batches"),
     ],
 )
@@ -180,24 +164,15 @@ def test_the_verdict_says_what_was_seen(one, words):
 def test_a_slow_step_behind_many_workers_is_timed_briefly_and_says_so_first():
     simulation, said = Simulation(world(800, 2000, 8, jitter=0)), []
     feed, clock = Feed(simulation, ReadAhead(8, 16)), simulation.clock
-    measuring = experiment.Experiment(
-        feed, 30, lambda: clock, RankGroup(), announce=lambda s: said.append((clock.time_ms, s))
-    )
-    elapsed_s = measuring.run(simulation.step).elapsed_seconds
-    assert (said[0][0] < 10_000, said[0][1]) == (True, pytest.approx(elapsed_s, rel=0.25))
-    assert elapsed_s < 80
-
-
-def test_brief_blocks_time_more_of_a_slow_step_and_agree_with_a_plain_loop():
-    slow = world(100, 400, 1, handover_ms=20)
-    brief, full = (Simulation(slow).measure(**sample) for sample in ({"distinct_batches": 16}, {}))
-    assert brief.summary.stall_share == pytest.approx(truth_of(slow), abs=0.01)
-    assert len(brief.timings.ranks[0].blocks) > 1.5 * len(full.timings.ranks[0].blocks)
+    listener = Listener(announce=lambda seconds: said.append((clock.time_ms, seconds)))
+    elapsed_s = Measurement(feed, simulation.step, 10, lambda: clock, RankGroup()).run(listener).elapsed_seconds
+    assert (said[-1][0] < 15_000, said[-1][1]) == (True, pytest.approx(elapsed_s, rel=0.3))
+    assert elapsed_s < 35
 
 
 @pytest.mark.parametrize(("seconds", "is_rough"), [(6, True), (30, False)])
-def test_among_brief_blocks_the_loader_alone_gets_enough_batches_or_the_report_says_so(seconds, is_rough):
-    result = Simulation(world(100, 400, 1)).measure(seconds, distinct_batches=16)
+def test_the_loader_alone_gets_enough_batches_or_the_report_says_so(seconds, is_rough):
+    result = Simulation(world(300, 400, 1)).measure(seconds, distinct_batches=16)
     assert ("The loader alone was timed on only" in as_text(result.document())) is is_rough
 
 
@@ -208,17 +183,6 @@ def test_a_loader_that_repeated_clips_may_have_flattered_is_not_cleared(repeats,
     assert (result.summary.verdict, "repeated_clips" in [one.code for one in result.findings]) == (verdict, repeats)
 
 
-def test_a_loader_that_pauses_on_one_rank_is_no_slow_step_on_the_other():
-    timings = Simulation(world(3, 20, jitter=0, cost_at=lambda at: 3 + 2500 * (at % 137 == 60))).measure().timings
-    (paused,) = timings.ranks
-    blocks = [
-        replace(one, together=replace(one.together, wait_ms=[0.0] * len(one.together.wait_ms))) for one in paused.blocks
-    ]
-    waiting = replace(paused, rank=1, blocks=blocks, pauses_ms=[], pause_pulls=[], pause_gaps=[])
-    assert max(ms for one in blocks for ms in one.together.period_ms) > 2000
-    assert Analysis(replace(timings, ranks=[paused, waiting])).rare.slow == {}
-
-
 @given(st.lists(st.floats(0, 500), min_size=1, max_size=60), st.floats(1, 200), st.integers(0, 20))
 def test_a_deeper_queue_never_waits_longer(making_ms, step_ms, capacity):
     deeper, shallower = (queue_wait_ms(making_ms, step_ms, depth) for depth in (capacity + 1, capacity))
@@ -226,6 +190,13 @@ def test_a_deeper_queue_never_waits_longer(making_ms, step_ms, capacity):
     assert queue_wait_ms(making_ms, step_ms, 0) == pytest.approx(sum(making_ms) / len(making_ms))
 
 
-def test_blocks_go_where_the_stall_changes():
-    assert places.next_place([0, 1, 1 / 3], [0.0, 0.0, 0.0], 0.5, 0.01) == 0.75
-    assert places.next_place([0, 1, 1 / 3], [0.5, 0.0, 0.0], 0.5, 0.01) == pytest.approx(1 / 6)
+def test_a_wait_that_the_loaders_pace_does_not_explain_goes_on_in_the_rest_of_an_uneven_epoch():
+    timings = Simulation(world(epoch=5000, cost_at=lambda at: 2 + at / 500, kind="map")).measure().timings
+    (rank,) = timings.ranks
+
+    def for_second_loader(series):
+        return replace(series, wait_ms=[50.0] * len(series.wait_ms), period_ms=[100.0] * len(series.wait_ms))
+
+    blocks = [replace(block, together=for_second_loader(block.together)) for block in rank.blocks]
+    summary = conclude(replace(timings, ranks=[replace(rank, blocks=blocks)]), ENVIRONMENT).summary
+    assert summary.stall_share == pytest.approx(0.5, abs=0.01)

@@ -2,17 +2,17 @@
 
 import random
 from dataclasses import replace
-from itertools import cycle, islice
+from statistics import fmean
 
 import pytest
 
+from audiobench.analysis.analysis import Analysis
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.result.answer import Traits
 from audiobench.result.timings import ReadAhead
 from audiobench.result.tuning import BatchTrial, Budget, Setting
-from audiobench.timing.short_experiment import ShortExperiment
-from audiobench.timing.turns import in_turns
+from audiobench.timing.turns import TurnTaker, rate_of_a_turn, time_trial
 from audiobench.tuning.batch_size import knee, search_sizes
 from audiobench.tuning.confirm import confirm, run_off
 from audiobench.tuning.search import Search, Space
@@ -28,7 +28,7 @@ def search(world_of, start=1, budget=BUDGET, worker_bytes=0, in_turns=None, setu
             return None
         simulation = Simulation(replace(world, workers=setting.workers, prefetch=setting.prefetch))
         feed = Feed(simulation, ReadAhead(setting.workers, setting.workers * setting.prefetch))
-        timings = ShortExperiment(feed, 10, lambda: simulation.clock, RankGroup()).run(simulation.step)
+        timings = time_trial(feed, simulation.step, 10, lambda: simulation.clock, RankGroup())
         return replace(timings, ranks=[replace(timings.ranks[0], cores=budget.cores, worker_bytes=worker_bytes)])
 
     searching = Search(Setting(start, "process", 2), Space(budget), attempt, setup, in_turns)
@@ -58,23 +58,19 @@ def test_busy_workers_stop_at_the_cores(start):
     assert search(world_of, start)[0].workers == 8
 
 
-def test_turns_step_on_a_batch_of_the_mean_length():
-    lengths, stepped = cycle([2, 30, 3, 25, 4, 26, 15]), set()
-    simulation = Simulation(World(20, 10, 1))
-    feed = Feed((next(lengths) for _ in simulation), ReadAhead(1, 2), weigh=lambda seconds: (seconds, seconds))
+@pytest.mark.parametrize(("work_ms", "step_ms"), [(4, 1), (0.1, 4)], ids=["starved", "fed"])
+def test_a_turn_that_draws_long_clips_is_no_slower_for_that(work_ms, step_ms):
+    def seconds_at(position):
+        return 2 + position * 7 % 29
 
-    def step(seconds):
-        stepped.add(seconds)
-        simulation.clock.sleep(10)
-
-    earlier = ShortExperiment(feed, 10, lambda: simulation.clock, RankGroup()).run(step)
-    for offset in range(7):
-        lengths = islice(cycle([2, 30, 3, 25, 4, 26, 15]), offset, None)
-        feed = replace(feed, batches=(seconds for seconds, _ in zip(lengths, simulation, strict=False)))
-        with in_turns([feed], [earlier], step, 0.25, lambda: simulation.clock, RankGroup()) as ((take,), _):
-            stepped.clear()
-            take()
-        assert stepped == {15}
+    world = World(0, 0, 1, cost_at=lambda at: work_ms * seconds_at(at), step_at=lambda at: step_ms * seconds_at(at))
+    simulation = Simulation(world)
+    feed = simulation.feed(weigh=lambda at: (seconds_at(at), seconds_at(at)))
+    earlier = time_trial(feed, simulation.step, 10, lambda: simulation.clock, RankGroup())
+    taker = TurnTaker(feed, simulation.step, 0.25, lambda: simulation.clock, RankGroup())
+    taker.prepare(earlier)
+    rates = [rate_of_a_turn(taker, Analysis(earlier), 16) for _ in range(8)]
+    assert rates == pytest.approx([1 / 64] * 8, rel=0.03)
 
 
 @pytest.mark.parametrize(("backend", "goes_further"), [("dali", False), ("torch", True)])
@@ -190,14 +186,14 @@ def test_brief_turns_see_each_loaders_steady_state(step_ms):
     """A full queue, left from the wait for its turn, would hide the slow loaders."""
     worlds = [World(80, step_ms, workers, prefetch) for workers, prefetch in ((0, 2), (2, 2), (4, 16), (8, 2))]
     simulations, clock = [Simulation(world) for world in worlds], SimulatedClock()
-    feeds, earlier = [], []
-    for one in simulations:
-        one.clock = clock
-        feeds.append(Feed(one, ReadAhead(one.world.workers, one.world.workers * one.world.prefetch)))
-        earlier.append(ShortExperiment(feeds[-1], 3, lambda: clock, RankGroup()).run(one.step))
-    with in_turns(feeds, earlier, simulations[0].step, 0.25, lambda: clock, RankGroup()) as (takes, turn_seconds):
-        start_ms = clock.now_ms()
-        measured = [take().step_ms for take in takes * 2]
+    takers = []
+    for simulation in simulations:
+        simulation.clock = clock
+        takers.append(TurnTaker(simulation.feed(), simulations[0].step, 0.25, lambda: clock, RankGroup()))
+        takers[-1].prepare()
+    turn_seconds = fmean(taker.training_turn_ms() for taker in takers) / 1e3
+    start_ms = clock.now_ms()
+    measured = [fmean(taker.train_for_a_turn()[1].period_ms) for taker in takers * 2]
     assert (clock.now_ms() - start_ms) / 8e3 == pytest.approx(turn_seconds, rel=0.2)
     assert measured == pytest.approx([80 + step_ms, *(max(step_ms, ms) for ms in (40, 20, 10))] * 2, rel=0.01)
 

@@ -16,6 +16,7 @@ from audiobench.analysis.stall import LOOK_ALPHAS, STALL_LIMIT, Stall, estimate_
 from audiobench.analysis.steady import Steps, counted_steps, has_steady_steps, steady_pulls
 from audiobench.analysis.straggler import RankFigures, Straggler, find_straggler, rank_figures
 from audiobench.analysis.throughput import PacedBy, audio_per_step, padding_share, storage_figures, time_shares
+from audiobench.analysis.unseen_device import DeviceStep, find_device_step
 from audiobench.errors import InputError
 from audiobench.result.answer import Setup, Summary, Verdict
 from audiobench.result.timings import Timings
@@ -49,12 +50,20 @@ class Analysis:
 
     @cached_property
     def counted(self) -> Timings:
-        """A first epoch that differs from later ones is left out."""
-        return epochs.without_first_epoch(self.timings) if self.first_epoch else self.timings
+        """Restarts are left out, and so is a first epoch that differs from later ones."""
+        timings = self.timings if self.is_replayed else epochs.without_restarts(self.timings)
+        return epochs.without_first_epoch(timings) if self.first_epoch else timings
 
     @cached_property
     def contention(self) -> Contention:
-        return Contention() if self.is_replayed else find_contention(self.counted, LOOK_ALPHAS[self.timings.look])
+        if self.is_replayed or self.device_step:
+            return Contention()
+        return find_contention(self.counted, LOOK_ALPHAS[self.timings.look])
+
+    @cached_property
+    def device_step(self) -> DeviceStep | None:
+        """None unless the step runs on a device that the clock cannot see."""
+        return find_device_step(self.timings)
 
     @cached_property
     def uneven_paces_ms(self) -> list[float]:
@@ -63,7 +72,7 @@ class Analysis:
     @cached_property
     def rare(self) -> Rare:
         rare = find_rare(self.timings)
-        return rare if has_steady_steps(self.timings, rare) else Rare([set() for _ in self.timings.ranks])
+        return rare if has_steady_steps(self.counted, rare) else Rare([set() for _ in self.timings.ranks])
 
     @cached_property
     def drift(self) -> Drift | None:
@@ -87,7 +96,8 @@ class Analysis:
 
     @cached_property
     def steps(self) -> list[list[Steps]]:
-        return counted_steps(self.counted, self.rare, self.span, self.contention.share)
+        device_ms = self.device_step.mean_ms if self.device_step else None
+        return counted_steps(self.counted, self.rare, self.span, self.contention.share, device_ms)
 
     @cached_property
     def block_stall(self) -> Stall:
@@ -121,7 +131,10 @@ class Analysis:
         stall = corrections.checked_against_loop(self.block_stall, self.unbroken_share)
         if not self.is_replayed:
             stall = corrections.with_contention(stall, self.contention)
-            stall = epochs.with_emptying_queue(stall, self.counted, max(rank.unpaused_ms for rank in self.ranks))
+            stall = corrections.with_device_step(stall, self.device_step)
+            is_even = not (self.uneven_paces_ms or (self.drift and self.drift.is_sure))
+            loader_ms = max(rank.unpaused_ms for rank in self.ranks) if is_even else 0.0
+            stall = epochs.with_emptying_queue(stall, self.counted, loader_ms)
             stall = epochs.with_rest_of_epoch(stall, self.timings.ranks[self.straggler.rank])
         if not self.uneven_paces_ms:
             stall = corrections.checked_against_scan(stall, self.scanned_share)
@@ -129,6 +142,7 @@ class Analysis:
         if setup and setup.repeats_clips:
             extra_ms = setup.first_sight_ms / max(1, setup.workers)
             stall = corrections.with_first_sight(stall, self.loader_ms, extra_ms, ahead.capacity > 0)
+        stall = corrections.with_copy(stall, self.timings)
         return corrections.with_slow_steps(corrections.with_pauses(stall, self.pauses, ahead), self.rare, ahead)
 
     @cached_property
@@ -145,16 +159,6 @@ class Analysis:
     @property
     def verdict(self) -> Verdict:
         return verdict_of(self.epoch, self.timings)
-
-    @property
-    def waits_somewhere(self) -> bool:
-        """In some block, the steps waited for their batches for more than the mark."""
-        return any(sum(one.wait_ms) > STALL_LIMIT * sum(one.together_ms) for rank in self.steps for one in rank)
-
-    @property
-    def has_warning_sign(self) -> bool:
-        """Something was seen that may prove to matter, though it has not widened the interval."""
-        return self.drift is not None or self.rare.has_slow_first_sight
 
     @cached_property
     def ranks(self) -> list[RankFigures]:
@@ -190,11 +194,11 @@ class Analysis:
 
     @property
     def paced_by(self) -> PacedBy:
-        """Whose lengths set the end-to-end time: the batches being loaded, or the copies being stepped on."""
+        """Whose lengths set the end-to-end time: the batches being loaded, or those being stepped on."""
         waits = self.stall.parts_ms["waiting"] > STALL_LIMIT * self.stall.end_to_end_ms
         if waits and self.loader_ms > self.stall.end_to_end_ms / 2:  # a quicker loader adds only its hand-over
-            return "fresh batches"
-        return "neither" if self.setup and self.setup.step_is_fixed else "replayed batches"
+            return "loaded batches"
+        return "neither" if self.setup and self.setup.step_is_fixed else "stepped batches"
 
     def training_rate(self, pace: PacedBy) -> float | None:
         """Unpadded audio seconds a second, end to end, over all ranks."""

@@ -12,6 +12,8 @@ from audiobench.result.timings import RankTimings, Series, Timings
 # Of a step's CPU time, the most that may be due to busy neighbours: a core's two hardware threads slow each other.
 SLOWED_SHARE = 0.3
 ODD_RATIO = 2  # a step that takes this much longer than its batch explains did something else too, such as logging
+MOST_SHARE = 0.95  # of a step, that is ever put down to contention
+UNEXPLAINED_SHARE = 0.03  # of a step: less is within what two stretches of one step differ by
 LEAST_SIZE_SPREAD = 0.02  # of the logarithms of the batches' sizes, to tell what size does to a step
 
 
@@ -23,6 +25,7 @@ class Contention:
     low: float = 0.0
     high: float = 0.0
     is_measured: bool = False  # otherwise it follows from the scheduler's figures alone
+    unexplained: float = 0.0  # of `share`: more than the loader's work can account for
 
 
 def own_steps_ms(ranks: Sequence[Series]) -> list[float]:
@@ -34,17 +37,19 @@ def own_steps_ms(ranks: Sequence[Series]) -> list[float]:
 
 
 def find_contention(timings: Timings, alpha: float) -> Contention:
-    """Set the steps that were taken while the workers were held against those just before, at equal batch size."""
+    """Set the steps that were taken while the loader was idle against those just before, at equal batch size."""
     likely, plausible, possible = map(max, zip(*map(_bounds_of, timings.ranks), strict=True))
     held = [blocks for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True) if blocks[0].model.wait_ms]
-    if len(held) < 2:
+    if len(held) < min(2, len(timings.ranks[0].blocks)):  # a single one serves only a trial of one block
         return Contention(likely, 0.0, plausible)
     together = [[block.together for block in blocks] for blocks in held]
     alone = [[block.model for block in blocks] for blocks in held]
     means_ms = _means_at_equal_size_ms([*together, *alone])
     together_ms, alone_ms = means_ms[: len(held)], means_ms[len(held) :]
-    share = 1 - alone_ms.sum() / together_ms.sum()
+    share = min(MOST_SHARE, 1 - float(alone_ms.sum() / together_ms.sum()))
     margin, _ = margin_of(alone_ms, together_ms, np.full(len(held), 1 / len(held)), alpha, None)
+    if share - margin > possible + UNEXPLAINED_SHARE:
+        return Contention(share, share - margin, min(MOST_SHARE, share + margin), True, share - possible)
     low = float(np.clip(share - margin, 0.0, possible))
     high = float(np.clip(share + margin, low, possible if low > plausible else plausible))
     return Contention(float(np.clip(share, low, high)), low, high, is_measured=True)
@@ -60,15 +65,19 @@ def _bounds_of(rank: RankTimings) -> tuple[float, float, float]:
     thread_ms = sum(usage.thread_cpu_ms for usage in usages)
     queued_ms = sum(usage.queued_ms for usage in usages)
     loading_ms = sum(usage.children_cpu_ms for usage in usages)
+    background_ms = sum(usage.background_cpu_ms for usage in usages)
+    threads_ms = 0.0 if any(block.making_ms for block in rank.blocks) else background_ms  # that may be the loader's
+    possible = min(MOST_SHARE, max(1, len(rank.neighbours)) * (loading_ms + threads_ms) / steps_ms)
     gil_ms = 0.0
-    if not any(block.making_ms for block in rank.blocks):  # the loader may work in threads
-        loading_ms += sum(usage.background_cpu_ms for usage in usages)
-        gil_ms = min(thread_ms, sum(usage.background_cpu_ms for usage in usages))
+    if not loading_ms:  # with no process at work, the loader works in threads
+        loading_ms = threads_ms
+        gil_ms = min(thread_ms, threads_ms)
     busy_share = min(1.0, 2 * loading_ms / rank.cores / max(1e-6, sum(usage.wall_ms for usage in usages)))
     # The step's other threads are among the helpers, and wait for a core only if they run.
     others_queued_ms = sum(min(usage.helpers_queued_ms, usage.background_cpu_ms) for usage in usages)
     plausible_ms = queued_ms + others_queued_ms + gil_ms + SLOWED_SHARE * busy_share * thread_ms
-    possible = min(0.95, max(1, len(rank.neighbours)) * loading_ms / steps_ms)
+    if rank.loads_on_device:  # it slows the step's own kernels, which leaves no trace on the host
+        return min(possible, queued_ms / steps_ms), MOST_SHARE, MOST_SHARE
     return min(possible, queued_ms / steps_ms), min(possible, plausible_ms / steps_ms), possible
 
 

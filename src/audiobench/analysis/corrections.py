@@ -1,18 +1,21 @@
 """What the blocks leave out is added to their stall, and each check that disagrees with them widens its interval."""
 
 from dataclasses import replace
-from statistics import fmean
+from itertools import product
+from statistics import fmean, median
 
 from audiobench.analysis.contention import Contention
 from audiobench.analysis.delivery import Drift, queue_wait_ms, scanned_ms
 from audiobench.analysis.rare import Rare, Recurring
 from audiobench.analysis.stall import Stall
 from audiobench.analysis.steady import Steps, steady_indices
-from audiobench.result.timings import ReadAhead, Timings
+from audiobench.analysis.unseen_device import DeviceStep
+from audiobench.result.timings import RankTimings, ReadAhead, Timings
 
 LEAST_DISAGREEMENT = 0.02  # of the stall, between the blocks and a check on them
 DISAGREEING_SPREADS = 3  # standard deviations of a block
 REGAINED_ERROR = 0.3  # of the waiting that a queue spares after a slow step
+MOST_COPY_SHARE = 0.9  # of a script's step
 RESTART_ERROR = 0.1  # of a restart's time, however well the few that were timed agree
 
 
@@ -56,7 +59,44 @@ def with_contention(stall: Stall, contention: Contention) -> Stall:
     low, high = stall.interval
     low = 1 - (1 - low) * (1 - contention.low) / (1 - contention.share)
     high = 1 - (1 - high) * (1 - contention.high) / (1 - contention.share)
-    return stall.widened("contention", low, high)
+    unexplained_ms = contention.unexplained * stall.step_ms / (1 - contention.share)
+    unexplained_ms = min(unexplained_ms, stall.parts_ms["contention"])
+    parts_ms = stall.parts_ms | {
+        "contention": stall.parts_ms["contention"] - unexplained_ms,
+        "unexplained": stall.parts_ms["unexplained"] + unexplained_ms,
+    }
+    return replace(stall, parts_ms=parts_ms).widened("contention", low, high)
+
+
+def with_copy(stall: Stall, timings: Timings) -> Stall:
+    """Move a script's copy to the GPU from its step to the loading. It may hide a pinned one on another stream."""
+    ranks = [rank for rank in timings.ranks if rank.copies_in_step]
+    copy_ms = min(MOST_COPY_SHARE * stall.step_ms, max(map(usual_copy_ms, ranks), default=0.0))
+    if not copy_ms:
+        return stall
+    low, high = stall.interval
+    share = copy_ms / stall.end_to_end_ms
+    moved = replace(
+        stall,
+        step_ms=stall.step_ms - copy_ms,
+        interval=(low + share, min(1.0, high + share)),
+        parts_ms=stall.parts_ms | {"device": stall.parts_ms["device"] + copy_ms},
+    )
+    return moved if any(rank.unpinned_bytes for rank in ranks) else moved.widened("copy", low, high)
+
+
+def usual_copy_ms(rank: RankTimings) -> float:
+    """Give the time of a batch's copy to the device, as the loader alone showed it."""
+    return median([ms for block in rank.blocks for ms in block.loader.copy_ms] or [0.0])
+
+
+def with_device_step(stall: Stall, step: DeviceStep | None) -> Stall:
+    """The blocks take its time to be exact, and went faster than it for as long as its queue was filling."""
+    if step is None:
+        return stall
+    margin = step.margin_ms / stall.end_to_end_ms
+    stall = replace(stall, step_ms=step.mean_ms, end_to_end_ms=stall.end_to_end_ms + step.mean_ms - stall.step_ms)
+    return stall.widened("contention", stall.interval[0] - margin, stall.interval[1] + margin)
 
 
 def with_drift(stall: Stall, drift: Drift | None, works_ahead: bool) -> Stall:
@@ -64,9 +104,9 @@ def with_drift(stall: Stall, drift: Drift | None, works_ahead: bool) -> Stall:
     if not (drift and drift.is_sure):
         return stall
     shares = []
-    for loader_ms in (drift.late_ms, drift.end_ms):
+    for loader_ms, seen_share in product((drift.late_ms, drift.end_ms), drift.seen_shares):
         unseen_ms = max(stall.step_ms, loader_ms) if works_ahead else stall.step_ms + loader_ms
-        shares.append(1 - stall.step_ms / (drift.seen_share * stall.end_to_end_ms + (1 - drift.seen_share) * unseen_ms))
+        shares.append(1 - stall.step_ms / (seen_share * stall.end_to_end_ms + (1 - seen_share) * unseen_ms))
     return stall.widened("drift", min(shares), max(shares))
 
 

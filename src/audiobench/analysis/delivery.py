@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from statistics import fmean, median
 
 from audiobench.analysis.steady import steady_indices
@@ -12,7 +12,10 @@ from audiobench.result.timings import RankTimings
 
 WAITING_CYCLES = 10  # of a queue's capacity, so that its full start hides little
 MIN_DRIFT_POINTS = 6
-DRIFT_RATIO, HINT_RATIO = 1.5, 1.15  # between the first and last third. A shared core's speed varies by up to a third
+DRIFT_RATIO, HINT_RATIO = 1.5, 1.08  # between the first and last third. A shared core's speed varies by up to a third
+STEADY_DRIFT_RATIO = 1.3  # where many points all follow the trend
+LEAST_TREND_BLOCKS = 5
+TREND_SHARE = 0.7  # of all changes from block to block, that the net change makes up in a trend
 NOTABLE_DRIFT = 0.05  # of the step
 UNKNOWN_REACH = 10  # a stream of unknown length is taken to go on for this many times what was seen
 
@@ -47,6 +50,11 @@ def scanned_ms(rank: RankTimings) -> list[list[float]]:
     return [[ms * (pull not in pauses) for pull, ms in enumerate(one.wait_ms, one.first_pull)] for one in rank.scan]
 
 
+def steady_stretches_ms(rank: RankTimings) -> list[list[float]]:
+    """Give the waits of the stretches that followed real training, but for those that hold a pause or a restart."""
+    return [] if rank.blocks[0].is_replayed else [waits_ms for waits_ms in scanned_ms(rank) if all(waits_ms)]
+
+
 def delivered_ms(rank: RankTimings) -> list[float]:
     """Every timed wait of the loader alone, pauses too."""
     in_blocks = [ms for block in rank.blocks for ms in block.loader.wait_ms[block.loader.timed_from :]]
@@ -60,7 +68,7 @@ class Drift:
     early_ms: float
     late_ms: float
     end_ms: float  # where the trend would take it by the end of the epoch
-    seen_share: float  # of the epoch
+    seen_shares: tuple[float, float]  # of the epoch: in training, and in all
     is_sure: bool  # otherwise it is only a reason to go on measuring
 
 
@@ -84,7 +92,25 @@ def find_drift(rank: RankTimings, step_ms: float) -> Drift | None:
         return None
     batches = epoch.batches or UNKNOWN_REACH * epoch.seen
     end_ms = max(0.0, late_ms + (late_ms - middle_ms) * (batches - late_at) / max(1.0, late_at - middle_at))
-    is_sure = len(points) >= MIN_DRIFT_POINTS and median(high) > DRIFT_RATIO * median(low)
-    if abs(late_ms - early_ms) < NOTABLE_DRIFT * step_ms:
+    is_steady = len(points) >= 2 * MIN_DRIFT_POINTS and all(max(low) < ms < min(high) for _, ms in thirds[1][1:-1])
+    least_ratio = STEADY_DRIFT_RATIO if is_steady else DRIFT_RATIO
+    is_sure = len(points) >= MIN_DRIFT_POINTS and median(high) > least_ratio * median(low)
+    if abs(late_ms - early_ms) < NOTABLE_DRIFT * step_ms and end_ms < max(early_ms, step_ms):
         return None
-    return Drift(early_ms, late_ms, end_ms, epoch.seen / batches, is_sure)
+    return Drift(early_ms, late_ms, end_ms, ((epoch.trained or epoch.seen) / batches, epoch.seen / batches), is_sure)
+
+
+def may_be_drifting(rank: RankTimings, step_ms: float) -> bool:
+    """Tell whether there is any sign that a stream's pace is changing, which is a reason to read on."""
+    paces_ms = [fmean(waits_ms) for waits_ms in scanned_ms(rank)] or [0.0]
+    has_just_slowed = paces_ms[-1] > max(DRIFT_RATIO * median(paces_ms), step_ms / DRIFT_RATIO)
+    return has_just_slowed or _has_trend_in_training(rank) or find_drift(rank, step_ms) is not None
+
+
+def _has_trend_in_training(rank: RankTimings) -> bool:
+    """The waits rose or fell notably, and with hardly a step back."""
+    series = [block.together for block in rank.blocks if block.together.period_ms]
+    changes_ms = [later - earlier for earlier, later in pairwise(fmean(part.wait_ms) for part in series)]
+    net_ms = abs(sum(changes_ms))
+    is_steady = len(series) >= LEAST_TREND_BLOCKS and net_ms > TREND_SHARE * sum(map(abs, changes_ms))
+    return is_steady and net_ms > NOTABLE_DRIFT * fmean(series[0].period_ms)

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
+import numpy as np
+
 from audiobench.analysis.delivery import queue_wait_ms, scanned_ms
-from audiobench.analysis.stall import MIN_BLOCKS, Stall
+from audiobench.analysis.intervals import Values
+from audiobench.analysis.stall import MIN_BLOCKS, STALL_LIMIT, Stall
 from audiobench.result.timings import Block, RankTimings, Timings
 
 DIFFERENT_SHARE = 0.1  # of the time, by which the waits of the first epoch must differ from those of later ones
 UNEVEN_RATIO = 1.5  # between the loader's paces in two parts of an epoch. A shared core's speed varies by a third
 PACE_ERROR = 0.15  # of the loader's pace in a part that it was timed in alone
+WAITING_PACE_ERROR = 0.05  # the same, for a loader that hardly uses a core, whose speed varies
+EXPLAINED_SHARE = 0.5  # of training's wait
 SLOWER_RATIO = 1.03  # of the workers' pace over training's, beyond which their queue is emptying
 
 
@@ -53,8 +58,30 @@ def without_first_epoch(timings: Timings) -> Timings:
     return replace(timings, ranks=ranks)
 
 
+def without_restarts(timings: Timings) -> Timings:
+    """Each rank has left its own restarts out of real training. Another's it waited for, inside its next step."""
+    blocks_by_rank: list[list[Block]] = [[] for _ in timings.ranks]
+    follows_restart = False
+    for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
+        disturbed = {restart + 1 for block in blocks for restart in block.together.restarts}
+        if follows_restart:
+            disturbed.add(0)
+        follows_restart = len(blocks[0].together.period_ms) in disturbed
+        for own, block in zip(blocks_by_rank, blocks, strict=True):
+            periods_ms = list(block.together.period_ms)
+            for at in disturbed.intersection(range(len(periods_ms))):
+                step_ms = min(peer.together.period_ms[at] - peer.together.wait_ms[at] for peer in blocks)
+                periods_ms[at] = step_ms + block.together.wait_ms[at]
+            own.append(replace(block, together=replace(block.together, period_ms=periods_ms, restarts=[])))
+    ranks = [replace(rank, blocks=blocks) for rank, blocks in zip(timings.ranks, blocks_by_rank, strict=True)]
+    return replace(timings, ranks=ranks)
+
+
 def with_emptying_queue(stall: Stall, timings: Timings, loader_ms: float) -> Stall:
-    """Add the wait that is to come if the workers make batches more slowly than training takes them from the queue."""
+    """Add the wait that is to come if the workers make batches more slowly than training takes them from the queue.
+
+    Where they did not tell their pace, it goes by `loader_ms`, the loader's time alone in a like part of the epoch.
+    """
     ratios = [
         [block.making_ms / fmean(block.together.period_ms) for block in rank.blocks if block.making_ms]
         for rank in timings.ranks
@@ -63,9 +90,20 @@ def with_emptying_queue(stall: Stall, timings: Timings, loader_ms: float) -> Sta
         ratio = max(map(median, ratios))
         wait_ms = (ratio - 1) * stall.end_to_end_ms if ratio > SLOWER_RATIO else 0.0
         return stall.with_cost("queue", (1 - PACE_ERROR) * wait_ms, wait_ms, (1 + PACE_ERROR) * wait_ms)
-    if not any(rank.read_ahead.capacity for rank in timings.ranks):
+    is_trial = timings.ranks[0].epoch is None  # whose queue was emptied before each block
+    if is_trial or not any(rank.read_ahead.capacity for rank in timings.ranks):
         return stall
-    return stall.with_cost("queue", 0.0, 0.0, max(0.0, loader_ms - stall.end_to_end_ms))
+    if _waited_from_the_start(timings) and loader_ms < UNEVEN_RATIO * stall.end_to_end_ms:
+        return stall
+    wait_ms = max(0.0, loader_ms - stall.end_to_end_ms)
+    least_ms = max(0.0, wait_ms - PACE_ERROR * loader_ms)
+    return stall.with_cost("queue", least_ms, wait_ms if least_ms else 0.0, wait_ms)
+
+
+def _waited_from_the_start(timings: Timings) -> bool:
+    by_block = zip(*(rank.blocks for rank in timings.ranks), strict=True)
+    shares = [max(map(_waiting_share, blocks)) for blocks in by_block if blocks[0].together.period_ms]
+    return fmean(shares[:MIN_BLOCKS]) > max(STALL_LIMIT / 2, fmean(shares) / 2)
 
 
 def uneven_paces_ms(rank: RankTimings) -> list[float]:
@@ -78,38 +116,66 @@ def uneven_paces_ms(rank: RankTimings) -> list[float]:
 
 
 def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
-    """Add what the parts that training did not reach would wait, beyond what its own part did.
+    """Take the part of the epoch that training did not reach to wait as the scan of that part predicts.
 
     A step there may take as long as here, or longer in proportion to its batch. The interval holds both.
     """
     if not (rank.epoch and rank.epoch.batches and (paces_ms := uneven_paces_ms(rank))):
         return stall
+    trained = rank.epoch.trained or 0
+    unseen_share = 1 - trained / rank.epoch.batches
+    weights = _nearest_shares([stretch.position for stretch in rank.scan], trained, rank.epoch.batches)
     here = next(block.loader for block in rank.blocks if block.loader.timed_ms)
     size_here = fmean(size for block in rank.blocks for size in block.together.size_bytes)
     capacity = rank.read_ahead.capacity
+    waited_ms = stall.parts_ms["waiting"]
+    handover_ms = min(waited_ms, here.wait_ms[0])
+    # A GPU works through some of the host's loading.
+    hidden_ms = max(0.0, fmean(here.timed_ms) - waited_ms) if rank.device != "cpu" else 0.0
 
     def wait_ms(making_ms: Sequence[float], step_ms: float, slowness: float) -> float:
         making_ms = [ms * slowness for ms in making_ms]
         if not capacity:
-            return fmean(making_ms)
-        return max(queue_wait_ms(making_ms, step_ms, capacity), fmean(making_ms) - step_ms)
+            return max(0.0, fmean(making_ms) - hidden_ms)
+        return max(handover_ms, queue_wait_ms(making_ms, step_ms, capacity), fmean(making_ms) - step_ms)
+
+    # What the loader's pace does not explain, such as the wait for a second loader, goes on throughout.
+    explained_ms = wait_ms(here.timed_ms, stall.step_ms, 1.0)
+    replaced_ms = waited_ms if explained_ms > EXPLAINED_SHARE * waited_ms else explained_ms
 
     def added_ms(steps_ms: list[float], slowness: float) -> float:
         waits_ms = [wait_ms(part, step_ms, slowness) for part, step_ms in zip(scanned_ms(rank), steps_ms, strict=True)]
-        return stall.step_ms * sum(waits_ms) / sum(steps_ms) - wait_ms(here.timed_ms, stall.step_ms, 1.0)
+        return stall.step_ms * fmean(weights * waits_ms) / fmean(weights * steps_ms) - replaced_ms
 
     constant_ms = [stall.step_ms] * len(paces_ms)
     growing_ms = [stall.step_ms * (1 + stretch.size_bytes) / (1 + size_here) for stretch in rank.scan]
-    unseen_share = 1 - (rank.epoch.trained or 0) / rank.epoch.batches
-    low_ms = min(added_ms(steps_ms, 1 - PACE_ERROR) for steps_ms in (constant_ms, growing_ms))
+    cpu_share = min(1.0, (here.usage.thread_cpu_ms + here.usage.helpers_cpu_ms) / max(1e-9, here.usage.wall_ms))
+    error = WAITING_PACE_ERROR + cpu_share * (PACE_ERROR - WAITING_PACE_ERROR)
+    low_ms = min(added_ms(steps_ms, 1 - error) for steps_ms in (constant_ms, growing_ms))
     mean_ms = fmean(added_ms(steps_ms, 1.0) for steps_ms in (constant_ms, growing_ms))
-    high_ms = max(added_ms(steps_ms, 1 + PACE_ERROR) for steps_ms in (constant_ms, growing_ms))
-    gap_ms = (max(paces_ms) - min(paces_ms)) / (2 * len(paces_ms))  # that may lie between the parts' middles
-    if max(paces_ms) + gap_ms > stall.step_ms or not capacity:
-        low_ms -= gap_ms
-        high_ms += gap_ms
-    least_ms = -stall.parts_ms["waiting"]
-    return stall.with_cost("rest", *(max(least_ms, unseen_share * ms) for ms in (low_ms, mean_ms, high_ms)))
+    high_ms = max(added_ms(steps_ms, 1 + error) for steps_ms in (constant_ms, growing_ms))
+    unfed_ms = max(min(paces_ms), stall.step_ms) if capacity else min(paces_ms)
+    gap_ms = max(0.0, max(paces_ms) - unfed_ms) / (2 * len(paces_ms))  # that may lie between the parts' middles
+    costs_ms = [unseen_share * max(-waited_ms, ms) for ms in (low_ms - gap_ms, mean_ms, high_ms + gap_ms)]
+    return _with_noise_of_a_part(stall, 1 - unseen_share).with_cost("rest", *costs_ms)
+
+
+def _with_noise_of_a_part(stall: Stall, trained_share: float) -> Stall:
+    """The blocks' own noise is that of the waits in their part. What else has widened the interval holds throughout."""
+    low, high = stall.interval
+    noise = max(0.0, high - low - sum(stall.doubts.values())) / 2
+    spared = min((1 - trained_share) * noise, stall.share - low, high - stall.share)
+    return replace(stall, interval=(low + spared, high - spared))
+
+
+def _nearest_shares(positions: list[int], start: int, end: int) -> Values:
+    """Give the share of the batches from `start` to `end` that is nearest to each of the `positions`."""
+    order = np.argsort(positions)
+    ordered = np.array(positions)[order]
+    edges = np.clip([start, *(ordered[1:] + ordered[:-1]) / 2, end], start, end)
+    shares = np.empty(len(positions))
+    shares[order] = np.diff(edges) / (end - start)
+    return shares
 
 
 def _waiting_share(block: Block) -> float:

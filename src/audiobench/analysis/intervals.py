@@ -1,5 +1,7 @@
 """The interval of a ratio of means, with blocks as the draws."""
 
+from itertools import accumulate
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
@@ -9,6 +11,13 @@ Values = NDArray[np.float64]  # one for each block
 # By the number of blocks: with less of their variance left between neighbours, they follow a trend. Noise alone passes
 # for one about one time in fifty.
 TREND_SHARES = {6: 0.15, 7: 0.22, 8: 0.3}
+
+
+def typical_ms(times_ms: list[float]) -> float:
+    """Give the duration in which the median millisecond was spent."""
+    ordered = sorted(times_ms)
+    half = sum(ordered) / 2
+    return next(ms for ms, spent in zip(ordered, accumulate(ordered), strict=True) if spent >= half)
 
 
 def spread_of(numerator: Values, denominator: Values, weights: Values) -> float:

@@ -45,7 +45,8 @@ class Recurring:
             return cls()
         count, longest_ms = len(costs_ms), max(costs_ms)
         if are_regular(gaps, burst) and steps / (every := fmean(gaps)) <= MAX_DUE_RATIO * count:
-            return cls(count, every, longest_ms, min(costs_ms) / every, total_ms / count / every, longest_ms / every)
+            short_ms = sorted(costs_ms)[count // 4]  # one that came just after the loader had been idle costs less
+            return cls(count, every, longest_ms, short_ms / every, total_ms / count / every, longest_ms / every)
         effective = total_ms**2 / sum(ms**2 for ms in costs_ms)  # fewer, if a few of them make most of the cost
         low, high = gammaincinv([effective, effective + 1], [RATE_ALPHA / 2, 1 - RATE_ALPHA / 2]).tolist()
         mean_ms = total_ms / steps
@@ -67,7 +68,6 @@ class Rare:
     pause_pulls: list[set[int]]  # by rank
     slow: dict[int, SlowStep] = field(default_factory=dict)  # by the step's number, which all ranks share
     slow_steps: Recurring = Recurring()
-    has_slow_first_sight: bool = False
 
     @property
     def may_be_the_loaders(self) -> bool:
@@ -84,21 +84,7 @@ def find_rare(timings: Timings) -> Rare:
     slow = _own_doing(found, ranks[0])
     costs_ms = [step.extra_ms for step in slow.values()]
     recurring = Recurring.of(costs_ms, sum(map(_steps_in, ranks[0].blocks)), _gaps(slow), burst=0)
-    return Rare(pause_pulls, slow, recurring, any(step.is_first_sight for step in found.values()) and not slow)
-
-
-def cycle_of(gaps: Sequence[int], burst: int) -> int:
-    """The gap between events, if they are regular; else 0. A block cannot hold its share of random ones."""
-    return median_low(gaps) if are_regular(gaps, burst) else 0
-
-
-def slow_step_cycle(rank: RankTimings, least_share: float) -> tuple[int, float]:
-    """The usual steps from one slow step to the next, and its extra time; zeros, unless they add `least_share`."""
-    slow = _own_doing(_slow_steps([rank]), rank) if rank.blocks else {}
-    usual_ms = sum(_steps_in(block) * median_low(block.model.timed_ms) for block in rank.blocks)
-    extras_ms, gaps = [step.extra_ms for step in slow.values()], _gaps(slow)
-    is_notable = sum(extras_ms) > least_share * usual_ms
-    return (every, median(extras_ms)) if is_notable and (every := cycle_of(gaps, 0)) else (0, 0.0)
+    return Rare(pause_pulls, slow, recurring)
 
 
 def pause_costs(rank: RankTimings, headroom_ms: float) -> Recurring:
@@ -108,6 +94,10 @@ def pause_costs(rank: RankTimings, headroom_ms: float) -> Recurring:
     """
     series = [one for block in rank.blocks for one in (block.together, block.unbroken) if one]
     training = {pull for one in series for pull in range(one.first_pull + one.timed_from, _end_pull(one))}
+    if not rank.blocks[0].is_replayed:  # steps that did not count were fed too, and only pulling ahead was not training
+        alone = [block.model for block in rank.blocks]
+        ahead = {pull for one in alone for pull in range(one.first_pull - len(one.period_ms), one.first_pull)}
+        training |= set(range(max(training, default=0))) - ahead
     together, covered_ms = 2 * max(1, rank.read_ahead.burst), rank.read_ahead.capacity * max(0.0, headroom_ms)
     events: list[list[tuple[int, float]]] = []  # workers that pause together make one pause
     for pull, ms in zip(rank.pause_pulls, rank.pauses_ms, strict=True):

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.delivery import steady_stretches_ms
 from audiobench.analysis.intervals import Values
 from audiobench.analysis.laps import LEAST_LAPS, Level, conditions_of, lap_level, mean_of
 from audiobench.analysis.steady import steady_indices
@@ -19,6 +20,7 @@ TAIL = 0.05  # the chance that one end of the interval is wrong: a limit is test
 # Standard deviations of a run's log time that nothing within the run shows. Those of CPU work:
 PROCESS_SPREAD = 0.035  # beside the reference workload, as the regressions benchmark found it
 DRIFT_SPREAD = 0.11  # without it, or on another kind of host
+PARTS = 4  # into which a single series of the loader alone is cut
 LIKE_CORES = 0.5  # within which two loaders keep as many busy
 WAITING_SPREAD, STORAGE_SPREAD = 0.005, 0.11  # and of waiting: for a timer; for storage, which no reference shows
 
@@ -65,6 +67,10 @@ def _block_level(analysis: Analysis) -> Level:
     rank = max(zip(analysis.ranks, analysis.timings.ranks, strict=True), key=lambda pair: pair[0].loader_ms)[1]
     series = (block.loader for block in rank.blocks)
     pulls = [ms for one in series if (ms := [one.period_ms[at] for at in steady_indices([one], rank.read_ahead.burst)])]
+    if len(pulls) == 1:  # its parts then show its noise
+        size = max(1, rank.read_ahead.burst) * math.ceil(len(pulls[0]) / max(1, rank.read_ahead.burst) / PARTS)
+        pulls = [pulls[0][start : start + size] for start in range(0, len(pulls[0]), size)]
+    pulls += steady_stretches_ms(rank)
     if len(pulls) < 2:
         return Level(analysis.loader_ms, 1.0, 1, 0.0)
     _, variance = mean_of(np.array([sum(one) for one in pulls]), np.array([float(len(one)) for one in pulls]))

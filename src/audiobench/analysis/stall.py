@@ -30,6 +30,7 @@ Doubt = Literal[
     "contention",
     "queue",
     "rest",
+    "copy",
 ]
 
 
@@ -59,7 +60,8 @@ class Stall:
         """With a further wait in each step."""
 
         def after(share: float, ms: float) -> float:
-            return 1 - 1 / (1 / max(1e-9, 1 - share) + ms / max(1e-9, self.step_ms))
+            steps = 1 / max(1e-9, 1 - share)  # that would fit into one, end to end
+            return 1 - 1 / max(min(1.0, steps), steps + ms / max(1e-9, self.step_ms))
 
         low, high = self.interval
         parts_ms = self.parts_ms | {"waiting": self.parts_ms["waiting"] + mean_ms}

@@ -82,18 +82,21 @@ def has_steady_steps(timings: Timings, rare: Rare) -> bool:
 
 
 def counted_steps(
-    timings: Timings, rare: Rare | None = None, span: int | None = None, contention: float = 0.0
+    timings: Timings, rare: Rare, span: int | None, contention: float, device_ms: float | None
 ) -> list[list[Steps]]:
     """For each rank, its steps in each block that has any.
 
     With a `span`, blocks lie about in so many batches, and each stands for those that are nearest to it. A step of
-    real training would have been shorter alone by the share `contention`.
+    real training would have been shorter alone by the share `contention`. On a device that the clock cannot see, it
+    takes `device_ms`; or less for the host, while that device's queue fills.
     """
-    rare, by_block = rare or Rare([]), []
+    by_block = []
     for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
         if indices := _indices(blocks, timings, rare):
             if blocks[0].is_replayed:
                 alone_ms = [_usual_ms(block.model, rare) for block in blocks]
+            elif device_ms:
+                alone_ms = [[min(device_ms, fmean(block.together.period_ms))] for block in blocks]
             else:
                 own_ms = own_steps_ms([block.together for block in blocks])
                 alone_ms = [[ms * (1 - contention) for ms in own_ms]] * len(blocks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Literal
 
+from audiobench.analysis.delivery import steady_stretches_ms
 from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.analysis.steady import Steps, mean_over, steady_pulls
 from audiobench.result.timings import RankTimings
@@ -44,6 +45,10 @@ def rank_figures(rank: RankTimings, blocks: list[Steps], pause_pulls: Collection
     shares = [weights.get(id(series), 0.0) / counts[id(series)] if is_placed else 1.0 for series, _ in pulls]
     total_ms = sum(share * series.period_ms[at] for share, (series, at) in zip(shares, pulls, strict=True))
     unpaused_ms = total_ms / (sum(shares) or 1.0)
+    if pulls and (scanned := [ms for waits_ms in steady_stretches_ms(rank) for ms in waits_ms]):
+        copy_ms = fmean(series.copy_ms[at] for series, at in pulls)
+        if copy_ms < NOTABLE_SHARE * unpaused_ms:  # a scan leaves the copy out
+            unpaused_ms = (total_ms + sum(scanned)) / (len(pulls) + len(scanned))
     if not pulls:  # it was not timed alone, so this is its pace in training
         unpaused_ms = mean_over(blocks, lambda steps: [steps.block.making_ms or fmean(steps.wait_ms)])
     return RankFigures(

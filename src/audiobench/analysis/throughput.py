@@ -13,7 +13,7 @@ from audiobench.analysis.steady import Steps, mean_over, steady_pulls
 from audiobench.result.answer import Setup
 from audiobench.result.timings import RankTimings, Series, Timings
 
-PacedBy = Literal["fresh batches", "replayed batches", "neither"]
+PacedBy = Literal["loaded batches", "stepped batches", "neither"]
 
 
 def padding_share(timings: Timings) -> float | None:
@@ -27,9 +27,9 @@ def padding_share(timings: Timings) -> float | None:
 
 def audio_per_step(rank: RankTimings, blocks: list[Steps], pace: PacedBy, padding: float) -> float:
     """One rank's unpadded seconds in a step, from the batches whose lengths set the step's time."""
-    if pace == "replayed batches" or not blocks[0].block.together.audio_seconds:
+    if pace == "stepped batches" or not blocks[0].block.together.audio_seconds:
         return mean_over(blocks, lambda one: one.padded_seconds) * (1 - padding)
-    if pace == "fresh batches":
+    if pace == "loaded batches":
         return mean_over(blocks, lambda one: [one.block.together.audio_seconds[index] for index in one.indices])
     return fmean(seconds for series in _loading(rank) for seconds in series.audio_seconds)
 

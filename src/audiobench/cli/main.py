@@ -1,5 +1,7 @@
 """The entry point: dispatch, signals and exit status."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -16,6 +18,7 @@ from audiobench.host.signals import catching_interrupts, signal_behind
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name must not crash a job in an ASCII locale
+    atexit.register(gc.freeze)  # collecting torch's objects would hold the exit up for two seconds
     with catching_interrupts(), warnings.catch_warnings():
         warnings.simplefilter("ignore", SetupWarning)  # the result has them
         try:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from audiobench.analysis.steady import counted_steps
 from audiobench.distributed.group import RankGroup, current_group
 from audiobench.errors import InputError
 from audiobench.experiments.measure import check_arguments
@@ -15,9 +14,8 @@ from audiobench.loader.feed import Describe, Feed, feed_of, require_iterable
 from audiobench.report.results import CompareResult, conclude_comparison
 from audiobench.result.rows import Row
 from audiobench.result.timings import Timings
-from audiobench.timing.block_runner import consume
 from audiobench.timing.clock import Clock, clock_for
-from audiobench.timing.short_experiment import BRIEF_SHARE, TurnTaker
+from audiobench.timing.turns import BRIEF_SHARE, TurnTaker
 
 MIN_ROUNDS, AIMED_ROUNDS = 3, 8
 Feeds = Mapping[str, Callable[[], Feed]]  # each gives a feed whose workers have yet to start
@@ -75,18 +73,17 @@ def time_rounds(
             takers = {}
             for name, feed in feeds.items():
                 earlier = repeats[name][-1] if rounds else None
-                takers[name] = TurnTaker(feed(), seconds * BRIEF_SHARE / len(feeds), find_clock, group, earlier)
-                stack.callback(takers[name].runner.stream.close)
-                consume(takers[name].prepare(), step)
+                takers[name] = TurnTaker(feed(), step, seconds * BRIEF_SHARE / len(feeds), find_clock, group)
+                stack.callback(takers[name].close)
+                takers[name].prepare(earlier)
             turns = 0
             while not turns or has_time(seconds * (rounds + 1) / AIMED_ROUNDS):
                 for taker in list(takers.values())[:: -1 if (rounds + turns) % 2 else 1]:
-                    consume(taker.take_turn(), step)
+                    taker.take_turn()
                 turns += 1
             for name, taker in takers.items():
-                repeats[name].append(taker.finish())
                 try:
-                    counted_steps(repeats[name][-1])
+                    repeats[name].append(taker.finish())
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from None
         rounds += 1

@@ -10,11 +10,11 @@ from audiobench.config.settings import Settings
 from audiobench.errors import InputError, redact
 from audiobench.experiments.trial import Trial, open_trial
 from audiobench.result.plans import Cost
-from audiobench.timing.block_plan import MAX_TIMED_STEPS
-from audiobench.timing.block_runner import BlockRunner
 from audiobench.timing.calibrate import call_ms
 from audiobench.timing.laps import time_lap
+from audiobench.timing.loading import MOST_TIMED_BATCHES, await_idle_loader
 from audiobench.timing.reference import Reference
+from audiobench.timing.stream import Stream
 
 LAP_SHARE = 0.01  # of measure.seconds
 Wanted = tuple[Cost, Settings]  # what is to be measured, and how it is built
@@ -37,7 +37,7 @@ def time_costs(settings: Settings, turns: Iterator[None], wanted: list[Wanted]) 
         ):
             return [replace(cost, reason=failed.detail, parity=failed) for cost, _ in wanted]
         for lane in live:  # before the reference's thread starts, since workers are forked
-            stack.callback(lane.runner.stream.close)
+            stack.callback(lane.stream.close)
             lane.start()
         for _ in turns:
             with Reference() as reference:
@@ -57,23 +57,25 @@ class Lane:
 
     def __init__(self, trial: Trial, cost: Cost, *, checks_parity: bool) -> None:
         parity = trial.parity() if checks_parity else None
-        self.runner = BlockRunner(trial.loader.timing_feed(), trial.clock(), trial.group)
+        self._feed = trial.loader.timing_feed()
+        self._clock = trial.clock()
+        self.stream = Stream(self._feed.batches, self._clock)
         self.cost = replace(cost, parity=parity, setup=trial.describe((0, 0), with_costs=False))
         self._capacity, self._handovers_ms = trial.loader.backend.read_ahead.capacity, list[float]()
 
     def start(self) -> None:
-        self.runner.take(self.runner.stream.pull())
-        self.runner.stream.pull()
-        self.runner.await_idle_loader(self._capacity * self.runner.stream.waits_ms[-1])
+        self._feed.on_device(self.stream.pull())
+        self.stream.pull()
+        await_idle_loader(self._clock, self._capacity * self.stream.waits_ms[-1])
 
     def take_lap(self, reference: Reference, lap_ms: float) -> None:
-        runner, stream, clock = self.runner, self.runner.stream, self.runner.clock
+        feed, stream, clock = self._feed, self.stream, self._clock
         clock.find_children()
-        self._handovers_ms.append(call_ms(lambda _: (runner.feed.to_device or id)(stream.pull()), None, clock, 1))
-        time_lap(runner.feed, stream, clock, reference, self._capacity, 1, follows=True)  # empties the queue
+        self._handovers_ms.append(call_ms(lambda _: feed.on_device(stream.pull()), None, clock, 1))
+        time_lap(feed, stream, clock, reference, self._capacity, 1, follows=True)  # empties the queue
         batch_ms = self.cost.laps[-1].wall_ms if self.cost.laps else max(stream.waits_ms[-self._capacity :])
-        pulls = max(2, min(MAX_TIMED_STEPS, math.ceil(lap_ms / max(batch_ms, 1e-3))))
-        if lap := time_lap(runner.feed, stream, clock, reference, pulls, 1, follows=True):
+        pulls = max(2, min(MOST_TIMED_BATCHES, math.ceil(lap_ms / max(batch_ms, 1e-3))))
+        if lap := time_lap(feed, stream, clock, reference, pulls, 1, follows=True):
             self.cost = replace(self.cost, laps=[*self.cost.laps, lap], handover_ms=median(self._handovers_ms))
             assert self.cost.setup
-            runner.await_idle_loader(self.cost.setup.prefetch * lap.wall_ms)
+            await_idle_loader(clock, self.cost.setup.prefetch * lap.wall_ms)

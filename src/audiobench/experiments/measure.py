@@ -3,19 +3,25 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
+from audiobench.analysis.analysis import Analysis
 from audiobench.distributed.group import current_group
 from audiobench.errors import InputError
 from audiobench.host.environment import environment
 from audiobench.loader.feed import Feed
 from audiobench.report.results import Result, conclude
+from audiobench.result.hotspots import Hotspot
+from audiobench.result.timings import Timings
 from audiobench.timing.clock import clock_for
-from audiobench.timing.experiment import OVERRUN, Experiment
-from audiobench.timing.sampling import Sampling
+from audiobench.timing.measurement import Listener, Measurement
+from audiobench.timing.reference import Reference
+from audiobench.timing.sampling import Sampling, phase_seconds
+from audiobench.timing.stream import ExhaustedError
 
+OVERRUN = 1.5  # of the budget, beyond which the user is told
 LONG_SECONDS = 10  # a measurement that ends sooner needs no warning, whatever its budget
 
 _log = logging.getLogger("audiobench")
@@ -31,18 +37,29 @@ def measure_feed(
             )
 
     check_arguments(step, seconds)
-    with current_group() as group, Sampling() as sampling:
-        clock = partial(clock_for, device)
-        experiment = Experiment(feed, seconds, clock, group, progress=progress, announce=announce, sampling=sampling)
+    with current_group() as group, Sampling() as sampling, ExitStack() as stack:
+        measurement = None
         try:
-            return conclude(experiment.run(step), group.gather(environment())[0], hotspots=experiment.hotspots or [])
+            measurement = Measurement(feed, step, seconds, partial(clock_for, device), group)
+            stack.enter_context(closing(measurement))
+            timings = measurement.run(Listener(progress, announce), Reference())
+            hotspots = _find_hotspots(measurement, sampling, timings)
+            return conclude(timings, group.gather(environment())[0], hotspots=hotspots)
         except KeyboardInterrupt as interrupt:
-            vars(interrupt)["result"] = None
-            with suppress(InputError):  # no block has steps that count yet
-                vars(interrupt)["result"] = result = experiment.so_far and conclude(experiment.so_far, environment())
-                if result and group.rank == 0:
-                    _log.warning("%s", result)
+            so_far = measurement and measurement.so_far
+            vars(interrupt)["result"] = result = conclude(so_far, environment()) if so_far else None
+            if result and group.rank == 0:
+                _log.warning("%s", result)
             raise
+
+
+def _find_hotspots(measurement: Measurement, sampling: Sampling, timings: Timings) -> list[Hotspot]:
+    """Give those of the slowest rank's loader."""
+    group = measurement.group
+    with suppress(ExhaustedError):
+        sampling.run_phase(measurement.stream.pull, phase_seconds(timings.budget_seconds))
+    everyone = group.gather(sampling.hotspots(works_ahead=timings.ranks[group.rank].read_ahead.capacity > 0))
+    return everyone[Analysis(timings).straggler.rank if group.size > 1 else 0]
 
 
 def check_arguments(step: object, seconds: object) -> None:

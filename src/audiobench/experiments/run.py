@@ -1,6 +1,7 @@
 """`audiobench run`: one setup, one verdict."""
 
 import math
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from audiobench.host.environment import environment
 from audiobench.report.results import Result, conclude
 from audiobench.result.checks import Placement
 from audiobench.result.timings import Timings
-from audiobench.timing.experiment import Experiment
+from audiobench.timing.measurement import Listener, Measurement
 from audiobench.timing.own_stages import own_hotspots
 from audiobench.timing.reference import Reference
 
@@ -36,7 +37,6 @@ def _measure(trial: Trial) -> tuple[Timings, list[Placement]]:
     """The experiment, whose first step also checks placement. Its progress carries the result so far."""
     placement, doing, facts = list[Placement](), "Warming up", environment()
     passed_on: Timings | None = None
-    clips_fed = 0  # when progress was last made
 
     def step(batch: Any) -> None:
         if placement:
@@ -50,19 +50,15 @@ def _measure(trial: Trial) -> tuple[Timings, list[Placement]]:
         doing = f"Measuring, for up to about {math.ceil(seconds)} s"
 
     def progress(share: float) -> None:
-        nonlocal passed_on, clips_fed
-        clips_fed = trial.loader.measuring.clips_fed
-        if experiment.so_far is passed_on or not experiment.so_far:
+        nonlocal passed_on
+        if measurement.so_far is passed_on or not measurement.so_far:
             trial.progress(doing, share)
             return
-        passed_on, setup = experiment.so_far, trial.describe(trial.own_reads(), with_costs=False)
+        passed_on, setup = measurement.so_far, trial.describe(trial.own_reads(), with_costs=False)
         trial.progress(doing, share, partial(conclude, passed_on, facts, setup, placement))
 
     trial.progress(doing, 0.0)
     feed, seconds = trial.epoch_feed(), trial.settings.measure.seconds
-    experiment = Experiment(
-        feed, seconds, trial.clock, trial.group, progress=progress, announce=announce, reference=Reference()
-    )
-    timings = experiment.run(step)
-    trial.loader.measuring.clips_fed = clips_fed  # the verdict does not rest on the laps, so their repeats do not count
+    with closing(Measurement(feed, step, seconds, trial.clock, trial.group)) as measurement:
+        timings = measurement.run(Listener(progress, announce), Reference())
     return timings, placement

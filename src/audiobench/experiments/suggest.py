@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from audiobench.analysis.steady import counted_steps
 from audiobench.distributed.group import RankGroup, current_group
 from audiobench.errors import InputError
 from audiobench.experiments.measure import check_arguments
@@ -19,9 +18,9 @@ from audiobench.loader.copies import copy_with_roll_call, ignored_setting, unwra
 from audiobench.loader.feed import feed_of
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Setting
-from audiobench.timing import replay
+from audiobench.timing import copies
 from audiobench.timing.clock import clock_for
-from audiobench.timing.short_experiment import ShortExperiment
+from audiobench.timing.turns import time_trial
 from audiobench.tuning.batch_size import is_out_of_memory, knee, probe_size, search_sizes
 from audiobench.tuning.search import Search, Space
 from audiobench.tuning.sized_batches import SizedBatches, sized_batches
@@ -42,8 +41,7 @@ class OwnLoader:
             with copy_with_roll_call(self._loader, setting.workers) as (twin, count_started):
                 feed = replace(feed_of(twin), to_device=self._to_device)
                 try:
-                    timings = ShortExperiment(feed, self._seconds, self._clock, group).run(self._step)
-                    counted_steps(timings)
+                    timings = time_trial(feed, self._step, self._seconds, self._clock, group)
                 except Exception as error:  # too few batches, say, or too little memory for so many
                     if group.size > 1:  # the other ranks are in the middle of it
                         raise
@@ -74,7 +72,7 @@ class OwnLoader:
         to_device = self._to_device or (lambda batch: batch)
 
         def step(batch: Any) -> None:
-            self._step(replay.keep(batch))  # it may change its batch
+            self._step(copies.keep(batch))  # it may change its batch
 
         def ordinary() -> list[tuple[Any, float]]:
             return [(to_device(batch), amount) for batch, amount in batches.ordinary(size)]

@@ -1,12 +1,13 @@
 """What `compare` and `tune` ask of a fresh job. Only what rank 0 returns is used."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,7 +16,6 @@ import psutil
 import torch
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.steady import counted_steps
 from audiobench.backends.batch import Batch
 from audiobench.backends.job import Batching
 from audiobench.checks.placement import raise_on_fault
@@ -32,11 +32,9 @@ from audiobench.result.answer import CacheState, Setup
 from audiobench.result.checks import Parity
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Budget
-from audiobench.timing import replay
-from audiobench.timing.block_runner import consume
+from audiobench.timing import copies
 from audiobench.timing.calibrate import call_ms
-from audiobench.timing.short_experiment import BRIEF_SHARE, Guess, ShortExperiment, Turn, TurnTaker
-from audiobench.timing.turns import in_turns
+from audiobench.timing.turns import BRIEF_SHARE, Guess, TurnTaker, rate_of_a_turn, time_trial
 from audiobench.tuning.batch_size import probe_size
 from audiobench.tuning.search import Judge
 
@@ -93,20 +91,19 @@ def time_block(settings: Settings, share: float, earlier: Timings | None = None)
     """One block of `share` of measure.seconds."""
     with open_trial(settings) as trial:
         feed, seconds = trial.loader.timing_feed(), settings.measure.seconds * share
-        timings = ShortExperiment(feed, seconds, trial.clock, trial.group, earlier).run(trial.trainer.step)
-        counted_steps(timings)  # here, so that too short an epoch is this setup's failure
+        timings = time_trial(feed, trial.trainer.step, seconds, trial.clock, trial.group, earlier)
         return TimedBlock(timings, *trial.clips_read(), trial.loader.measuring.cache)
 
 
 def time_turns(settings: Settings, turns: Iterator[None], earlier: Timings | Guess) -> TimedBlock:
     """A brief block in each of `turns`."""
     with open_trial(settings) as trial:
-        feed, step = trial.loader.timing_feed(), trial.trainer.step
-        taker = TurnTaker(feed, settings.measure.seconds * BRIEF_SHARE, trial.clock, trial.group, earlier)
-        consume(taker.prepare(), step)
-        for _ in turns:
-            consume(taker.take_turn(), step)
-        counted_steps(timings := taker.finish())
+        feed, seconds = trial.loader.timing_feed(), settings.measure.seconds * BRIEF_SHARE
+        with closing(TurnTaker(feed, trial.trainer.step, seconds, trial.clock, trial.group)) as taker:
+            taker.prepare(earlier)
+            for _ in turns:
+                taker.take_turn()
+            timings = taker.finish()
         return TimedBlock(timings, *trial.clips_read(), trial.loader.measuring.cache)
 
 
@@ -114,22 +111,22 @@ def judge_in_turns(
     settings: Settings, entrants: Sequence[tuple[dict[str, object], Timings]], usual_seconds: float, judge: Judge[Any]
 ) -> Any:
     """Each entrant is its changes to `settings`, and a trial of it. They share a model, and all their workers live."""
-
-    def rate(take: Callable[[], Turn], waits: bool) -> float:
-        turn = take()  # the loaded audio sets the pace only where the step waits for it
-        return (turn.audio_seconds / usual_seconds if waits else 1) / turn.step_ms
-
     with open_trial(settings) as trial, ExitStack() as stack:
         variants = [settings.changed(changes) for changes, _ in entrants]
-        # Processes are forked before any thread starts.
-        order = sorted(range(len(variants)), key=lambda at: variants[at].backend.pool == "thread")
-        loaders = [loader_for_group(variants[at], trial.group, trial.loader.job.catalog) for at in order]
-        feeds, earlier = [stack.enter_context(one).timing_feed() for one in loaders], [entrants[at][1] for at in order]
         seconds = settings.measure.seconds * TURN_SHARE
-        turns = in_turns(feeds, earlier, trial.trainer.step, seconds, trial.clock, trial.group)
-        takes, turn_seconds = stack.enter_context(turns)
-        waiting = (Analysis(timings).paced_by == "fresh batches" for _, timings in entrants)
-        rates = [partial(rate, takes[order.index(at)], waits) for at, waits in enumerate(waiting)]
+        takers = {}
+        # Processes are forked before any thread starts.
+        for at in sorted(range(len(variants)), key=lambda at: variants[at].backend.pool == "thread"):
+            loader = stack.enter_context(loader_for_group(variants[at], trial.group, trial.loader.job.catalog))
+            takers[at] = TurnTaker(loader.timing_feed(), trial.trainer.step, seconds, trial.clock, trial.group)
+            stack.callback(takers[at].close)
+            takers[at].prepare(entrants[at][1])
+        setup = trial.describe((0, 0), with_costs=False)
+        rates = [
+            partial(rate_of_a_turn, takers[at], Analysis(timings, setup), usual_seconds)
+            for at, (_, timings) in enumerate(entrants)
+        ]
+        turn_seconds = fmean(taker.training_turn_ms() for taker in takers.values()) / 1e3
         return judge(rates, max(1, int(ENTRANT_SHARE * settings.measure.seconds / turn_seconds)))
 
 
@@ -138,7 +135,7 @@ def probe_batch(settings: Settings, size: float, *, with_memory: bool) -> BatchT
     with open_trial(settings) as trial:
         loader, feed = trial.loader, trial.loader.timing_feed()
         number = 3 if loader.job.batching.seconds else max(2, TIMED_CLIPS // loader.job.batching.size)
-        batches = [replay.keep(loader.backend.to_device(batch)) for batch in islice(feed.batches, number)]
+        batches = [copies.keep(loader.backend.to_device(batch)) for batch in islice(feed.batches, number)]
         loader.close()
         ordinary, worst = [(one, sum(one.seconds)) for one in batches], worst_batches(loader) if with_memory else []
         budget_ms = 1e3 * PROBE_SHARE * settings.measure.seconds
@@ -167,7 +164,7 @@ def _memory_share(trial: Trial, batch: Batch | None) -> float:
     """While its workers live."""
     job, budget, clock = trial.loader.job, trial.group.budget(), trial.clock()
     clock.find_children()
-    queue_bytes = job.workers * (job.prefetch + 1) * replay.size_bytes(batch)
+    queue_bytes = job.workers * (job.prefetch + 1) * copies.size_bytes(batch)
     host_bytes = psutil.Process().memory_full_info().uss + job.workers * clock.worker_bytes() + queue_bytes
     shares = [host_bytes / max(1, budget.memory_bytes), queue_bytes / max(1, budget.shared_bytes)]
     if trial.device.type == "cuda":  # with its context, and with whatever else is on the device

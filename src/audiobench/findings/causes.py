@@ -49,8 +49,7 @@ def run_findings(
     """
     summary, setup = analysis.summary, analysis.setup
     findings = _straggler(analysis)
-    has_evidence = analysis.has_loader_alone or analysis.is_replayed
-    if has_evidence and summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
+    if analysis.has_loader_alone and summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
         is_open = summary.verdict == "inconclusive" and summary.headline[1] > STALL_LIMIT
         causes = [
             _EXPLANATIONS[cause](cost_ms, analysis)

@@ -8,14 +8,12 @@ from audiobench.findings.units import count, ms, percent
 from audiobench.result.answer import Finding
 
 MORE_EVIDENCE = 3  # times as much narrows an interval by about two fifths
-SETTLING_CYCLES = 10  # of a rare event: three to find how often it comes, and four blocks that each hold one
+SETTLING_CYCLES = 10  # of a pause, of which training and the scan then meet enough to find how often it comes
 UNKNOWN_EPOCH_BUDGETS = 10
 NOTABLE_WIDTH = 0.01  # that a doubt adds to the interval
 
 _SIGNS: dict[Doubt, str] = {
     "pauses": "Too few of the loader's pauses were seen to tell how often they come.",
-    "slow_steps": "Too few slow steps were seen to tell how often they come.",
-    "unbroken": "Plain training disagreed with the blocks.",
     "scan": "Some of the scanned batches are costlier than those that the blocks met.",
     "drift": "The loader's pace changes as the epoch goes on.",
     "first_wait": "The long wait for the first batch may come again.",
@@ -23,8 +21,8 @@ _SIGNS: dict[Doubt, str] = {
     "first_sight": "Repeated clips may have flattered the loader, which only a larger corpus or sample settles.",
     "contention": "How much the loader slows the step is not known well enough.",
     "queue": "The loader may be slower than the step, which its queue has hidden so far.",
+    "copy": "The script may hide its copy to the GPU on another stream, which audiobench.measure would see.",
     "rest": "The loader's pace differs across the epoch, and the steps in its other parts were not timed.",
-    "restore": "The copies that the step needs may hide some waiting, which no longer measurement settles.",
 }
 
 
@@ -33,8 +31,7 @@ def find_doubts(analysis: Analysis) -> list[Finding]:
         _interrupted,
         _first_epoch,
         _pauses,
-        _slow_steps,
-        _checks,
+        _costlier_scan,
         _drift,
         _first_wait,
         _first_sight,
@@ -87,24 +84,13 @@ def _pauses(analysis: Analysis) -> Iterator[Finding]:
         )
 
 
-def _slow_steps(analysis: Analysis) -> Iterator[Finding]:
-    if (slow := analysis.rare.slow_steps).mean_ms > NOTABLE_WIDTH * analysis.stall.step_ms:
-        yield Finding(
-            "slow_steps",
-            f"About one step in {slow.every:,.0f} takes up to {ms(slow.longest_ms)} ms longer, as when it logs or "
-            f"saves. The model's {ms(analysis.stall.step_ms)} ms includes that, and so does the time together.",
-        )
-
-
-def _checks(analysis: Analysis) -> Iterator[Finding]:
-    said = []
-    if _widens(analysis, "unbroken") and analysis.unbroken_share:
-        said.append(f"an unbroken stretch of training waited {percent(analysis.unbroken_share[0])}")
+def _costlier_scan(analysis: Analysis) -> Iterator[Finding]:
     if _widens(analysis, "scan"):
-        said.append(f"the batches that the loader made alone would have it wait {percent(analysis.scanned_share)}")
-    if said:
-        lead = f"In the blocks training waited {percent(analysis.block_stall.share)} of the time, but"
-        yield Finding("checks_disagree", f"{lead} {', and '.join(said)}. The interval was widened for that.")
+        yield Finding(
+            "checks_disagree",
+            f"Training waited {percent(analysis.block_stall.share)} of the time, but the batches that the loader made "
+            f"alone would have it wait {percent(analysis.scanned_share)}. The interval was widened for that.",
+        )
 
 
 def _drift(analysis: Analysis) -> Iterator[Finding]:
@@ -149,7 +135,7 @@ def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
         f"The stall lies between {percent(low)} and {percent(high)}, on both sides of the {percent(STALL_LIMIT)} mark. "
         f"{_SIGNS[doubt] if doubt else noise}"
     )
-    if doubt in ("first_sight", "restore", "rest"):
+    if doubt in ("first_sight", "rest", "copy"):
         yield undecided(message, [])
     else:
         budget = f"{seconds} s" if analysis.setup else f"seconds={seconds}"
@@ -160,9 +146,8 @@ def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
 def _settling_seconds(analysis: Analysis, doubt: Doubt | None) -> float:
     timings, stall, epoch = analysis.timings, analysis.stall, analysis.timings.ranks[0].epoch
     spent_s, wanted_ms = max(1.0, timings.budget_seconds, timings.elapsed_seconds), 0.0
-    if doubt in ("pauses", "slow_steps"):
-        events = analysis.pauses if doubt == "pauses" else analysis.rare.slow_steps
-        wanted_ms = SETTLING_CYCLES * events.every * stall.end_to_end_ms
+    if doubt == "pauses":
+        wanted_ms = SETTLING_CYCLES * analysis.pauses.every * stall.end_to_end_ms
     elif doubt == "first_wait":  # so many batches that one more such wait would cost half of the mark
         batches = 2 * max(rank.first_batch_ms for rank in timings.ranks) / STALL_LIMIT / max(1e-3, stall.step_ms)
         wanted_ms = 2 * batches * analysis.loader_ms

@@ -54,7 +54,7 @@ def what_was_seen(timings: Timings) -> str:
     if epoch.seen == epoch.batches:
         return f"The run saw a whole epoch, of {count(epoch.batches, 'batch')}.{restarts}"
     seen = f"{epoch.seen:,} of {count(epoch.batches, 'batch')}" if epoch.batches else count(epoch.seen, "batch")
-    if epoch.trained is not None and epoch.trained < epoch.seen:
+    if epoch.trained and epoch.trained < epoch.seen:
         seen += f" ({epoch.trained:,} in training, and the rest from the loader alone)"
     if epoch.drawn != "start":
         where = "the epoch" if epoch.drawn == "across" or epoch.trained else "the corpus"

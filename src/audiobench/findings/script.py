@@ -17,6 +17,7 @@ _TERMS = {
     "loader.workers": "num_workers",
     "loader.prefetch": "prefetch_factor",
     "loader.persistent_workers": "persistent_workers",
+    "loader.pin_memory": "pin_memory",
 }
 _PICKED_BY = {
     "backward": "since backward passes follow its batches",

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from statistics import fmean
+from itertools import cycle, islice
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.delivery import delivered_ms, queue_wait_ms, uneven_steps_wait_ms
@@ -31,7 +31,7 @@ def explain_waiting(cost_ms: float, analysis: Analysis) -> Finding:
     model, summary, setup = analysis.model, analysis.summary, analysis.setup
     works_ahead, is_late = model.load.workers > 0, model.load.handover_ms < cost_ms / 2
     finding = _slow_sampler(cost_ms, analysis) or (_uneven_epoch(analysis) if works_ahead else None)
-    if works_ahead and not analysis.is_replayed and summary.loader_ms < summary.step_ms and not finding:
+    if works_ahead and summary.loader_ms < summary.step_ms and not finding:
         finding = _uneven_delivery(cost_ms, analysis)
     if works_ahead and is_late and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms and not finding:
         finding = _uneven_delivery(cost_ms, analysis)
@@ -62,16 +62,12 @@ def _slow_sampler(cost_ms: float, analysis: Analysis) -> Finding | None:
 def _uneven_epoch(analysis: Analysis) -> Finding | None:
     """A loader that would keep up better if its costly batches did not come together."""
     stall, setup = analysis.stall, analysis.setup
-    alone = [one.block.loader.timed_ms for one in analysis.steps[analysis.straggler.rank]]
-    paces = (
-        analysis.uneven_paces_ms or [fmean(times) for times in alone if times] or [0.0]
-    )  # a brief block does not time the loader alone
+    paces = analysis.uneven_paces_ms
     fed_ms = max(stall.step_ms + analysis.load.handover_ms, analysis.loader_ms)
     gain = stall.end_to_end_ms / fed_ms
-    is_placed = (analysis.span or analysis.uneven_paces_ms) and not any(
-        rank.pauses_ms for rank in analysis.timings.ranks
-    )
-    if not is_placed or max(paces) < max(UNEVEN_RATIO * min(paces), stall.step_ms) or gain < WORTHWHILE_GAIN:
+    if not paces or analysis.pauses.mean_ms > EXPLAINED_SHARE * stall.parts_ms["waiting"]:
+        return None
+    if max(paces) < max(UNEVEN_RATIO * min(paces), stall.step_ms) or gain < WORTHWHILE_GAIN:
         return None
     change, overrides = "the batches in shuffled order", ["loader.shuffle=true"]
     queued_ms = fed_ms * max(1, analysis.timings.ranks[analysis.straggler.rank].read_ahead.capacity)
@@ -99,13 +95,13 @@ def _uneven_delivery(cost_ms: float, analysis: Analysis) -> Finding | None:
     """The batches that the loader delivered alone are put through the queue in use, and through deeper ones."""
     rank, stall, load = analysis.timings.ranks[analysis.straggler.rank], analysis.stall, analysis.load
     making_ms, capacity = delivered_ms(rank), rank.read_ahead.capacity
-    if analysis.rare.pause_pulls[analysis.straggler.rank] and max(making_ms) < max(rank.pauses_ms):
-        making_ms += [max(rank.pauses_ms)]  # it came during training
+    if rank.pauses_ms:  # most of them came during training
+        usual_ms = [ms for ms in making_ms if ms < min(rank.pauses_ms)] or making_ms
+        between = round(analysis.pauses.every or rank.pulls / len(rank.pauses_ms)) - 1
+        making_ms = [*islice(cycle(usual_ms), between), max(rank.pauses_ms)]
     steps_ms = [step_ms for steps in analysis.steps[analysis.straggler.rank] for step_ms in steps.alone_ms]
 
     def wait_ms(queued: int) -> float:
-        if analysis.is_replayed:
-            return queue_wait_ms(making_ms, stall.step_ms, queued)
         return uneven_steps_wait_ms(making_ms, steps_ms, max(1, queued))
 
     if (now_ms := wait_ms(capacity)) < EXPLAINED_SHARE * cost_ms:

@@ -1,21 +1,20 @@
 """Findings that are not causes of the stall: what limits the answer, and losses that the stall leaves out."""
 
 from collections.abc import Iterator
-from statistics import fmean
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.corrections import usual_copy_ms
 from audiobench.analysis.load import SATURATED
-from audiobench.findings.units import count, ms, percent
+from audiobench.findings.units import count, ms, percent, size
 from audiobench.result.answer import Finding
 
 NOTABLE_PADDING = 0.1  # of the device's time
-NOTABLE_RESTORE = 0.01  # of the step
-NOTABLE_SHAPE_MS, NOTABLE_SHAPE_SHARE = 2.0, 0.25  # a step's extra time on a new shape is said if it passes both
+NOTABLE_UNPINNED_BYTES = 2**16  # CUDA copies less than this without making the host wait
 SUGGESTED_BUCKETS = 10
 
 
 def find_warnings(analysis: Analysis) -> list[Finding]:
-    finders = (_crowded, _shared_clips, _in_place, _unbounded_queue, _new_shapes, _padding)
+    finders = (_crowded, _shared_clips, _unbounded_queue, _unpinned, _padding)
     return [finding for finder in finders for finding in finder(analysis)]
 
 
@@ -40,16 +39,6 @@ def _shared_clips(analysis: Analysis) -> Iterator[Finding]:
         )
 
 
-def _in_place(analysis: Analysis) -> Iterator[Finding]:
-    restore_ms, step_ms = max(rank.restore_ms or 0.0 for rank in analysis.timings.ranks), analysis.stall.step_ms
-    if restore_ms and restore_ms >= NOTABLE_RESTORE * step_ms:
-        yield Finding(
-            "step_changes_batch",
-            f"The step changes its batch, so it got a copy each time. That adds {ms(restore_ms)} ms to the model's "
-            f"{ms(step_ms)} ms, which training does not pay. The stall's interval allows for that.",
-        )
-
-
 def _unbounded_queue(analysis: Analysis) -> Iterator[Finding]:
     if any(rank.read_ahead.source == "unbounded" for rank in analysis.timings.ranks):
         yield Finding(
@@ -59,20 +48,18 @@ def _unbounded_queue(analysis: Analysis) -> Iterator[Finding]:
         )
 
 
-def _new_shapes(analysis: Analysis) -> Iterator[Finding]:
-    if not analysis.is_replayed:  # real training's steps include that
+def _unpinned(analysis: Analysis) -> Iterator[Finding]:
+    rank = max(analysis.timings.ranks, key=lambda rank: rank.unpinned_bytes)
+    if rank.unpinned_bytes < NOTABLE_UNPINNED_BYTES:
         return
-    extras_ms = [
-        fmean(block.model.period_ms[: len(block.batches)]) - fmean(block.model.period_ms[block.model.timed_from :])
-        for block in [one.block for one in analysis.steps[0]][-3:]  # by now a fixed set of shapes has been seen
-    ]
-    if min(extras_ms) >= max(NOTABLE_SHAPE_MS, NOTABLE_SHAPE_SHARE * analysis.stall.step_ms):
-        yield Finding(
-            "new_shapes",
-            f"A step takes {ms(fmean(extras_ms))} ms longer on a batch that it has not seen, most likely for its new "
-            "shape. No figure here includes that. Training pays it until the shapes repeat, and its stall is smaller "
-            "meanwhile. Pad to fewer distinct lengths, and leave cudnn.benchmark off.",
-        )
+    copy_ms = usual_copy_ms(rank)
+    cost = f" That copy takes {ms(copy_ms)} ms a step." if rank.copies_in_step and copy_ms else ""
+    yield Finding(
+        "unpinned",
+        f"{size(rank.unpinned_bytes)} of each batch is not in pinned memory, so the host waits for its copy to the "
+        f"GPU.{cost} Pin the batches, and copy them with non_blocking=True.",
+        ["loader.pin_memory=True"],
+    )
 
 
 def _padding(analysis: Analysis) -> Iterator[Finding]:

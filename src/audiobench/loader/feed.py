@@ -1,15 +1,19 @@
 """What `measure` needs to know of a loader, and how it finds that out without touching it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from typing import Any, cast
 
 from audiobench.errors import InputError
 from audiobench.loader.order import Order, is_shuffled, length_of, with_own_order
+from audiobench.nested import is_array
 from audiobench.result.timings import ReadAhead
 
 Describe = Callable[[Any], tuple[Sequence[str], Sequence[float]]]
+Twin = tuple[Iterable[Any], Order]  # a loader of our own, and its order, which can jump about the epoch
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,10 @@ class Feed:
     weigh: Callable[[Any], tuple[float, float]] | None = None  # audio and padded seconds, at no cost in time
     weigh_copy: Callable[[Any], tuple[float, float] | None] | None = None  # the same at any cost, if a batch shows it
     epoch_batches: int | None = None
-    order: Order | None = None  # that `batches` follows, if it can be made to jump
+    make_twin: Callable[[], Twin | None] = lambda: None
     keeps_workers: bool | None = None  # from one epoch to the next
     counts_restarts: bool = True
+    has_no_workers: bool = False  # it is a DataLoader with none, though its dataset may prefetch by itself
     is_shuffled: bool = False  # it is known to be, so that any part of an epoch is like any other
     # A built-in loader is timed on a sample of its clips, and its restart on the epochs that training would get.
     real_epochs: Iterable[Any] | None = None
@@ -33,6 +38,15 @@ class Feed:
     @property
     def is_sample(self) -> bool:
         return self.distinct_batches is not None
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether its epochs may end, and then start again."""
+        return hasattr(self.batches, "reset") or not isinstance(self.batches, Iterator)  # DALI's iterator is both
+
+    def on_device(self, batch: Any) -> Any:
+        """Give the batch as the step takes it."""
+        return self.to_device(batch) if self.to_device else batch
 
     def told(
         self,
@@ -63,7 +77,7 @@ def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
     if hasattr(loader, "timing_feed"):  # a built-in loader, perhaps inside `watch`
         return cast(Feed, loader.timing_feed(whole_epoch=whole_epoch))
     if isinstance(loader, list | tuple):
-        return Feed(cycle(loader), ReadAhead(0, 0), epoch_batches=len(loader) or None)
+        return Feed(map(_afresh, cycle(loader)), ReadAhead(0, 0), epoch_batches=len(loader) or None)
     require_iterable(loader)
     stages = getattr(loader, "pipeline", None)  # a WebLoader that only wraps a DataLoader
     inner = stages[0] if isinstance(stages, list) and len(stages) == 1 else loader
@@ -71,13 +85,18 @@ def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
     # A DataLoader with no workers is probed, since its dataset may prefetch by itself.
     declared = isinstance(workers, int) and isinstance(prefetch, int) and workers > 0
     ahead = ReadAhead(workers, workers * prefetch) if declared else None  # type: ignore[arg-type,operator]
-    batches, order = (whole_epoch and with_own_order(loader)) or (loader, None)
     keeps_workers = bool(getattr(inner, "persistent_workers", False)) if declared else None
     return Feed(
-        batches,
+        loader,
         ahead,
         epoch_batches=length_of(loader),
-        order=order,
+        make_twin=partial(with_own_order, loader),
+        has_no_workers=workers == 0,
         keeps_workers=keeps_workers,
         is_shuffled=is_shuffled(inner),
     )
+
+
+def _afresh(batch: Any) -> Any:
+    """A listed batch comes again in each epoch, and a step may take fields out of it."""
+    return batch if is_array(batch) else copy.copy(batch)

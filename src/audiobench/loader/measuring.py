@@ -17,7 +17,7 @@ from audiobench.corpus import page_cache
 from audiobench.corpus.catalog import Clips
 from audiobench.host.resources import total_memory_bytes
 from audiobench.loader.batching import plan_share, steps_of
-from audiobench.loader.feed import Feed
+from audiobench.loader.feed import Feed, Twin
 from audiobench.loader.order import Order
 from audiobench.loader.splitting import scatter
 from audiobench.result.answer import CacheState
@@ -25,7 +25,7 @@ from audiobench.result.answer import CacheState
 MAX_WARM_CLIPS, MAX_WARM_BYTES = 4096, 2**30  # for each rank
 MAX_PASS_CLIPS = 16_384  # evicted at a time
 LONG_ROUNDS, LONG_BATCHES = 16, 64  # a pass of fewer would be mostly its workers' start
-PLACE_SHARE = 1 / 4  # of the clips that may be warmed at a time: those that are read at one place of an epoch
+PLACE_SHARE = 1 / 16  # of the clips that may be warmed at a time: those that are read at one place of an epoch
 
 Start = Callable[[list[WorkerPlan], bool], Generator[Batch, None, None]]  # plans, and whether to go round and round
 
@@ -88,14 +88,11 @@ class Measuring:
         batch_clips = fmean(len(batch) for plan in self.endless_plan() for batch in plan.batches)
         batches = math.ceil(self._share_clips / batch_clips)
         is_long = len(self.clips) / batch_clips >= max(LONG_BATCHES, LONG_ROUNDS * self._backend.read_ahead.burst)
+        feed = replace(self.feed(in_passes=is_long), epoch_batches=math.ceil(scale * batches))
+        feed = replace(feed, distinct_batches=math.ceil(self.distinct_clips / batch_clips))
         # Unshuffled, one part of the epoch may wait for its batches while another has time to spare.
         if is_long and scale == 1 and not (self._job.batching.shuffle or self.is_cold):
-            order = self._order(plan_epoch(), batch_clips)
-            feed = replace(self.feed(in_passes=True), batches=order, order=order, epoch_batches=order.batches)
-            self.distinct_clips = self._share_clips
-        else:
-            feed = replace(self.feed(in_passes=is_long), epoch_batches=math.ceil(scale * batches))
-            feed = replace(feed, distinct_batches=math.ceil(self.distinct_clips / batch_clips))
+            feed = replace(feed, make_twin=lambda: self._twin(plan_epoch(), batch_clips))
         return replace(feed, real_epochs=real_epochs, stop_idle_workers=self._backend.stop_idle_workers)
 
     def endless_plan(self) -> list[WorkerPlan]:
@@ -127,7 +124,7 @@ class Measuring:
             job = replace(job, batching=replace(job.batching, shuffle=False))
         return self._counted(self._start(self._plan(clips, job), False))
 
-    def _order(self, plans: list[WorkerPlan], batch_clips: float) -> Order:
+    def _twin(self, plans: list[WorkerPlan], batch_clips: float) -> Twin:
         """The epoch's own order. New workers start at each position, and go round the batches that follow it."""
         most = max(
             LONG_ROUNDS, math.ceil(PLACE_SHARE * min(len(self.clips), MAX_WARM_CLIPS) / batch_clips / len(plans))
@@ -142,7 +139,8 @@ class Measuring:
                 self._prepare(parts[-1].clips)
             return self._counted(self._start(parts, True))
 
-        return Order(steps_of(plans), open_at)
+        order = Order(steps_of(plans), open_at, starts_workers=True)
+        return order, order
 
     def _plan(self, clips: Clips, job: Job) -> list[WorkerPlan]:
         plans = plan_share(clips, job.batching, self._backend.plans, self._seed)

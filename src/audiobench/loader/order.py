@@ -16,11 +16,14 @@ MAX_SKIP_SECONDS = 0.5  # to skip through a whole epoch of a sampler, which each
 class Order:
     """Yields an epoch's items from its start, and round again, until it is told to go on from another position.
 
-    `open_at(position)` gives the items from there to the epoch's end.
+    `open_at(position)` gives the items from there to the epoch's end. If it `starts_workers`, the items are their
+    finished batches, and not work that a loader asks for ahead of time.
     """
 
-    def __init__(self, batches: int, open_at: Callable[[int], Iterator[Any]]) -> None:
-        self.batches, self._open_at = batches, open_at
+    def __init__(self, batches: int, open_at: Callable[[int], Iterator[Any]], *, starts_workers: bool = False) -> None:
+        self.batches = batches
+        self.starts_workers = starts_workers
+        self._open_at = open_at
         self.served = 0  # in this iteration. A loader that works ahead has asked for more than it has delivered
         self._prepared: Iterator[Any] = iter(())
         self._found: dict[int, Iterator[Any]] = {}

@@ -226,10 +226,12 @@ def _measurement(analysis: Analysis) -> list[Part]:
         ("First batch (not stall)", f"{ms(max(rank.first_batch_ms for rank in timings.ranks))} ms"),
         ("Epoch restart", f"{ms(fmean(restarts_ms))} ms" if restarts_ms else "not timed"),
     ]
-    if analysis.is_replayed:
-        rows.append(("First step (not stall)", f"{ms(max(rank.first_step_ms for rank in timings.ranks))} ms"))
-    else:
-        how = "with the workers held" if analysis.contention.is_measured else "bounded by the scheduler's figures"
+    if first_step_ms := max(rank.first_step_ms for rank in timings.ranks):
+        rows.append(("First step (not stall)", f"{ms(first_step_ms)} ms"))
+    if analysis.device_step:
+        rows.append(("The step's device", "is not the clock's, so its time is that of steps in a row with no loading"))
+    elif not analysis.is_replayed:
+        how = "with the loader idle" if analysis.contention.is_measured else "bounded by the scheduler's figures"
         rows.append(
             ("Contention", f"{percent_range(analysis.contention.low, analysis.contention.high)} of a step, {how}")
         )

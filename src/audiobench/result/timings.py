@@ -49,7 +49,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Replayed:
-    """One of the batches that a block's steps cycle through."""
+    """One of the batches that a block's steps were on."""
 
     size_bytes: int
     audio_seconds: float | None = None
@@ -67,10 +67,10 @@ class Workers:
 
 @dataclass(frozen=True)
 class Block:
-    """The three experiments, once each. Timed step `i` of `model` and of `together` is on `batches[i % len]`.
+    """Some of the three experiments, once each. A block with no `batches` has only the loader alone.
 
-    A brief block leaves the loader alone out, and one with no `batches` the other two. In real training nothing is
-    replayed: each step has a batch of its own, `batches` is a sample of them, and `model` may be empty.
+    Each step has a batch of its own, and `batches` has those of `together`, or a sample of them. In a stored block that
+    `is_replayed`, timed step `i` of `model` and of `together` was on `batches[i % len]`.
     """
 
     batches: list[Replayed]
@@ -160,6 +160,8 @@ class RankTimings:
     neighbours: list[int] = field(default_factory=list)  # ranks that may use those, this one too; none if unknown
     sampler_ms: float = 0.0  # for each batch, that the training process spent in a DataLoader's sampler
     knows_rate: bool = True  # otherwise its batches' seconds give only their padding
+    copies_in_step: bool = False  # a script's step copies its batch to the GPU, so only the loader alone timed that
+    unpinned_bytes: int = 0  # of a batch that goes to a GPU
 
 
 @dataclass(frozen=True)

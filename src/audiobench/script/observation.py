@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,20 +11,21 @@ from typing import Any
 from audiobench.analysis.analysis import Analysis
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.audio_seconds import AudioSeconds, rate_of, read_audio_seconds
-from audiobench.loader.feed import feed_of
-from audiobench.loader.order import Order, with_own_order
+from audiobench.loader.feed import Twin, feed_of
+from audiobench.loader.order import with_own_order
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.timings import RankTimings, ReadAhead, Timings
 from audiobench.script.between import Interlude, InterludeWatch
 from audiobench.script.sources import Batches, Opener, data_loader_in
 from audiobench.timing.afterwards import Afterwards
 from audiobench.timing.clock import clock_for
+from audiobench.timing.copies import to_gpu
 from audiobench.timing.recorder import Activity
-from audiobench.timing.sampling import Sampling
+from audiobench.timing.reference import Reference
+from audiobench.timing.sampling import Sampling, phase_seconds
+from audiobench.timing.scripted import ScriptedTraining
 from audiobench.timing.stream import ExhaustedError
-from audiobench.timing.training import Training
 
-HOTSPOTS_SHARE = 0.07  # of the budget
 SATURATED_SHARE = 0.95  # of the time: a prefetching thread that spends more in its loader never gets ahead
 
 
@@ -72,11 +73,11 @@ class Observation:
         self._start_s = time.perf_counter()
         self._loading_s = batches.source.wait_s
         self._follow(batches.loader)
-        feed = replace(feed_of(batches.loader), batches=(), weigh_copy=self._weigh)
+        feed = replace(feed_of(batches.loader), batches=(), make_twin=lambda: None, weigh_copy=self._weigh)
         if is_prefetched:  # the thread rides over an epoch's end, so that is a wait like any other
             feed = replace(feed, read_ahead=feed.read_ahead or ReadAhead(1, 2, "prefetched"))
             feed = replace(feed, epoch_batches=None, counts_restarts=False)
-        self.training = Training(
+        self.training = ScriptedTraining(
             feed,
             seconds,
             clock_for(gpu),
@@ -167,16 +168,21 @@ class Observation:
         training = self.training
         self.close()
         sampler_ms = self._sampling.sampler_ms / max(1, training.stream.pulls)
-        training.feed = replace(training.feed, batches=_Beneath(batches.loader, batches.open))
-        own = Afterwards(training, batches.take_over()).time(partial(_twin_of, batches))
+        beneath = _Beneath(batches.loader, batches.open)
+        training.feed = replace(training.feed, batches=beneath, make_twin=partial(_twin_of, batches))
+        copies_in_step = training.clock.device != "cpu" and not self.is_prefetched
+        if copies_in_step:
+            training.feed = replace(training.feed, to_device=partial(to_gpu, device=training.clock.device))
+        training.stream.go_on_with(beneath, batches.take_over())
+        own = Afterwards(training, Reference()).time()
         if self.interludes and 2 * sum(interlude.data_ms for interlude in self.interludes) > sum(own.restart_ms):
             own = replace(own, epoch=own.epoch and replace(own.epoch, keeps_workers=None))  # keeping them is no cure
-        own = self._with_audio(replace(own, sampler_ms=sampler_ms))
+        own = self._with_audio(replace(own, sampler_ms=sampler_ms, copies_in_step=copies_in_step))
         self._timings = training.timings(training.group.gather(own))
 
         next_batch = costlier.take_over().__next__ if costlier else training.stream.pull
         with suppress(ExhaustedError, StopIteration):
-            self._sampling.run_phase(next_batch, HOTSPOTS_SHARE * training.budget_ms / 1e3)
+            self._sampling.run_phase(next_batch, phase_seconds(training.budget_ms / 1e3))
         works_ahead = bool(costlier.source.workers if costlier else own.read_ahead.capacity)
         hotspots = self._sampling.hotspots(
             works_ahead=works_ahead and not self.is_prefetched, is_in_process=bool(costlier) and not works_ahead
@@ -213,7 +219,7 @@ class Observation:
         return replace(rank, blocks=blocks)
 
 
-def _twin_of(batches: Batches) -> tuple[Iterable[Any], Order] | None:
+def _twin_of(batches: Batches) -> Twin | None:
     if twin := with_own_order(batches.loader):
         return _Beneath(twin[0], batches.open), twin[1]
     return None

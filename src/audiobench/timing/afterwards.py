@@ -4,153 +4,207 @@ No step follows, so nothing that this draws or skips can change training. Each r
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
+from audiobench.analysis.delivery import may_be_drifting
 from audiobench.analysis.epochs import UNEVEN_RATIO
+from audiobench.analysis.rare import are_regular
 from audiobench.analysis.stall import STALL_LIMIT
-from audiobench.distributed.group import RankGroup
-from audiobench.loader.order import Order
-from audiobench.result.timings import Block, Lap, RankTimings, Stretch
-from audiobench.timing import calibrate
-from audiobench.timing.block_plan import MAX_TIMED_STEPS, READY_SHARE, Pace
-from audiobench.timing.block_runner import BlockRunner, consume
+from audiobench.result.timings import Block, Epoch, Lap, RankTimings, Stretch
+from audiobench.timing import calibrate, restarts
 from audiobench.timing.laps import time_laps
-from audiobench.timing.recorder import EMPTY_SERIES
+from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
+from audiobench.timing.recorder import EMPTY_BLOCK
 from audiobench.timing.reference import Reference
 from audiobench.timing.scan import scan, scan_across
-from audiobench.timing.stream import ExhaustedError
-from audiobench.timing.training import Training
-from audiobench.timing.workers import workers_between
+from audiobench.timing.stream import MIN_PAUSE_MS, ExhaustedError
+from audiobench.timing.training import CLEARLY_STARVED, Training
 
 # Shares of the budget:
 PACE_SHARE = 0.03
-SCAN_SHARE = 0.11
-LAPS_SHARE = 0.11
-LONG_SCAN_END = 0.8  # until when a scan goes on once it has met a pause or an uneven epoch
+SAMPLE_PACE_SHARE = 0.07  # for a sample of a corpus, which may be too small to scan
+PROBE_SHARE = 0.1  # the longest that a loader is left idle, to find how far it reads ahead
+SCAN_SHARE = 0.08
+STARVED_SCAN_SHARE = 0.05
+RESTARTS_SHARE = 0.03  # after which no further restart is timed
+LAPS_SHARE = 0.14
+LONG_SCAN_END = 0.9  # until when a scan goes on once it has met a pause, a drift or an uneven epoch
 
-# To clear a loader, the scan wants the batches of this many budgets of training.
-CLEARING_BUDGETS = 2.5
+CLEARING_BUDGETS = 2.5  # to clear a loader, the scan wants the batches of this many budgets of training
 MOST_SCANNED_BATCHES = 20_000
-SCANNED_PARTS = (3, 9, 27)
+SCANNED_PARTS = (3, 9, 27, 81)
+USUAL_PARTS = 27  # beyond which only an uneven epoch is scanned
+ENOUGH_PAUSES = 40  # at random, which give their rate to within a third
 SCAN_OVERRUN = 1.4  # of its share, that a finer round may take the scan to
-
-Twin = Callable[[], tuple[Iterable[Any], Order] | None]  # makes a loader of our own that can jump about the epoch
 
 
 class Afterwards:
-    """Goes on from where `training` ended, with the rest of its `batches`."""
+    """Goes on with the stream from where `training` ended. Without a `reference`, it times no laps."""
 
-    def __init__(self, training: Training, batches: Iterator[Any]) -> None:
+    def __init__(self, training: Training, reference: Reference | None) -> None:
         self._training = training
+        self._feed = training.feed
         self._clock = training.clock
         self._stream = training.stream
-        self._stream.go_on_with(training.feed.batches, batches)
-        self._runner = BlockRunner(training.feed, training.clock, RankGroup())
-        self._runner.stream = self._stream
+        self._reference = reference
+        self._trained_pulls = training.stream.pulls
+        self._block = EMPTY_BLOCK
+        self._stretches: list[Stretch] = []
+        self._laps: list[Lap] = []
+        self._restarts_ms: list[float] = []
 
-    def time(self, make_twin: Twin) -> RankTimings:
+    def time(self) -> RankTimings:
         """Give this rank's whole record, with what its loader does alone."""
         trained = self._training.own_timings()
-        block = Block([], EMPTY_SERIES, EMPTY_SERIES, EMPTY_SERIES, is_replayed=False)
-        stretches: list[Stretch] = []
-        laps: list[Lap] = []
+        assert trained.epoch
+        self._restarts_ms = trained.restart_ms
         with suppress(ExhaustedError):
-            pace = self._pace(trained)
-            block = self._time_pace(block, pace)
-            pace = replace(pace, loader_ms=fmean(block.loader.timed_ms))
-            stretches = self._scan(trained, pace, make_twin)
-            laps_ms = LAPS_SHARE * self._training.budget_ms
-            laps.extend(time_laps(self._training.feed, self._stream, self._clock, pace, Reference(), laps_ms))
+            self._time_all(trained)
+        return self._record(trained.epoch)
+
+    def _time_all(self, trained: RankTimings) -> None:
+        feed, stream, budget_ms = self._feed, self._stream, self._training.budget_ms
+        assert trained.epoch
+        pace = self._pace(trained)
+        self._block = self._time_pace(pace)
+        pace = replace(pace, loader_ms=max(1e-3, fmean(self._block.loader.timed_ms)))
+        has_rest = trained.epoch.trained != trained.epoch.batches
+        if has_rest and not feed.is_shuffled and (twin := feed.make_twin()):
+            stream.go_on_with(twin[0], iter(()), twin[1])
+            stream.pull()
+        if self._reference:
+            self._laps.extend(time_laps(feed, stream, self._clock, pace, self._reference, LAPS_SHARE * budget_ms))
+        if has_rest:
+            self._scan(trained, pace)
+        if not (self._restarts_ms or feed.is_sample) and stream.epoch_lengths:
+            self._restarts_ms = stream.restarts_ms(pace.burst, pace.step_ms)
+        if not self._restarts_ms and restarts.is_worth_timing(feed, trained.first_batch_ms, pace.step_ms):
+            self._restarts_ms = restarts.time_restarts(feed, stream, self._clock, pace, RESTARTS_SHARE * budget_ms)
+
+    def _record(self, epoch: Epoch) -> RankTimings:
+        """`epoch` is what training saw of it."""
+        stream = self._stream
         own = self._training.own_timings()
-        assert own.epoch
-        seen = own.epoch.seen + len(block.loader.period_ms) + sum(len(stretch.wait_ms) for stretch in stretches)
-        epoch = replace(own.epoch, seen=min(seen, own.epoch.batches or seen))
+        batches = epoch.batches
+        if not (batches or self._feed.is_sample) and stream.epoch_lengths:
+            batches = round(fmean(stream.epoch_lengths))
+        seen = epoch.seen + stream.pulls - self._trained_pulls
+        distinct_batches = None if stream.order else self._feed.distinct_batches
+        seen = min(seen, batches or seen, distinct_batches or seen)
         return replace(
             own,
-            blocks=[*own.blocks, block],
-            epoch=replace(epoch, drawn="across") if self._stream.order else epoch,
-            scan=stretches,
-            laps=laps,
+            read_ahead=calibrate.hidden_read_ahead(own.read_ahead, self._block.loader),
+            restart_ms=self._restarts_ms,
+            blocks=[*own.blocks, self._block],
+            epoch=replace(epoch, batches=batches, seen=seen, drawn="across" if stream.order else epoch.drawn),
+            scan=self._stretches,
+            laps=self._laps,
             worker_bytes=self._clock.worker_bytes(),
         )
 
     def _pace(self, trained: RankTimings) -> Pace:
-        """A loader that declares no queue has one if training waited for less than it takes to make a batch."""
+        """A DataLoader with no workers has a queue only if training waited for less than it takes to make a batch."""
         training = self._training
         wait_ms = fmean(ms for block in trained.blocks for ms in block.together.wait_ms)
         period_ms = fmean(ms for block in trained.blocks for ms in block.together.period_ms)
         if making_ms := [block.making_ms for block in trained.blocks if block.making_ms]:
-            loader_ms = max(making_ms[-1], wait_ms)
+            loader_ms = making_ms[-1]
         else:
             loader_ms = calibrate.sample_loader_ms(self._stream, training.read_ahead.burst)
-        if not training.feed.read_ahead and wait_ms < loader_ms / 2:
-            limit_ms = PACE_SHARE * training.budget_ms
+        if not self._feed.read_ahead and (wait_ms < loader_ms / 2 or not self._feed.has_no_workers):
+            limit_ms = PROBE_SHARE * training.budget_ms
             training.read_ahead = calibrate.probe_read_ahead(self._stream, self._clock, loader_ms, limit_ms)
         ahead = training.read_ahead
-        return Pace(max(1e-3, loader_ms), 0.0, period_ms - wait_ms, ahead.burst, ahead.capacity, 0, 1, 0, 0)
+        return Pace(max(1e-3, loader_ms, wait_ms), period_ms - wait_ms, ahead.burst, ahead.capacity)
 
-    def _time_pace(self, block: Block, pace: Pace) -> Block:
+    def _time_pace(self, pace: Pace) -> Block:
         """From a full queue, whose first batches show what a hand-over costs."""
-        burst = max(1, pace.burst)
-        wanted = min(MAX_TIMED_STEPS, PACE_SHARE * self._training.budget_ms / pace.loader_ms)
-        pulls = burst * math.ceil(max(2, wanted) / burst)
-        self._runner.await_idle_loader(pace.capacity * pace.loader_ms)
-        before = self._clock.schedule()
-        ready_ms = READY_SHARE * burst * pace.loader_ms
-        timing = self._runner.series(pace.capacity + pace.burst, pulls, load=True, ready_ms=ready_ms)
-        series = consume(timing, lambda batch: None)
-        workers = workers_between(before, self._clock.schedule())
-        return replace(block, loader=series, workers=workers, position=self._stream.position(self._stream.pulls - 1))
+        share = SAMPLE_PACE_SHARE if self._feed.is_sample else PACE_SHARE
+        wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / pace.loader_ms)
+        least = 3 * pace.burst if len(self._stream.epoch_starts) > 1 else 2  # a restart spoils two rounds
+        pulls = pace.round_batches * math.ceil(max(2, least, wanted) / pace.round_batches)
+        await_idle_loader(self._clock, pace.filling_ms)
+        return time_loader(self._feed, self._stream, self._clock, pace, pace.capacity + pace.burst, pulls)[0]
 
-    def _scan(self, trained: RankTimings, pace: Pace, make_twin: Twin) -> list[Stretch]:
+    def _scan(self, trained: RankTimings, pace: Pace) -> None:
         """Look at what training did not reach: across the epoch, unless it is shuffled or can only be read in order."""
-        training, epoch = self._training, trained.epoch
+        stream, budget_ms, epoch = self._stream, self._training.budget_ms, trained.epoch
         assert epoch
         step_ms = max(1e-3, pace.step_ms)
         first_wait_steps = 2 * trained.first_batch_ms / STALL_LIMIT / max(step_ms, pace.loader_ms)
-        wanted = max(CLEARING_BUDGETS * training.budget_ms / step_ms, first_wait_steps)
-        unseen = epoch.batches - epoch.seen if epoch.batches else math.inf
-        if unseen <= 0:
-            return []
-        scan_ms = SCAN_SHARE * training.budget_ms
-        if epoch.drawn == "start":  # whatever delayed the first batch may come again, until so many more have come
+        wanted = max(CLEARING_BUDGETS * budget_ms / step_ms, first_wait_steps)
+        scan_ms = (SCAN_SHARE + (0.0 if self._laps else LAPS_SHARE)) * budget_ms
+        is_stream = epoch.drawn == "start" and not stream.order
+        if self._training.waiting_share() > CLEARLY_STARVED:  # a stall shows in a few batches, and its absence in many
+            scan_ms = (SCAN_SHARE if is_stream else STARVED_SCAN_SHARE) * budget_ms
+        elif epoch.drawn == "start":  # whatever delayed the first batch may come again
             scan_ms = max(scan_ms, min(self._spare_ms(), first_wait_steps * pace.loader_ms))
-        pulls = min(MOST_SCANNED_BATCHES, unseen, wanted, scan_ms / pace.loader_ms)
-        if not training.feed.is_shuffled and (twin := make_twin()):
-            self._stream.go_on_with(twin[0], iter(()), twin[1])
-            self._stream.pull()
-        if self._stream.order:
-            stretches = self._scan_across(pace, pulls, scan_ms)
+        pulls = min(MOST_SCANNED_BATCHES, wanted, scan_ms / pace.loader_ms)
+        if stream.order:
+            self._scan_across(pace, pulls, scan_ms)
         else:
-            stretches = self._scan_on(pace, pulls, scan_ms)
-        if self._stream.pauses(pace.burst, step_ms):  # this only finds how often, so its stretches stand for no part
-            self._scan_on(pace, min(MOST_SCANNED_BATCHES, self._spare_ms() / pace.loader_ms), self._spare_ms())
-        return stretches
+            unseen = (self._feed.distinct_batches or epoch.batches or math.inf) - stream.pulls
+            self._stretches += self._scan_on(pace, min(pulls, unseen), scan_ms, self._is_within_epoch)
+            if may_be_drifting(self._record(epoch), step_ms):
+                self._stretches += self._scan_for_spare_time(pace, self._is_within_epoch)
+        pauses = stream.pauses(pace.burst, step_ms)
+        if pauses and stream.order:  # on from the last, which then gives the first gap
+            stream.order.prepare(position := stream.position(max(pauses)) + 1)
+            stream.jump(position, 0)
+        if pauses or self._has_sought_long(pace):
+            self._scan_for_spare_time(pace, lambda: not self._knows_pauses(pace))  # its stretches stand for no part
+
+    def _has_sought_long(self, pace: Pace) -> bool:
+        """A long wait right after a jump was taken for a seek, and may have been a pause."""
+        if not self._stream.order:
+            return False
+        return any(
+            max(self._stream.waits_ms[stretch.first_pull : stretch.first_pull + pace.burst + 1], default=0.0)
+            > max(MIN_PAUSE_MS, 2 * max(stretch.wait_ms))
+            for stretch in self._stretches
+        )
+
+    def _is_within_epoch(self) -> bool:
+        return self._feed.is_sample or not self._stream.epoch_lengths
+
+    def _knows_pauses(self, pace: Pace) -> bool:
+        gaps = self._stream.gaps_between(list(self._stream.pauses(pace.burst, pace.step_ms)), pace.burst)
+        return are_regular(gaps, pace.burst) or len(gaps) >= ENOUGH_PAUSES
 
     def _spare_ms(self) -> float:
         return LONG_SCAN_END * self._training.budget_ms - self._training.elapsed_ms()
 
-    def _scan_across(self, pace: Pace, pulls: float, scan_ms: float) -> list[Stretch]:
+    def _scan_across(self, pace: Pace, pulls: float, scan_ms: float) -> None:
         """Each round's parts are a third of the last one's, so the middles that have been timed still serve."""
-        burst = max(1, pace.burst)
-        length = burst * math.ceil(max(pace.capacity + 2 * burst, pulls / SCANNED_PARTS[-1]) / burst)
+        assert self._stream.order
+        burst = pace.round_batches
+        length = burst * math.ceil(max(pace.capacity + 2 * burst, pulls / USUAL_PARTS) / burst)
         start_ms = self._clock.now_ms()
-        stretches: list[Stretch] = []
         for parts in SCANNED_PARTS:
-            stretches += scan_across(self._stream, pace, parts, length, [stretch.position for stretch in stretches])
+            known = [stretch.position for stretch in self._stretches]
+            self._stretches += scan_across(self._stream, pace, parts, length, known)
             spent_ms = self._clock.now_ms() - start_ms
-            paces_ms = [fmean(stretch.wait_ms) for stretch in stretches]
+            pauses = self._stream.pauses(pace.burst, pace.step_ms)
+            paces_ms = [
+                fmean(0.0 if pull in pauses else ms for pull, ms in enumerate(stretch.wait_ms, stretch.first_pull))
+                for stretch in self._stretches
+            ]
             is_uneven = max(paces_ms) > UNEVEN_RATIO * min(paces_ms) and max(paces_ms) > pace.step_ms / UNEVEN_RATIO
-            if 2 * spent_ms > max(SCAN_OVERRUN * scan_ms - spent_ms, self._spare_ms() if is_uneven else 0.0):
-                break
-        return stretches
+            left_ms = SCAN_OVERRUN * scan_ms - spent_ms if parts < USUAL_PARTS else 0.0
+            if is_uneven:
+                left_ms = max(left_ms, self._spare_ms())
+            if 2 * spent_ms > left_ms or 3 * parts * length > self._stream.order.batches:
+                return
 
-    def _scan_on(self, pace: Pace, pulls: float, scan_ms: float) -> list[Stretch]:
+    def _scan_for_spare_time(self, pace: Pace, goes_on: Callable[[], bool]) -> list[Stretch]:
+        pulls = min(MOST_SCANNED_BATCHES, self._spare_ms() / pace.loader_ms)
+        return self._scan_on(pace, pulls, self._spare_ms(), goes_on)
+
+    def _scan_on(self, pace: Pace, pulls: float, scan_ms: float, goes_on: Callable[[], bool]) -> list[Stretch]:
         end_ms = self._clock.now_ms() + scan_ms
-        if pulls <= 0:
+        if pulls <= 0 or not goes_on():
             return []
-        return scan(self._stream, pace, math.ceil(pulls), False, lambda waits_ms: self._clock.now_ms() < end_ms)
+        return scan(self._stream, pace, math.ceil(pulls), lambda: self._clock.now_ms() < end_ms and goes_on())

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from audiobench.loader.feed import Feed
 from audiobench.result.timings import Lap
-from audiobench.timing.block_plan import MAX_TIMED_STEPS, Pace
 from audiobench.timing.clock import Clock
+from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace
 from audiobench.timing.reference import Reference
 from audiobench.timing.stream import Stream
 from audiobench.timing.workers import workers_between
@@ -21,7 +21,7 @@ OVERRUN = 2  # of the time allowed, to reach the least laps
 def time_laps(feed: Feed, stream: Stream, clock: Clock, pace: Pace, reference: Reference, ms: float) -> Iterator[Lap]:
     """For about `ms`; none if too few would fit. Every rank pulls as many, and none waits for another."""
     size, loader_ms = max(1, pace.burst), max(pace.loader_ms, 1e-3)
-    pulls = size * math.ceil(min(MAX_TIMED_STEPS, min(LAP_MS, ms / LEAST_LAPS) / loader_ms) / size)
+    pulls = size * math.ceil(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / loader_ms) / size)
     laps, deadline_ms = (
         min(MOST_LAPS, max(LEAST_LAPS, int(ms / (pulls * loader_ms)))),
         clock.now_ms() + 2 * OVERRUN * ms,
@@ -51,7 +51,7 @@ def time_lap(
     schedule = reference.others_in(clock.schedule()) if follows else {}
     before, spent_ms, marks = clock.usage(), reference.spent_ms, [clock.mark()]
     for _ in range(pulls):
-        batch = feed.to_device(stream.pull()) if feed.to_device else stream.pull()
+        batch = feed.on_device(stream.pull())
         audio.append(feed.weigh(batch)[0] if feed.weigh else 0.0)
         marks.append(clock.mark())
     periods_ms, used, reference_ms = clock.gaps_ms(marks), clock.usage_since(before), reference.take_ms()

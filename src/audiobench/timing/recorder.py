@@ -1,17 +1,20 @@
 """Marks on the device's timeline, at each turn of the training thread from one activity to another."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from audiobench.result.timings import Series, Usage
+from audiobench.result.timings import Block, Replayed, Series, Usage
 from audiobench.timing.clock import Clock
 from audiobench.timing.workers import queued_ms_between
 
 # "aside" is all that a series leaves out: validation, saving, and the start of an epoch, which is counted by itself.
-Activity = Literal["step", "wait", "aside"]
+Activity = Literal["step", "wait", "copy", "aside"]
+Weight = tuple[float, float]  # a batch's seconds of audio, and with its padding
 
 EMPTY_SERIES = Series([], [], [], 0, [], Usage())
+EMPTY_BLOCK = Block([], EMPTY_SERIES, EMPTY_SERIES, EMPTY_SERIES, is_replayed=False)
 
 
 @dataclass
@@ -20,7 +23,10 @@ class _Iteration:
 
     first_mark: int
     size_bytes: int
+    stepped: Weight | None
+    loaded: Weight | None = None
     between_epochs_ms: float = 0.0  # of what passed for its step
+    usual_wait_ms: float | None = None  # of a restart that was set aside, if it had one
 
 
 @dataclass
@@ -37,22 +43,38 @@ class Recording:
         """Read the marks. This waits for the device to reach the last, so call it a while after they were made."""
         spans = list(zip(self.activities, clock.gaps_once_reached_ms(self.marks), strict=False))
         edges = [*(iteration.first_mark for iteration in self.iterations), len(spans)]
-        periods_ms, waits_ms = [], []
+        periods_ms = []
+        waits_ms = []
+        copies_ms = []
         for iteration, (start, end) in zip(self.iterations, pairwise(edges), strict=True):
-            step_ms = sum(ms for activity, ms in spans[start:end] if activity == "step")
-            wait_ms = sum(ms for activity, ms in spans[start:end] if activity == "wait")
-            periods_ms.append(round(max(1e-3, step_ms - iteration.between_epochs_ms) + wait_ms, 4))
-            waits_ms.append(round(wait_ms, 4))
+            spent_ms = defaultdict(float, step=-iteration.between_epochs_ms, wait=iteration.usual_wait_ms or 0.0)
+            for activity, ms in spans[start:end]:
+                spent_ms[activity] += ms
+            periods_ms.append(round(max(1e-3, spent_ms["step"]) + spent_ms["wait"] + spent_ms["copy"], 4))
+            waits_ms.append(round(spent_ms["wait"], 4))
+            copies_ms.append(round(spent_ms["copy"], 4))
+        loaded = [iteration.loaded for iteration in self.iterations if iteration.loaded]
         return replace(
             EMPTY_SERIES,
             period_ms=periods_ms,
             wait_ms=waits_ms,
-            copy_ms=[0.0] * len(waits_ms),
+            copy_ms=copies_ms,
+            restarts=[at for at, iteration in enumerate(self.iterations) if iteration.usual_wait_ms is not None],
+            audio_seconds=[round(audio, 3) for audio, _ in loaded],
+            padded_seconds=[round(padded, 3) for _, padded in loaded],
             size_bytes=[iteration.size_bytes for iteration in self.iterations],
             usage=self.usage,
             first_pull=self.first_pull,
             is_paced_by_step=True,
         )
+
+    def weighed_batches(self) -> list[Replayed]:
+        """Describe each batch that was stepped on, if they were weighed."""
+        return [
+            Replayed(iteration.size_bytes, *(round(seconds, 3) for seconds in iteration.stepped))
+            for iteration in self.iterations
+            if iteration.stepped
+        ]
 
 
 class Recorder:
@@ -92,10 +114,21 @@ class Recorder:
         if self._recording:
             self._recording.iterations[-1].between_epochs_ms += between_epochs_ms
 
-    def begin_iteration(self, size_bytes: int) -> None:
+    def note_restart(self, wait_ms: float) -> None:
+        """Count this much of a restart, which was set aside, as the present iteration's wait."""
+        self._training_ms += wait_ms
+        if self._recording and self._recording.iterations:
+            self._recording.iterations[-1].usual_wait_ms = wait_ms
+
+    def note_loaded(self, weight: Weight | None) -> None:
+        """Note the audio of the batch that the present iteration waited for."""
+        if self._recording:
+            self._recording.iterations[-1].loaded = weight
+
+    def begin_iteration(self, size_bytes: int, weight: Weight | None = None) -> None:
         """Note that a step begins, on a batch of this size."""
         if self._recording:
-            self._recording.iterations.append(_Iteration(len(self._recording.marks), size_bytes))
+            self._recording.iterations.append(_Iteration(len(self._recording.marks), size_bytes, weight))
         self.turn_to("step")
 
     def start(self, first_pull: int) -> None:

@@ -1,11 +1,11 @@
-"""What it costs to start the next epoch: the first is ended early, a few times."""
+"""What it costs to start the next epoch, where training did not get that far: the epoch is ended early."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, nullcontext
 
 from audiobench.loader.feed import Feed
-from audiobench.timing.block_plan import Pace
-from audiobench.timing.block_runner import BlockRunner
+from audiobench.timing.clock import Clock
+from audiobench.timing.loading import Pace, await_idle_loader
 from audiobench.timing.stream import Stream
 
 NEGLIGIBLE_SHARE = 0.005  # of an epoch: a restart that cannot cost more is not worth timing
@@ -20,18 +20,19 @@ def is_worth_timing(feed: Feed, first_batch_ms: float, step_ms: float) -> bool:
     return first_batch_ms > NEGLIGIBLE_SHARE * batches * step_ms
 
 
-def time_restarts(runner: BlockRunner, pace: Pace, has_time: Callable[[], bool]) -> list[float]:
-    """The waits of one restart, and of more while it `has_time`."""
-    feed = runner.feed
-    first_round = min(max(1, pace.burst), feed.epoch_batches or 1)
-    with closing(Stream(feed.real_epochs, runner.clock)) if feed.real_epochs else nullcontext(runner.stream) as stream:
-        for number in range(MOST_RESTARTS + 1):
+def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, allowed_ms: float) -> list[float]:
+    """Give the waits of one restart, and of more while the time allows."""
+    first_round = min(pace.round_batches, feed.epoch_batches or 1)
+    deadline_ms = clock.now_ms() + allowed_ms
+    with closing(Stream(feed.real_epochs, clock)) if feed.real_epochs else nullcontext(running) as stream:
+        stream.pull()
+        for count in range(1, MOST_RESTARTS + 1):  # noqa: B007
+            await_idle_loader(clock, pace.filling_ms)  # as at an epoch's end, the workers have nothing in hand
+            stream.end_epoch()
             for _ in range(first_round):
                 stream.pull()
-            if number == MOST_RESTARTS or (number and not has_time()):
+            if clock.now_ms() > deadline_ms:
                 break
-            runner.await_idle_loader(pace.refill_ms)  # as at an epoch's end, the workers have nothing in hand
-            stream.end_epoch()
-        restarts_ms = stream.restarts_ms(first_round, pace.step_ms)
+        restarts_ms = stream.restarts_ms(first_round, pace.step_ms)[-count:]
     feed.stop_idle_workers()
     return restarts_ms

@@ -25,7 +25,7 @@ from audiobench.timing.sampler import Frame, Sampler, Samples, Spent, Stack
 T = TypeVar("T")
 
 SAVE_EVERY_SECONDS = 0.25  # a worker may be killed, so it cannot leave saving to its end
-PHASE_SHARE = 0.15  # of a measurement's budget, and on top of it
+PHASE_SHARE = 0.07  # of a measurement's budget
 MOST_PHASE_SECONDS = 10.0  # some thousands of samples a worker, which is plenty
 LEAST_BATCHES, MOST_PHASES = 8, 3  # a slow loader's phase is drawn out towards that many batches
 SLOW_SAMPLER_MS = 2.0  # for a batch, beyond which the training process is sampled for waiting too

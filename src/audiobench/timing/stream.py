@@ -4,7 +4,6 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -27,14 +26,16 @@ class ExhaustedError(InputError):
 class Stream:
     """A leg is a stretch of pulls in the loader's own order. A new one begins at each restart and each jump."""
 
-    def __init__(self, batches: Iterable[Any], clock: Clock, order: Order | None = None) -> None:
-        self._batches, self._clock, self.order = batches, clock, order
+    def __init__(self, batches: Iterable[Any], clock: Clock) -> None:
+        self.order: Order | None = None
+        self._batches = batches
+        self._clock = clock
         self._iterator: Iterator[Any] = iter(())
         self._is_abandoned = False
         self._legs: dict[int, int] = {}  # from its first pull, to that batch's position in the epoch
         self.waits_ms = array("d")  # on the host's clock, one per pull
         self.epoch_starts: list[int] = []  # indices into waits_ms
-        self.epoch_lengths: list[int] = []  # of those that came to their end
+        self.epoch_lengths: list[int] = []  # of those that came to their end in `pull`
         self.unsteady: set[int] = set()  # pulls that show nothing of the loader's pace, beside the first of each leg
 
     @property
@@ -45,7 +46,8 @@ class Stream:
         start_ms = self._clock.now_ms()
         batch = _END if self._is_abandoned else next(self._iterator, _END)
         if batch is _END:
-            self.epoch_lengths += [self.pulls - start for start in self.epoch_starts[-1:] if not self._is_abandoned]
+            if self._legs and not (self._is_abandoned or self.order):
+                self.epoch_lengths.append(self.position(self.pulls))
             self.close()
             self._iterator, self._is_abandoned = iter(self._batches), False
             batch = next(self._iterator, _END)
@@ -82,10 +84,6 @@ class Stream:
         start = self.epoch_starts[-1]
         self._legs[start + self.order.jump(self.pulls + pulls_from_now - start)] = position
 
-    @property
-    def is_at_jump(self) -> bool:
-        return max(self._legs) >= self.pulls
-
     def pulls_to_jump(self) -> int:
         """The batches of the old position that are still to come."""
         return max(0, max(self._legs) - self.pulls)
@@ -94,14 +92,6 @@ class Stream:
         start = max(one for one in self._legs if one <= pull)
         position = self._legs[start] + pull - start
         return position % self.order.batches if self.order else position
-
-    def distinct_batches(self) -> int:
-        """How many of an epoch's positions have been pulled."""
-        legs = [(self._legs[start], min(end, self.pulls) - start) for start, end in pairwise([*self._legs, self.pulls])]
-        if not self.order:
-            return max(length for _, length in legs)
-        positions = np.concatenate([np.arange(first, first + length) for first, length in legs])
-        return len(np.unique(positions % self.order.batches))
 
     def steady_waits_ms(self, since: int = 0) -> list[float]:
         """Waits from pull `since` on, with those that began an epoch read as zero."""
@@ -122,26 +112,41 @@ class Stream:
 
     def pauses(self, burst: int, step_ms: float) -> dict[int, float]:
         """The waits, by pull, that are far longer than those around them. A costly part of the epoch makes none."""
-        waits, starting, size = np.array(self.waits_ms), self.starting_pulls(burst), max(1, burst)
-        waits[[pull for pull in starting if pull < len(waits)]] = 0
+        size = max(1, burst)
+        waits = np.array(self.waits_ms)
+        waits[[pull for pull in self.starting_pulls(burst) if pull < len(waits)]] = np.nan
+        edges = [0, *sorted(self._legs), len(waits)]
 
         def stands_out(pull: int) -> bool:
-            reach = NEIGHBOURING_ROUNDS * size
-            sides = (waits[max(0, pull - reach) : max(0, pull - size + 1)], waits[pull + size : pull + reach + 1])
-            return all(waits[pull] > PAUSE_ROUNDS * size * fmean(side) for side in sides if len(side))
+            leg = bisect_right(edges, pull, hi=len(edges) - 1)
+            start = max(edges[leg - 1], pull - NEIGHBOURING_ROUNDS * size)
+            end = min(edges[leg], pull + NEIGHBOURING_ROUNDS * size + 1)
+            sides = (waits[start : max(0, pull - size + 1)], waits[pull + size : end])
+            known = (side[~np.isnan(side)] for side in sides)
+            return all(waits[pull] > PAUSE_ROUNDS * size * side.mean() for side in known if len(side))
 
         long = np.flatnonzero(waits > max(MIN_PAUSE_MS, PAUSE_ROUNDS * size * step_ms)).tolist()
         return {pull: float(waits[pull]) for pull in long if stands_out(pull)}
 
     def gaps_between(self, pulls: list[int], burst: int) -> list[int]:
-        """The batches from one of `pulls` to the next on its leg. Workers that pause together make one pause.
+        """Count the batches from one of `pulls` to the next in the epoch, wherever all between them were pulled.
 
-        A stretch of the epoch that is gone through again gives the same gap, which is no sign of a cycle.
+        Workers that pause together make one pause. A stretch of the epoch that is gone through again gives its gaps
+        once, since they are no sign of a cycle.
         """
-        starts, apart = list(self._legs), [pair for pair in pairwise(pulls) if pair[1] - pair[0] > 2 * max(1, burst)]
-        ends = [earlier for earlier, _ in apart] + pulls[-1:]  # the last pull of each pause
-        on_a_leg = [(a, b) for a, b in pairwise(ends) if bisect_right(starts, a) == bisect_right(starts, b)]
-        return list({self.position(a): b - a for a, b in on_a_leg}.values())
+        if len(pulls) < 2:
+            return []
+        legs = pairwise([*(start for start in self._legs if start < self.pulls), self.pulls])
+        seen = {
+            position for start, end in legs for position in range(self._legs[start], self._legs[start] + end - start)
+        }
+        positions = sorted(set(map(self.position, pulls)))
+        ends = [earlier for earlier, later in pairwise(positions) if later - earlier > 2 * max(1, burst)]
+        ends += positions[-1:]
+        if len(ends) == 2 and 2 * self.waits_ms[0] > min(self.waits_ms[pull] for pull in pulls):
+            ends.insert(0, 0)  # the first batch may have waited for the same thing
+        pairs = pairwise(ends)
+        return [later - earlier for earlier, later in pairs if seen.issuperset(range(earlier, later))]
 
     def close(self) -> None:
         """Let go of the iterator, which is what stops a DataLoader's workers. A user's own generator stays open."""

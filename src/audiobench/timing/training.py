@@ -2,9 +2,9 @@
 
 import math
 import socket
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from itertools import count
 from statistics import fmean
@@ -18,10 +18,10 @@ from audiobench.host.resources import affinity
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
 from audiobench.result.timings import Block, Drawn, Epoch, RankTimings, ReadAhead, Replayed, Timings
-from audiobench.timing.board import Board
+from audiobench.timing.board import Work
 from audiobench.timing.clock import Clock
-from audiobench.timing.recorder import EMPTY_SERIES, Activity, Recorder, Recording
-from audiobench.timing.replay import on_gpu
+from audiobench.timing.copies import on_gpu, unpinned_bytes
+from audiobench.timing.recorder import EMPTY_BLOCK, EMPTY_SERIES, Recorder, Recording
 from audiobench.timing.stream import Stream
 
 T = TypeVar("T")
@@ -29,24 +29,23 @@ Steps = Generator[None, None, T]  # yields once for each step that is to be take
 
 LAST_LOOK = len(LOOK_ALPHAS) - 1
 # Shares of the budget:
-LOOKS = (0.12, 0.35, 0.66)  # the last ends the training, which leaves the rest to the loader alone
+LOOKS = (0.12, 0.35, 0.63)  # the last ends the training, which leaves the rest to the loader alone
 BLOCK_SHARE = 0.02
 SETTLING_SHARE = 0.04  # the most that is given to emptying the queue that filled during the first steps
-HOLD_SHARE = 0.12  # the most that one hold may take
+ALONE_SHARE = 0.12  # the most that one timing of the step alone may take
 SECOND_EPOCH_END = 1.25  # by when a second epoch that began within the budget has been seen for long enough
 
 CLEAR_WIDTH = 0.06  # an early look ends the training only if the interval is this narrow, or far above the mark
+CLEARLY_FED = 0.8 * STALL_LIMIT
+CLEARLY_STARVED = 2 * STALL_LIMIT  # one slow step that is still to come could undo a smaller stall
 MOST_BLOCK_STEPS = 1000
+GROWTH_RATIO = 4  # of the steps from one untimed block to the next
 RECENT_BLOCKS = 8  # that set the pace. What a single one held must not decide which steps are timed next
 MOST_BLOCKS = 64  # that are kept of a run that is watched to its end, evenly spread
 WAITING_SHARE = 0.05  # of a block: with more waiting, the loader's workers deliver in rounds
-NOTABLE_CPU_SHARE = 0.03  # of a step: workers that cannot slow it by more are not worth holding
-HOLDING_SHARE = 0.35  # of the time so far, beyond which a hold is skipped
+NOTABLE_CPU_SHARE = 0.03  # of a step: for workers that cannot slow it by more, it is not worth timing alone
+ALL_ALONE_SHARE = 0.35  # of the time so far, beyond which the step is not timed alone
 SATURATED_SHARE = 0.85  # of the workers' time: when they are busier, the queue is not full in training
-ALONE_STEPS = 4  # taken from a queue that is full in training
-QUIET_MS = 5.0  # between looks at the workers; two looks that find none busy mean that the queue is full
-HOLD_SECONDS = 60.0  # after which the workers go on by themselves, should a step never end
-STRANDED_SECONDS = 0.25  # and after which they do if the consumer waits for a batch
 
 
 class _Totals(NamedTuple):
@@ -59,18 +58,22 @@ class _Totals(NamedTuple):
     contention_ms: float  # the most that is plausible
 
 
-class _Pace(NamedTuple):
+class Recent(NamedTuple):
     """What recent blocks showed. For each field, the largest of all ranks' suits them all."""
 
     period_ms: float
+    wait_ms: float
+    step_ms: float
+    batch_bytes: int
     is_waiting: bool
     is_saturated: bool
     may_contend: bool
-    cannot_hold: bool
+    has_unseen_workers: bool
+    is_often_alone: bool
 
 
 @dataclass
-class _Recorded:
+class Recorded:
     """A block whose marks have not been read."""
 
     block: Block
@@ -78,198 +81,188 @@ class _Recorded:
     alone: Recording | None = None
 
 
-class Training:
-    """Records every wait and step, in blocks. After some it holds the workers, to time the step alone.
+class Training(ABC):
+    """Records every wait and step, in blocks. After some it times the step alone, in its subclass's way.
 
-    Its consumer makes each iterator through `start_epoch` and takes each batch through `pull`, until it `is_done`.
-    If it `only_watches`, it holds no worker, waits for no other rank, and is never done.
+    Its methods that take steps are generators. Whoever owns the loop resumes them with the next batch in hand.
     """
 
-    def __init__(
-        self,
-        feed: Feed,
-        seconds: float,
-        clock: Clock,
-        group: RankGroup,
-        board: Board,
-        *,
-        only_watches: bool = False,
-        position: int = 0,
-        first_batch_ms: float = 0.0,
-    ) -> None:
+    def __init__(self, feed: Feed, seconds: float, stream: Stream, clock: Clock, group: RankGroup) -> None:
         self.feed = feed
         self.clock = clock
         self.group = group
+        self.stream = stream
         self.budget_ms = 1e3 * seconds
         self.recorder = Recorder(clock)
-        self.stream = Stream(feed.batches, clock)
-        self.stream.note_epoch(position)
         self.read_ahead = feed.read_ahead or ReadAhead(0, 0, "probed")
-        self.is_done = False
         self.look = LAST_LOOK
-        self.so_far: Timings | None = None  # of all ranks, at the last look
-        self._board = board
-        self._only_watches = only_watches
-        self._first_batch_ms = first_batch_ms
+        self.so_far: Timings | None = None  # of all ranks
+        self._looks = 0
         self._start_ms = clock.now_ms()
-        self._position = position
+        self._first_batch_ms = 0.0
+        self._first_step_ms = 0.0
+        self._position = 0
         self._epoch_lengths: list[int] = []
         self._restarts_ms: list[float] = []
-        self._restart_ms = 0.0  # of the restart that is under way
-        self._is_restarting = False
-        self._is_holding = False
-        self._holding_ms = 0.0
+        self._restarting_ms = 0.0
+        self._waited_ms = 0.0
+        self._stepped_ms = 0.0  # the time of training, at the last block's end
+        self._alone_ms = 0.0
         self._batch: Any = None
         self._loads_on_device = False
-        self._recent: deque[_Totals] = deque(maxlen=RECENT_BLOCKS)
+        self._unpinned_bytes = 0
+        self._totals: deque[_Totals] = deque(maxlen=RECENT_BLOCKS)
         self._blocks: list[Block] = []
-        self._unread: list[_Recorded] = []
-        self._course = self._follow_course()
+        self._unread: list[Recorded] = []
 
-    # What the consumer does.
+    # What differs with the owner of the loop.
 
-    def start_epoch(self, open_batches: Callable[[], T], between_ms: float = 0.0, preparing_ms: float = 0.0) -> T:
-        """Call `open_batches`. `between_ms` of the last step lay between epochs, and `preparing_ms` was for data."""
-        self.recorder.leave_out(between_ms)
-        self._restart_ms += preparing_ms
-        self._is_restarting = True
-        start_ms = self.clock.now_ms()
-        with self.doing("aside"):
-            batches = open_batches()
-        self._restart_ms += self.clock.now_ms() - start_ms
-        return batches
+    @abstractmethod
+    def _is_worth_timing_alone(self, recent: Recent) -> bool:
+        """Tell whether the step can be timed alone, in a time that the budget allows."""
 
-    def pull(self, next_batch: Callable[[], T]) -> T:
-        """Call `next_batch`, which may end the epoch with StopIteration."""
-        self.turn_to("aside" if self._is_restarting else "wait")
-        if self._is_holding:
-            self._board.hold(STRANDED_SECONDS)
-        start_ms = self.clock.now_ms()
-        try:
-            batch = next_batch()
-        except StopIteration:
-            self._restart_ms += self.clock.now_ms() - start_ms
-            self.recorder.set_aside()
-            self._release_workers()
-            self.turn_to("step")
-            raise
-        wait_ms = self.clock.now_ms() - start_ms
-        if self._is_holding:
-            self._board.hold(HOLD_SECONDS)
-        if self._is_restarting:
-            self._end_restart(wait_ms)
-        self.step_on(batch, wait_ms)
-        return batch
+    @abstractmethod
+    def _time_alone(self, recent: Recent) -> Steps[Recording | None]:
+        """Take some steps while the loader is idle."""
 
-    def step_on(self, batch: Any, wait_ms: float) -> None:
-        """Note that a step begins, after so long a wait. `pull` calls it."""
-        self.stream.waits_ms.append(wait_ms)
+    @abstractmethod
+    def _settle(self, recent: Recent, block_steps: int) -> Steps[None]:
+        """Take steps that do not count, since a pause has changed the depth of the queue."""
+
+    def _work(self) -> Work:
+        """Give what the workers have done so far, as far as they tell."""
+        return Work(False, 0, 0.0)
+
+    def _sample(self) -> Replayed:
+        """Describe the batch in hand."""
+        weights = self.feed.weigh_copy and self.feed.weigh_copy(self._batch)
+        return Replayed(outer_bytes(self._batch), *(weights or (None, None)))
+
+    def _on_block(self, recent: Recent, block_steps: int) -> None:  # noqa: B027
+        """Take note that a block has ended."""
+
+    def _note_memory(self, batch: Any) -> None:
+        """Note where a batch lies when the loader gives it."""
+        self._loads_on_device = self._loads_on_device or on_gpu(batch)
+        if self.clock.device != "cpu":
+            self._unpinned_bytes = unpinned_bytes(batch)
+
+    # Waits and restarts.
+
+    def _note_wait(self, wait_ms: float) -> None:
         self._position += 1
-        self._batch = batch
-        try:
-            next(self._course)
-        except StopIteration:
-            self.is_done = True
-        finally:
-            self._batch = None
-        self.recorder.begin_iteration(outer_bytes(batch))
+        self._waited_ms += wait_ms
 
-    def turn_to(self, activity: Activity) -> None:
-        """Note what the consumer does from now on."""
-        if activity == "aside":
-            self._release_workers()
-        self.recorder.turn_to(activity)
-
-    @contextmanager
-    def doing(self, activity: Activity) -> Iterator[None]:
-        """Note what the consumer does meanwhile."""
-        before = self.recorder.activity
-        self.turn_to(activity)
-        try:
-            yield
-        finally:
-            self.recorder.turn_to(before)
-
-    def _end_restart(self, wait_ms: float) -> None:
-        """An iterator that was made and never used, as some frameworks make one, is no epoch."""
-        self._restarts_ms.append(self._restart_ms + wait_ms)
-        self._epoch_lengths.append(self._position)
-        self._restart_ms = 0.0
+    def _note_restart(self, restart_ms: float, wait_ms: float) -> None:
+        """Note an epoch's first batch. What any round of the workers waits is no part of the restart's own cost."""
+        steps = sum(totals.steps for totals in self._totals)
+        mean_ms = sum(totals.wait_ms for totals in self._totals) / max(1, steps)
+        usual_ms = min(wait_ms, max(1, self.read_ahead.burst) * mean_ms)
+        self.recorder.note_restart(usual_ms)
+        self._restarting_ms += restart_ms - usual_ms
+        if not self.feed.is_sample:
+            self._restarts_ms.append(restart_ms)
+            self._epoch_lengths.append(self._position)
         self._position = 0
-        self._is_restarting = False
-        self.stream.note_epoch(0)
+        self._note_wait(usual_ms)
         self.clock.find_children()
 
     # The course of the measurement.
 
-    def _follow_course(self) -> Steps[None]:
-        self.clock.find_children()
-        _, pace = yield from self._time_block(2)
-        self._recent.clear()  # the first steps may have been slow
-        ahead = self.read_ahead
-        settling_steps = min(ahead.capacity + ahead.burst, int(SETTLING_SHARE * self.budget_ms / pace.period_ms))
-        if settling_steps:
-            _, pace = yield from self._time_block(settling_steps)
-        stride = 1
-        for number in count():
-            steps = max(2, min(MOST_BLOCK_STEPS, round(BLOCK_SHARE * self.budget_ms / pace.period_ms)))
-            if pace.is_waiting and ahead.burst:
-                steps = ahead.burst * math.ceil(steps / ahead.burst)
-            recorded, pace = yield from self._time_block(steps)
-            self._read_marks()
-            if number % stride == 0:
-                self._unread.append(recorded)
-            if self._only_watches:
-                if len(self._blocks) >= MOST_BLOCKS:
-                    self._blocks = self._blocks[::2]
-                    stride *= 2
-                continue
-            has_looked = self._look_if_due()
-            if has_looked and self.is_done:
-                return
-            if self._is_worth_holding(pace):
-                recorded.alone = yield from self._time_alone(pace)
+    def _train(self) -> Steps[Recent]:
+        """Go on until the answer is in."""
+        recent = yield from self._warm_up()
+        while True:
+            steps = self._block_steps(recent)
+            recorded, recent = yield from self._time_block(steps)
+            self._keep(recorded)
+            self._on_block(recent, steps)
+            has_looked = self._is_look_due()
+            if has_looked and self._is_answered():
+                return recent
+            if recent.may_contend and not recent.is_often_alone and self._is_worth_timing_alone(recent):
+                start_ms = self.recorder.training_ms()
+                recorded.alone = yield from self._time_alone(recent)
+                self._alone_ms += self.recorder.training_ms() - start_ms
             elif not has_looked:
                 continue
-            if pace.is_saturated or pace.is_waiting:  # the pause has changed the depth of the queue
-                yield from self._settle(ahead.burst + 1 if pace.is_saturated else max(ahead.burst + 1, steps))
+            yield from self._settle(recent, steps)
 
-    def _time_block(self, steps: int) -> Steps[tuple[_Recorded, _Pace]]:
-        self._loads_on_device = self._loads_on_device or on_gpu(self._batch)
-        weights = self.feed.weigh_copy and self.feed.weigh_copy(self._batch)
-        sample = Replayed(outer_bytes(self._batch), *(weights or (None, None)))
-        epoch = len(self._epoch_lengths)
-        position = self._position + steps // 2
-        before = self._board.work()
+    def _watch(self) -> Steps[None]:
+        """Go on for ever, and leave the loader alone."""
+        recent = yield from self._warm_up()
+        stride = 1
+        for number in count():
+            recorded, recent = yield from self._time_block(self._block_steps(recent))
+            if number % stride == 0:
+                self._keep(recorded)
+            if len(self._blocks) >= MOST_BLOCKS:
+                self._blocks = self._blocks[::2]
+                stride *= 2
+
+    def _warm_up(self) -> Steps[Recent]:
+        self.clock.find_children()
+        _, recent = yield from self._time_block(2)
+        self._totals.clear()  # the first steps may have been slow
+        ahead = self.read_ahead
+        if steps := min(ahead.capacity + ahead.burst, int(SETTLING_SHARE * self.budget_ms / recent.period_ms)):
+            _, recent = yield from self._time_block(steps)
+        # Or they may only have been queued on a device, and a block sized by them would last for minutes.
+        while (steps := GROWTH_RATIO * max(2, steps)) < self._block_steps(recent) / 2:
+            _, recent = yield from self._time_block(steps)
+        return recent
+
+    def _block_steps(self, recent: Recent) -> int:
+        steps = max(2, min(MOST_BLOCK_STEPS, round(BLOCK_SHARE * self.budget_ms / recent.period_ms)))
+        burst = self.read_ahead.burst
+        return burst * math.ceil(steps / burst) if recent.is_waiting and burst else steps
+
+    def _time_block(self, steps: int) -> Steps[tuple[Recorded, Recent]]:
+        block = replace(
+            EMPTY_BLOCK,
+            batches=[self._sample()],
+            position=self._position + steps // 2,
+            epoch=len(self._epoch_lengths),
+        )
+        before = self._work()
         start_ms = self.recorder.training_ms()
+        waited_ms = self._waited_ms
         together = yield from self._record(steps)
-        after = self._board.work()
+        after = self._work()
 
         making_ms = None
         if after.batches > before.batches and self.read_ahead.burst:
             making_ms = (after.making_ms - before.making_ms) / (after.batches - before.batches) / self.read_ahead.burst
         usage = together.usage
-        wait_ms = sum(self.stream.waits_ms[-steps:])
+        wait_ms = self._waited_ms - waited_ms
         exposed_ms = usage.queued_ms + usage.background_cpu_ms + SLOWED_SHARE * usage.thread_cpu_ms
         totals = _Totals(
             steps=steps,
             training_ms=self.recorder.training_ms() - start_ms,
             wait_ms=wait_ms,
             making_ms=steps * making_ms if making_ms else wait_ms,
-            contention_ms=min(usage.children_cpu_ms, exposed_ms),
+            contention_ms=min(usage.children_cpu_ms or usage.background_cpu_ms, exposed_ms),
         )
-        self._recent.append(totals)
-        recent = _Totals(*map(sum, zip(*self._recent, strict=True)))
-        pace = _Pace(
-            period_ms=max(1e-3, recent.training_ms / recent.steps),
-            is_waiting=recent.wait_ms > WAITING_SHARE * recent.training_ms,
-            is_saturated=recent.making_ms > SATURATED_SHARE * recent.training_ms,
-            may_contend=recent.contention_ms > NOTABLE_CPU_SHARE * (recent.training_ms - recent.wait_ms),
-            cannot_hold=making_ms is None or self._holding_ms > HOLDING_SHARE * self.recorder.training_ms(),
+        self._totals.append(totals)
+        self._stepped_ms = self.recorder.training_ms()
+        recent = self._recent(block.batches[0].size_bytes, has_unseen_workers=making_ms is None)
+        return Recorded(replace(block, making_ms=making_ms), together), recent
+
+    def _recent(self, batch_bytes: int, *, has_unseen_workers: bool) -> Recent:
+        totals = _Totals(*map(sum, zip(*self._totals, strict=True)))
+        stepping_ms = totals.training_ms - totals.wait_ms
+        own = Recent(
+            period_ms=max(1e-3, totals.training_ms / totals.steps),
+            wait_ms=totals.wait_ms / totals.steps,
+            step_ms=max(1e-3, stepping_ms / totals.steps),
+            batch_bytes=batch_bytes,
+            is_waiting=totals.wait_ms > WAITING_SHARE * totals.training_ms,
+            is_saturated=totals.making_ms > SATURATED_SHARE * totals.training_ms,
+            may_contend=self._loads_on_device or totals.contention_ms > NOTABLE_CPU_SHARE * stepping_ms,
+            has_unseen_workers=has_unseen_workers,
+            is_often_alone=self._alone_ms > ALL_ALONE_SHARE * self.recorder.training_ms(),
         )
-        block = Block([sample], EMPTY_SERIES, EMPTY_SERIES, EMPTY_SERIES, position=position)
-        block = replace(block, is_replayed=False, epoch=epoch, making_ms=making_ms)
-        return _Recorded(block, together), _Pace(*map(max, zip(*self.group.gather(pace), strict=True)))
+        return Recent(*map(max, zip(*self.group.gather(own), strict=True)))
 
     def _record(self, steps: int) -> Steps[Recording]:
         self.recorder.start(self.stream.pulls)
@@ -277,81 +270,58 @@ class Training:
             yield
         return self.recorder.stop()
 
-    def _settle(self, steps: int) -> Steps[None]:
-        self.stream.unsteady.update(range(self.stream.pulls, self.stream.pulls + self.read_ahead.burst + 1))
-        for _ in range(steps):
-            yield
+    def _spent_share(self) -> float:
+        return (self.recorder.training_ms() + self._restarting_ms) / self.budget_ms
 
-    def _is_worth_holding(self, pace: _Pace) -> bool:
-        fits = self._steps_alone(pace) * pace.period_ms <= HOLD_SHARE * self.budget_ms
-        return pace.may_contend and fits and not pace.cannot_hold
-
-    def _steps_alone(self, pace: _Pace) -> int:
-        """The queue is left as it is in training: empty if the workers are saturated, and otherwise filled again."""
-        capacity = self.read_ahead.capacity
-        return capacity if pace.is_saturated else min(capacity, ALONE_STEPS)
-
-    def _time_alone(self, pace: _Pace) -> Steps[Recording | None]:
-        """Let the queue fill, and then take steps from it while the workers are held."""
-        start_ms = self.recorder.training_ms()
-        is_full = self._await_full_queue()
-        self._board.hold(HOLD_SECONDS if is_full else 0)
-        self._is_holding = is_full
-        self.group.gather(None)
-        alone = yield from self._record(self._steps_alone(pace))
-        was_held = self._is_holding and max(self.stream.waits_ms[alone.first_pull :]) < 1e3 * STRANDED_SECONDS
-        self._release_workers()
-        if not pace.is_saturated:
-            self._await_full_queue()
-        self._holding_ms += self.recorder.training_ms() - start_ms
-        return alone if all(self.group.gather(was_held)) else None
-
-    def _await_full_queue(self) -> bool:
-        deadline_ms = self.clock.now_ms() + HOLD_SHARE * self.budget_ms
-        quiet_looks = 0
-        while quiet_looks < 2 and self.clock.now_ms() < deadline_ms:
-            self.clock.sleep(QUIET_MS)
-            quiet_looks = 0 if self._board.work().is_busy else quiet_looks + 1
-        return quiet_looks == 2
-
-    def _release_workers(self) -> None:
-        if self._is_holding:
-            self._is_holding = False
-            self._board.hold(0)
-
-    def _look_if_due(self) -> bool:
-        """Look at the answer so far, if it is time to by the first rank's clock, and decide whether it is in."""
-        looks = self.so_far.look + 1 if self.so_far else 0
-        spent_share = (self.recorder.training_ms() + sum(self._restarts_ms)) / self.budget_ms
+    def _is_look_due(self) -> bool:
+        """It goes by the first rank's clock."""
+        spent_share = self._spent_share()
         has_blocks = len(self._blocks) + len(self._unread) >= MIN_BLOCKS
-        is_due = has_blocks and spent_share >= LOOKS[looks] and not self._awaits_second_epoch(spent_share)
+        is_due = has_blocks and spent_share >= LOOKS[self._looks] and not self._awaits_second_epoch(spent_share)
         is_due, is_last = self.group.gather((is_due, spent_share >= LOOKS[-1]))[0]
-        if not is_due:
-            return False
-        self.look = LAST_LOOK if is_last else looks
-        self.so_far = replace(self.timings(self.group.gather(self.own_timings())), interrupted=True)
-        self.is_done = is_last or _is_clear(Analysis(self.so_far))
-        if not self.is_done:
-            self.look = LAST_LOOK
-        return True
+        if is_due and is_last:
+            self._looks = LAST_LOOK
+        return is_due
+
+    def _is_answered(self) -> bool:
+        timings = replace(self._gather_so_far(), look=self._looks)
+        if self._looks == LAST_LOOK or _is_clear(Analysis(timings)):
+            self.look = self._looks
+            return True
+        self._looks += 1
+        return False
 
     def _awaits_second_epoch(self, spent_share: float) -> bool:
         """If the first epoch ends within the budget, what follows it is seen too."""
         if self._epoch_lengths:
             later_blocks = sum(block.epoch > 0 for block in [*self._blocks, *(last.block for last in self._unread)])
             return later_blocks < MIN_BLOCKS and spent_share < SECOND_EPOCH_END
-        if not self.feed.epoch_batches or spent_share >= SECOND_EPOCH_END:
+        if not self.feed.epoch_batches or self.feed.is_sample or spent_share >= SECOND_EPOCH_END:
             return False
         steps_left = self.feed.epoch_batches - self._position
         return steps_left >= 0 and spent_share * (1 + steps_left / self.stream.pulls) <= 1 + SETTLING_SHARE
 
     # The record.
 
+    def _keep(self, recorded: Recorded) -> None:
+        """The device has long passed the marks of earlier blocks, so reading those does not wait for it."""
+        self._read_marks()
+        self._unread.append(recorded)
+
     def _read_marks(self) -> None:
         while self._unread:
             recorded = self._unread.pop(0)
             alone = recorded.alone.series(self.clock) if recorded.alone else EMPTY_SERIES
-            self._blocks.append(replace(recorded.block, together=recorded.together.series(self.clock), model=alone))
+            block = replace(recorded.block, together=recorded.together.series(self.clock), model=alone)
+            self._blocks.append(replace(block, batches=recorded.together.weighed_batches() or block.batches))
+
+    def _gather_so_far(self) -> Timings:
+        last = self._unread[-1:]
+        self.so_far = replace(self.timings(self.group.gather(self.own_timings())), interrupted=True)
+        if last:  # it may yet get its steps alone
+            self._blocks.pop()
+            self._unread = last
+        return self.so_far
 
     def own_timings(self) -> RankTimings:
         """Give all that this rank has timed. It waits for the device."""
@@ -370,7 +340,7 @@ class Training:
             neighbours=self.group.neighbours(),
             read_ahead=self.read_ahead,
             first_batch_ms=self._first_batch_ms,
-            first_step_ms=0.0,
+            first_step_ms=self._first_step_ms,
             restart_ms=list(self._restarts_ms),
             pulls=self.stream.pulls,
             pauses_ms=list(pauses.values()),
@@ -380,6 +350,7 @@ class Training:
             blocks=list(self._blocks),
             epoch=self._epoch(),
             holds_slow_steps=True,
+            unpinned_bytes=self._unpinned_bytes,
         )
 
     def timings(self, ranks: list[RankTimings]) -> Timings:
@@ -390,10 +361,17 @@ class Training:
         """Give all the time since the start, whatever was done in it."""
         return self.clock.now_ms() - self._start_ms
 
-    def _epoch(self) -> Epoch:
+    def waiting_share(self) -> float:
+        """Give the share of training so far that this rank waited, by the host's clock."""
+        return self._waited_ms / max(1e-9, self._stepped_ms)
+
+    def _epoch(self) -> Epoch | None:
         """An epoch that was seen to end is surer than the loader's len(), since the consumer may leave it early."""
         feed = self.feed
         batches = round(fmean(self._epoch_lengths)) if self._epoch_lengths else feed.epoch_batches
+        if feed.distinct_batches:  # they lie all over the corpus, and make up no part of an epoch
+            seen = min(self.stream.pulls, feed.distinct_batches, batches or feed.distinct_batches)
+            return Epoch(batches, seen, "sample", feed.counts_restarts, feed.keeps_workers, trained=0)
         trained = batches if self._epoch_lengths else self._position
         assert trained is not None
         trained = min(trained, batches or trained)
@@ -404,6 +382,7 @@ class Training:
 def _is_clear(analysis: Analysis) -> bool:
     """Whether a long first wait comes again is left to the loader alone, which gets further in the same time."""
     low, high = analysis.stall.interval
-    keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < STALL_LIMIT
+    keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < CLEARLY_FED
+    is_starved = analysis.verdict == "data_bound" and analysis.epoch.share > CLEARLY_STARVED
     is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
-    return is_narrow and (keeps_up or analysis.verdict == "data_bound")
+    return is_narrow and (keeps_up or is_starved)

@@ -1,73 +1,209 @@
-"""Several loaders under one step, in turns so brief that a machine's drift cancels. Only the end to end is timed."""
+"""A loader that takes brief turns with others, so that a machine's drift cancels. `compare` and `tune` use it."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.contention import own_steps_ms
+from audiobench.analysis.steady import steady_pulls
 from audiobench.distributed.group import RankGroup
+from audiobench.errors import InputError
 from audiobench.loader.feed import Feed
-from audiobench.result.timings import Timings
-from audiobench.timing.block_plan import BLOCKS_PER_BUDGET, plan_block
-from audiobench.timing.block_runner import BlockRunner, consume
+from audiobench.result.timings import Block, Replayed, Series, Timings
+from audiobench.timing import calibrate
 from audiobench.timing.clock import Clock
-from audiobench.timing.short_experiment import ShortExperiment, Turn
+from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
+from audiobench.timing.loop import MOST_ALONE_STEPS, Loop
+from audiobench.timing.training import Recent, Recorded, Steps
 
-MAX_SAMPLE_BATCHES = 24  # in which to look for one of the mean length
-CLOSE_SHARE = 0.02  # of the mean length
+BRIEF_SHARE = 1 / 400  # of a comparison's seconds: what one turn times at a time
+TRIAL_PARTS = 3  # of a trial's seconds: the loader alone, the two together, and all else
+PROBE_TURNS = 4  # the longest that a loader is left idle, to find how far it reads ahead
+AMPLE_RATIO = 2  # the one of the loader and the step that is this much quicker has no say in the pace
+STARVING_RATIO = 1.15  # a loader this much slower than the step never gets ahead, so has no queue to refill
+SETTLING_RATIO = 1.5  # the most steps that bring the queue back to its depth, over those that are timed
+STEPPING_TURN_EVERY = 4  # where the step is slow and is kept fed
+SHIFTED_SHARE = 0.25  # of turns take a batch more, so as not to fall in step with something periodic in the loader
+ALONE_PARTS = 4  # the step is timed alone for one of so many parts of the time together
 
 
-@contextmanager
-def in_turns(
-    feeds: Sequence[Feed],
-    earlier: Sequence[Timings],
+@dataclass(frozen=True)
+class Guess:
+    """Rough times, which only size the turns."""
+
+    loader_ms: float
+    step_ms: float
+
+    @classmethod
+    def of(cls, timings: Timings) -> "Guess":
+        """Take them from an earlier measurement."""
+        analysis = Analysis(timings)
+        return cls(analysis.loader_ms, analysis.stall.step_ms)
+
+
+class TurnTaker(Loop):
+    """Its loader is idle between its turns. Each turn times the loader alone, and then training, for `seconds` each.
+
+        with closing(TurnTaker(feed, step, 0.15, Clock, RankGroup())) as taker:
+            taker.prepare()
+            for _ in range(turns):
+                taker.take_turn()
+            timings = taker.finish()
+
+    No step is taken on the batches that are timed alone, or on those that queued up between two turns.
+    """
+
+    def prepare(self, earlier: Timings | Guess | None = None) -> None:
+        """Take first looks at the loader and the step, which an `earlier` measurement of the same setup spares."""
+        self._turns = 0
+        self._working_ms = 0.0
+        guess = Guess.of(earlier) if isinstance(earlier, Timings) else earlier
+        loader_ms = guess.loader_ms if guess else calibrate.sample_loader_ms(self.stream, self.read_ahead.burst)
+        if not self.feed.read_ahead:
+            limit_ms = max(PROBE_TURNS * self.budget_ms, calibrate.LONG_WAIT_MS)
+            self.read_ahead = calibrate.probe_read_ahead(self.stream, self.clock, loader_ms, limit_ms)
+        if not (guess and self.feed.read_ahead):  # those pulls may have reused the memory of the batch in hand
+            self._batch = self._take()
+        step_ms = guess.step_ms if guess else _step_ms(self._follow(self._record(2)).series(self.clock))
+        self._pace = Pace(max(1e-3, loader_ms), max(1e-3, step_ms), self.read_ahead.burst, self.read_ahead.capacity)
+        await_idle_loader(self.clock, self._pace.filling_ms)
+
+    def take_turn(self) -> None:
+        """Time all three experiments. Most turns leave out a slow step that is kept fed, and so are many more."""
+        start_ms = self.clock.now_ms()
+        pace = self._agree_on_pace()
+        is_fed = STARVING_RATIO * pace.loader_ms <= pace.step_ms
+        fitting = min(MOST_TIMED_BATCHES, round(self.budget_ms / pace.loader_ms))
+        block = self._empty_queue(pace, self._in_rounds(max(2 if is_fed else 1, fitting), pace))
+        if is_fed and pace.step_ms > self.budget_ms and self._turns % STEPPING_TURN_EVERY:
+            self._blocks.append(block)
+        else:
+            recorded, recent = self._follow(self._train_briefly(pace))
+            recorded.block = replace(recorded.block, loader=block.loader, workers=block.workers, epoch=0)
+            if recent.may_contend and pace.capacity:
+                recorded.alone = self._follow(self._time_alone(recent))
+            self._keep(recorded)
+            self._read_marks()  # which also waits for the device, before another's turn
+            step_ms = (self._pace.step_ms + _step_ms(self._blocks[-1].together)) / 2
+            self._pace = replace(self._pace, step_ms=step_ms)
+        self._pace = replace(self._pace, loader_ms=(self._pace.loader_ms + fmean(block.loader.timed_ms)) / 2)
+        await_idle_loader(self.clock, self._pace.filling_ms)
+        self._turns += 1
+        self._working_ms += self.clock.now_ms() - start_ms
+
+    def train_for_a_turn(self) -> tuple[list[Replayed], Series]:
+        """Time only training, and keep no record of it. Give the batches that were stepped on too."""
+        pace = self._agree_on_pace()
+        self._empty_queue(pace, 0)
+        recorded, _ = self._follow(self._train_briefly(pace))
+        await_idle_loader(self.clock, pace.filling_ms)
+        self._turns += 1
+        return recorded.together.weighed_batches(), recorded.together.series(self.clock)
+
+    def training_turn_ms(self) -> float:
+        """Work out how long `train_for_a_turn` takes."""
+        pace = self._agree_on_pace()
+        steps = self._timed_steps(pace)
+        stepping_ms = (self._settling_steps(pace, steps) + steps) * _period_ms(pace)
+        return 2 * pace.round_batches * pace.loader_ms + stepping_ms + pace.filling_ms
+
+    def finish(self) -> Timings:
+        """Give the timings of all ranks."""
+        own = replace(self.own_timings(), epoch=None, worker_bytes=self.clock.worker_bytes())
+        ranks = self.group.gather(own)
+        if not all(map(steady_pulls, ranks)):
+            raise InputError(
+                "The loader's epochs are too short to reach a steady state. Give it more data, or repeat it."
+            )
+        return replace(self.timings(ranks), elapsed_seconds=self._working_ms / 1e3)
+
+    def _agree_on_pace(self) -> Pace:
+        paces = self.group.gather(tuple(vars(self._pace).values()))
+        return Pace(*map(max, zip(*paces, strict=True)))
+
+    def _in_rounds(self, batches: int, pace: Pace) -> int:
+        """A restart takes a round and a batch out of the count, and one whole round must be left."""
+        least = 3 * pace.burst if self.feed.may_restart else 1
+        return pace.round_batches * math.ceil(max(least, batches) / pace.round_batches)
+
+    def _empty_queue(self, pace: Pace, timed: int) -> Block:
+        untimed = max(1, pace.capacity + pace.burst)
+        if pace.burst > 1 and pace.loader_ms > pace.step_ms:
+            # Idling lined the workers up. In training the quicker ones are ahead, by more the deeper their queues are.
+            untimed += max(0, pace.capacity - 2 * pace.burst) // 2
+        if random.Random(self._turns).random() < SHIFTED_SHARE:
+            untimed += 1
+        self.group.gather(None)
+        block, self._batch = time_loader(self.feed, self.stream, self.clock, pace, untimed, timed)
+        return block
+
+    def _train_briefly(self, pace: Pace) -> Steps[tuple[Recorded, Recent]]:
+        steps = self._timed_steps(pace)
+        self.group.gather(None)
+        for _ in range(self._settling_steps(pace, steps)):
+            yield
+        return (yield from self._time_block(steps))
+
+    def _timed_steps(self, pace: Pace) -> int:
+        steps = max(2, min(MOST_TIMED_BATCHES, round(self.budget_ms / _period_ms(pace))))
+        if AMPLE_RATIO * pace.loader_ms < pace.step_ms:
+            return steps
+        return pace.round_batches * max(round(steps / pace.round_batches), math.ceil(2 / pace.round_batches))
+
+    def _settling_steps(self, pace: Pace, timed_steps: int) -> int:
+        """A loader that keeps up trains with a full queue. Refilling it is extra work that must not be timed."""
+        if pace.burst == 1 and pace.loader_ms > AMPLE_RATIO * pace.step_ms and self.group.size == 1:
+            return 0
+        if not pace.capacity or pace.loader_ms > STARVING_RATIO * pace.step_ms:
+            return pace.round_batches
+        most = max(pace.burst, int(SETTLING_RATIO * timed_steps))
+        if pace.loader_ms >= pace.step_ms:  # near the balance the queue's depth wanders, and takes longest to settle
+            return most
+        return min(most, math.ceil(pace.filling_ms / (pace.step_ms - pace.loader_ms)))
+
+    def _time_alone(self, recent: Recent) -> Steps[Any]:
+        wanted = round(self.budget_ms / ALONE_PARTS / recent.period_ms)
+        steps = max(1, min(wanted, MOST_ALONE_STEPS, self._fitting_steps(recent)))
+        return (yield from self._step_ahead(steps, max(calibrate.LONG_WAIT_MS, 2 * self._pace.filling_ms)))
+
+
+def time_trial(
+    feed: Feed,
     step: Callable[[Any], object],
-    turn_seconds: float,
+    seconds: float,
     find_clock: Callable[[], Clock],
     group: RankGroup,
-) -> Iterator[tuple[list[Callable[[], Turn]], float]]:
-    """For each feed, which must be endless, a function that gives it a turn; and the seconds of a turn, in all.
-
-    `earlier` has a measurement of each feed.
-    """
-    with ExitStack() as stack:
-        experiments, paces = [], []
-        for feed, timings in zip(feeds, earlier, strict=True):
-            one = ShortExperiment(feed, turn_seconds * BLOCKS_PER_BUDGET, find_clock, group, timings)
-            experiments.append(one)
-            stack.callback(one.runner.stream.close)
-            consume(one.calibrate(), step)
-            paces.append(one.common_pace(restarts=True))
-        first, batch = experiments[0].runner, _usual_batch(experiments[0].runner, earlier)
-
-        def turn(at: int, numbers: Iterator[int]) -> Turn:
-            return consume(experiments[at].turn(paces[at], batch, next(numbers)), step)
-
-        plans = [plan_block(pace, 1e3 * turn_seconds * BLOCKS_PER_BUDGET, None) for pace in paces]
-        consume(first.series(plans[0].warm_steps, 0, load=False, batches=[batch]), step)
-        first.await_idle_loader(max(plan.refill_ms for plan in plans))
-        turn_ms = fmean(
-            replace(plan, replayed=0, warm_steps=0, model_steps=0, loader_pulls=0).duration_ms(pace)
-            for plan, pace in zip(plans, paces, strict=True)
-        )
-        yield [partial(turn, at, itertools.count()) for at in range(len(feeds))], turn_ms / 1e3
+    earlier: Timings | None = None,
+) -> Timings:
+    """Spend `seconds` on a single turn, for a caller that repeats it and takes its own interval."""
+    taker = TurnTaker(feed, step, seconds / TRIAL_PARTS, find_clock, group)
+    try:
+        taker.prepare(earlier)
+        taker.take_turn()
+        return taker.finish()
+    finally:
+        taker.close()
 
 
-def _usual_batch(runner: BlockRunner, earlier: Sequence[Timings]) -> Any:
-    """One of the mean padded length. A loader that keeps the step fed goes at this batch's pace, and one that starves
-    it at the pace of all its batches, so any other length would skew their ratio in every turn alike."""
-    blocks = [block for timings in earlier for rank in timings.ranks for block in rank.blocks]
-    lengths = [one for block in blocks for one in block.loader.padded_seconds + block.together.padded_seconds]
-    usual = fmean(lengths or [0])
-    best, least_gap = None, math.inf
-    for _ in range(MAX_SAMPLE_BATCHES):
-        batch, record = runner.take(runner.stream.pull())
-        if (gap := abs((record.padded_seconds or usual) - usual)) < least_gap:
-            best, least_gap = batch, gap
-        if least_gap <= CLOSE_SHARE * usual:
-            break
-    return best
+def rate_of_a_turn(taker: TurnTaker, earlier: Analysis, usual_seconds: float) -> float:
+    """Give usual batches a millisecond. A turn may draw long clips or short ones, so what set its pace is counted."""
+    stepped, series = taker.train_for_a_turn()
+    seconds = usual_seconds
+    if earlier.paced_by == "loaded batches":
+        seconds = fmean(series.audio_seconds)
+    elif earlier.paced_by == "stepped batches":
+        seconds = fmean(batch.padded_seconds or 0.0 for batch in stepped) * (1 - (earlier.padding or 0.0))
+    everyone = taker.group.gather((seconds / usual_seconds, fmean(series.period_ms)))
+    return fmean(batches for batches, _ in everyone) / max(period_ms for _, period_ms in everyone)
+
+
+def _step_ms(series: Series) -> float:
+    return max(1e-3, fmean(own_steps_ms([series])))
+
+
+def _period_ms(pace: Pace) -> float:
+    return max(pace.loader_ms, pace.step_ms) if pace.capacity else pace.loader_ms + pace.step_ms

@@ -11,9 +11,7 @@ from typing import Any
 from audiobench.analysis.trials import DEVICE_MEMORY_SHARE
 from audiobench.distributed.budget import rank_budget
 from audiobench.distributed.group import RankGroup
-from audiobench.loader.feed import Feed
 from audiobench.result.tuning import BatchTrial
-from audiobench.timing.block_runner import BlockRunner, consume
 from audiobench.timing.clock import Clock
 
 KNEE = 1.05  # a larger batch must be this much faster to be worth its change to optimisation
@@ -83,11 +81,15 @@ def probe_size(
     Each of those comes with its amount of audio. They are timed in whole laps, after one that pays for new shapes.
     """
     share = max((_peak_memory_share(step, batch, clock) for batch in worst), default=0.0)
-    (batches, amounts), runner = zip(*ordinary(), strict=True), BlockRunner(Feed(()), clock, group)
+    batches, amounts = zip(*ordinary(), strict=True)
 
     def step_ms(laps: int) -> float:
-        series = consume(runner.series(0, laps * len(batches), load=False, batches=batches), step)
-        return max(group.gather(fmean(series.period_ms)))
+        group.gather(None)
+        start = clock.mark()
+        for batch in batches * laps:
+            step(batch)
+        (total_ms,) = clock.gaps_ms([start, clock.mark()])
+        return max(group.gather(total_ms)) / (laps * len(batches))
 
     pace_ms = step_ms(max(1, min(MAX_LAPS, int(budget_ms / max(step_ms(1) * len(batches), 1e-3)))))
     means, shares = zip(*group.gather((fmean(amounts), share)), strict=True)

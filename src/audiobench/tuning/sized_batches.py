@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from audiobench.errors import InputError
 from audiobench.loader.copies import copy_with, ignored_setting
-from audiobench.timing import replay
+from audiobench.timing import copies
 
 SAMPLE_CLIPS = 512
 TIMED_CLIPS = 64  # in at least two batches
@@ -58,11 +58,11 @@ class _Clips:
             return batch
 
         sampling = copy_with(loader, loader.num_workers, collate_fn=_Uncollated, pin_memory=False)
-        self._clips = list(map(replay.keep, islice(chain.from_iterable(map(checked, sampling)), SAMPLE_CLIPS)))
+        self._clips = list(map(copies.keep, islice(chain.from_iterable(map(checked, sampling)), SAMPLE_CLIPS)))
         if not self._clips:
             raise InputError("The loader yields no batches.")
         # Collated, since a clip may be a list or a path until then.
-        self._longest = max(self._clips, key=lambda clip: replay.size_bytes(self._batch_of([clip])))
+        self._longest = max(self._clips, key=lambda clip: copies.size_bytes(self._batch_of([clip])))
 
     def worst(self, size: int) -> Any:
         return self._batch_of([self._longest] * size)
@@ -72,7 +72,7 @@ class _Clips:
         return ((self._batch_of(list(islice(endless, size))), size) for _ in range(max(2, TIMED_CLIPS // size)))
 
     def _batch_of(self, clips: list[Any]) -> Any:
-        return self._collate(list(map(replay.keep, clips)))
+        return self._collate(list(map(copies.keep, clips)))
 
 
 class _Cuts:
