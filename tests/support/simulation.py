@@ -119,11 +119,10 @@ class Simulation:
                 queue.append((number, free_ms[worker]))
 
         def batch(number: int) -> int:
-            return (
-                _Sized(number, round(1e3 * world.step_at(number)))
-                if world.step_at
-                else self._random.randrange(world.shapes)
-            )
+            if world.step_at:
+                return _Sized(number, round(1e3 * world.step_at(number)))
+            shape = self._random.randrange(world.shapes)
+            return _Sized(shape, 1000 + shape) if world.new_shape_ms else shape
 
         ask(world.workers * world.prefetch + world.hidden)
         while queue:

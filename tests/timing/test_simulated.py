@@ -1,5 +1,6 @@
 """The timing logic, on an injected clock."""
 
+import re
 from dataclasses import replace
 from itertools import islice
 
@@ -98,7 +99,17 @@ def test_a_host_that_runs_ahead_of_its_device(work_ms, workers, device):
     assert summary.stall_share == pytest.approx(Simulation(world).true_stall(), abs=0.015)
 
 
-def test_a_steps_cost_on_a_new_shape_is_the_steps_own():
+@pytest.mark.parametrize("shapes", [20, 60])
+@pytest.mark.parametrize(("work_ms", "workers"), [(20, 2), (100, 2), (10, 0)])
+def test_a_steps_cost_on_new_shapes_fades_and_hides_no_stall(work_ms, workers, shapes):
+    world = World(work_ms, 40, workers, shapes=shapes, new_shape_ms=100, jitter=0.03, restart_ms=10)
+    result = Simulation(world).measure()
+    assert result.summary.stall_share == pytest.approx(Simulation(world).true_stall(4000), abs=0.025)
+    assert result.summary.step_ms == pytest.approx(40, rel=0.03)
+    assert re.search("(9[0-9]|10[0-9]) ms longer", result.findings[codes(result).index("new_shapes")].message)
+
+
+def test_shapes_that_never_come_again_are_the_steps_own_time():
     summary = Simulation(World(10, 20, 2, shapes=10**6, new_shape_ms=30)).measure().summary
     assert (summary.step_ms, summary.end_to_end_ms) == pytest.approx((50, 50), abs=0.1)
 

@@ -12,6 +12,7 @@ from audiobench.analysis.delivery import Drift, find_drift
 from audiobench.analysis.load import Load, load_of
 from audiobench.analysis.model import Model, fit
 from audiobench.analysis.rare import Rare, Recurring, find_rare, pause_costs
+from audiobench.analysis.shapes import NewShapes, find_new_shapes, with_known_shapes
 from audiobench.analysis.stall import LOOK_ALPHAS, STALL_LIMIT, Stall, estimate_stall, verdict_of
 from audiobench.analysis.steady import Steps, counted_steps, has_steady_steps, steady_pulls
 from audiobench.analysis.straggler import RankFigures, Straggler, find_straggler, rank_figures
@@ -64,6 +65,12 @@ class Analysis:
     def device_step(self) -> DeviceStep | None:
         """None unless the step runs on a device that the clock cannot see."""
         return find_device_step(self.timings)
+
+    @cached_property
+    def new_shapes(self) -> NewShapes | None:
+        """None unless they slowed the step. A short trial is taken as it came."""
+        is_trial = self.timings.ranks[0].epoch is None
+        return None if is_trial or self.device_step else find_new_shapes(self.counted)
 
     @cached_property
     def uneven_paces_ms(self) -> list[float]:
@@ -134,7 +141,11 @@ class Analysis:
             stall = corrections.with_device_step(stall, self.device_step)
             is_even = not (self.uneven_paces_ms or (self.drift and self.drift.is_sure))
             loader_ms = max(rank.unpaused_ms for rank in self.ranks) if is_even else 0.0
-            stall = epochs.with_emptying_queue(stall, self.counted, loader_ms)
+            if self.new_shapes:
+                works_ahead = ahead.capacity > 0
+                stall = with_known_shapes(stall, self.new_shapes, loader_ms if works_ahead else 0.0)
+            else:
+                stall = epochs.with_emptying_queue(stall, self.counted, loader_ms)
             stall = epochs.with_rest_of_epoch(stall, self.timings.ranks[self.straggler.rank])
         if not self.uneven_paces_ms:
             stall = corrections.checked_against_scan(stall, self.scanned_share)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.intervals import Values
@@ -50,7 +50,7 @@ def paired_ratio(rates: Sequence[float], baseline: Sequence[float], turns: Seque
         more = min(MOST_TURN_FREEDOM, sum(len(one) - 1 for one in several))
         expected = fmean(one.var(ddof=1) / len(one) for one in several) + 2 * PROCESS_SPREAD**2
         freedom, variance = freedom + more, max(variance, (freedom * variance + more * expected) / (freedom + more))
-    margin = stdtrit(freedom, 1 - RATIO_ALPHA / 2) * np.sqrt(variance / len(logs))
+    margin = scipy.special.stdtrit(freedom, 1 - RATIO_ALPHA / 2) * np.sqrt(variance / len(logs))
     margin = np.clip(margin, LEAST_MARGIN, 50)
     value, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
     return Ratio(value, (low, high))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.delivery import steady_stretches_ms
@@ -94,6 +94,6 @@ def _ratio(*levels: Level) -> Ratio:
     """With Welch's degrees of freedom."""
     variance = sum(one.variance + one.unseen_variance for one in levels)
     freedom = variance**2 / max(1e-30, sum(one.variance**2 / one.freedom for one in levels))
-    margin = min(20.0, float(stdtrit(min(freedom, 1e6), 1 - TAIL)) * math.sqrt(variance))
+    margin = min(20.0, float(scipy.special.stdtrit(min(freedom, 1e6), 1 - TAIL)) * math.sqrt(variance))
     value = max(1e-9, levels[1].ms) / max(1e-9, levels[0].ms)
     return Ratio(value, (value * math.exp(-margin), value * math.exp(margin)))

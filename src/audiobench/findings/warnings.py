@@ -14,7 +14,7 @@ SUGGESTED_BUCKETS = 10
 
 
 def find_warnings(analysis: Analysis) -> list[Finding]:
-    finders = (_crowded, _shared_clips, _unbounded_queue, _unpinned, _padding)
+    finders = (_crowded, _shared_clips, _unbounded_queue, _new_shapes, _unpinned, _padding)
     return [finding for finder in finders for finding in finder(analysis)]
 
 
@@ -45,6 +45,16 @@ def _unbounded_queue(analysis: Analysis) -> Iterator[Finding]:
             "queue_depth_unknown",
             "The loader kept reading ahead for as long as it was left idle, so its queue may have hidden a stall. "
             "Pass workers= and prefetch= to measure(), or more seconds.",
+        )
+
+
+def _new_shapes(analysis: Analysis) -> Iterator[Finding]:
+    if shapes := analysis.new_shapes:
+        yield Finding(
+            "new_shapes",
+            f"A step takes {ms(shapes.extra_ms)} ms longer on a size of batch that it has not met. No figure here "
+            "includes that. Training pays it until the shapes repeat, and its stall is smaller meanwhile. Pad to fewer "
+            "distinct lengths, and leave cudnn.benchmark off.",
         )
 
 

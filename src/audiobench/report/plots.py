@@ -202,7 +202,7 @@ def _plain(text: str) -> str:
 
 def preload() -> None:
     """For a caller that has only to wait, so that its report then comes sooner."""
-    for name in ("matplotlib.figure", "matplotlib.backends.backend_agg"):
+    for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "scipy.special"):
         import_module(name)
 
 

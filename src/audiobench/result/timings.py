@@ -41,6 +41,7 @@ class Series:
     first_step: int = 0  # and the steps
     is_paced_by_step: bool = False  # the loader was so far ahead that whole rounds of its workers were not needed
     size_bytes: list[int] = field(default_factory=list)  # of each batch of real training
+    new_sizes: list[int] = field(default_factory=list)  # iterations whose step had met no batch of that size
 
     @property
     def timed_ms(self) -> list[float]:

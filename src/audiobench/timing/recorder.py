@@ -13,6 +13,7 @@ from audiobench.timing.workers import queued_ms_between
 Activity = Literal["step", "wait", "copy", "aside"]
 Weight = tuple[float, float]  # a batch's seconds of audio, and with its padding
 
+MOST_SIZES = 100_000  # of batches, that are remembered
 EMPTY_SERIES = Series([], [], [], 0, [], Usage())
 EMPTY_BLOCK = Block([], EMPTY_SERIES, EMPTY_SERIES, EMPTY_SERIES, is_replayed=False)
 
@@ -23,6 +24,7 @@ class _Iteration:
 
     first_mark: int
     size_bytes: int
+    is_new_size: bool
     stepped: Weight | None
     loaded: Weight | None = None
     between_epochs_ms: float = 0.0  # of what passed for its step
@@ -63,6 +65,7 @@ class Recording:
             audio_seconds=[round(audio, 3) for audio, _ in loaded],
             padded_seconds=[round(padded, 3) for _, padded in loaded],
             size_bytes=[iteration.size_bytes for iteration in self.iterations],
+            new_sizes=[at for at, iteration in enumerate(self.iterations) if iteration.is_new_size],
             usage=self.usage,
             first_pull=self.first_pull,
             is_paced_by_step=True,
@@ -86,6 +89,7 @@ class Recorder:
         self.activity: Activity = "step"
         self._turned_ms = clock.now_ms()
         self._training_ms = 0.0
+        self._sizes: set[int] = set()
 
     def training_ms(self) -> float:
         """Read a clock of the host's that stands still for all that is set aside."""
@@ -128,7 +132,10 @@ class Recorder:
     def begin_iteration(self, size_bytes: int, weight: Weight | None = None) -> None:
         """Note that a step begins, on a batch of this size."""
         if self._recording:
-            self._recording.iterations.append(_Iteration(len(self._recording.marks), size_bytes, weight))
+            is_new_size = size_bytes not in self._sizes
+            self._recording.iterations.append(_Iteration(len(self._recording.marks), size_bytes, is_new_size, weight))
+        if len(self._sizes) < MOST_SIZES:
+            self._sizes.add(size_bytes)
         self.turn_to("step")
 
     def start(self, first_pull: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.contention import SLOWED_SHARE
+from audiobench.analysis.shapes import find_new_shapes
 from audiobench.analysis.stall import LOOK_ALPHAS, MIN_BLOCKS, STALL_LIMIT
 from audiobench.distributed.group import RankGroup
 from audiobench.host.resources import affinity
@@ -385,4 +386,5 @@ def _is_clear(analysis: Analysis) -> bool:
     keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < CLEARLY_FED
     is_starved = analysis.verdict == "data_bound" and analysis.epoch.share > CLEARLY_STARVED
     is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
-    return is_narrow and (keeps_up or is_starved)
+    may_get_quicker = find_new_shapes(analysis.counted, least_shapes=1) is not None
+    return is_narrow and (keeps_up or is_starved) and not may_get_quicker
