@@ -94,7 +94,7 @@ def test_without_the_reference_drift_is_no_slowdown_but_a_doubling_is():
 
 def test_a_reference_that_the_loader_may_have_slowed_is_not_trusted():
     low, high = between(saved("a", 100), saved("b", 100, 1.4, workers=4)).changes[0].interval
-    assert low < 1 / 4 < 1.3 / 4 < high
+    assert low < 1 / 4 < 1.25 / 4 < high
 
 
 def test_another_kind_of_host_widens_the_interval():

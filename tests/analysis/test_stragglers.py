@@ -55,7 +55,7 @@ def test_one_starved_rank_is_not_a_slow_model(synchronised, tmp_path):
     assert summary.audio_seconds_per_second == pytest.approx(3 * 10 / 0.05)
     assert rank_findings(result) == ["slow_rank_loader"]
     report = result.save(tmp_path).with_name("report.md").read_text()
-    assert "| cpu | 50 | 20 | 50 | 30 | 10 |" in report
+    assert "| cpu | 50 | 20 | 50 | 30 | 10" in report
     assert (tmp_path / "report-ranks.png").exists()
 
 

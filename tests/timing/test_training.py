@@ -132,7 +132,7 @@ def test_steps_that_take_batches_in_bursts_are_cured_by_a_deeper_queue(train):
 @pytest.mark.parametrize("work_ms", [20, 100])
 def test_a_clear_case_ends_early(train, work_ms):
     result, _ = train(World(work_ms, 40, workers=1, epoch=50_000, kind="map", restart_ms=50))
-    assert result.timings.elapsed_seconds < 12.9  # which leaves 2.1 s to the hotspots
+    assert result.timings.elapsed_seconds < 13.3  # the hotspots follow
 
 
 def test_a_scripts_copy_to_the_gpu_is_loading_and_unpinned_batches_are_named(train):

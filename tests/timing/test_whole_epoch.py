@@ -200,3 +200,12 @@ def test_a_wait_that_the_loaders_pace_does_not_explain_goes_on_in_the_rest_of_an
     blocks = [replace(block, together=for_second_loader(block.together)) for block in rank.blocks]
     summary = conclude(replace(timings, ranks=[replace(rank, blocks=blocks)]), ENVIRONMENT).summary
     assert summary.stall_share == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_pace_that_rose_while_the_queue_hid_it_keeps_a_stream_from_being_cleared():
+    timings = Simulation(world(60)).measure().timings
+    (rank,) = timings.ranks
+    blocks = [replace(block, making_ms=8 + block.position / 2 if block.batches else None) for block in rank.blocks]
+    assert conclude(timings, ENVIRONMENT).summary.verdict == "compute_bound"
+    result = conclude(replace(timings, ranks=[replace(rank, blocks=blocks)]), ENVIRONMENT)
+    assert (result.summary.verdict, bool(finding(result, "drift"))) == ("inconclusive", True)

@@ -8,7 +8,7 @@ from itertools import cycle, islice, pairwise
 from statistics import fmean, median
 
 from audiobench.analysis.steady import steady_indices
-from audiobench.result.timings import RankTimings
+from audiobench.result.timings import Epoch, RankTimings
 
 WAITING_CYCLES = 10  # of a queue's capacity, so that its full start hides little
 MIN_DRIFT_POINTS = 6
@@ -73,6 +73,7 @@ class Drift:
 
 
 def find_drift(rank: RankTimings, step_ms: float) -> Drift | None:
+    """Look at the loader alone, and apart from that at the pace that its workers noted in training."""
     epoch = rank.epoch
     if epoch is None or epoch.drawn != "start" or epoch.seen == epoch.batches:
         return None
@@ -80,6 +81,12 @@ def find_drift(rank: RankTimings, step_ms: float) -> Drift | None:
     for block in rank.blocks:
         if indices := steady_indices([block.loader], rank.read_ahead.burst, rank.pause_pulls):
             points.append((block.position or 0, fmean(block.loader.period_ms[at] for at in indices)))
+    noted = [(block.position or 0, block.making_ms) for block in rank.blocks if block.making_ms and not block.epoch]
+    drifts = filter(None, (_drift_of(series, epoch, step_ms) for series in (points, noted)))
+    return max(drifts, key=lambda drift: drift.is_sure, default=None)
+
+
+def _drift_of(points: list[tuple[int, float]], epoch: Epoch, step_ms: float) -> Drift | None:
     if not (third := len(points) // 3):
         return None
     points.sort()

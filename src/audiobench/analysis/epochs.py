@@ -129,23 +129,22 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
     size_here = fmean(size for block in rank.blocks for size in block.together.size_bytes)
     capacity = rank.read_ahead.capacity
     waited_ms = stall.parts_ms["waiting"]
-    handover_ms = min(waited_ms, here.wait_ms[0])
+    # A wait that the loader's pace does not explain, such as a hand-over or a second loader's, goes on throughout.
+    late_ms = fmean(here.timed_ms) - stall.step_ms if capacity else fmean(here.timed_ms)
+    is_explained = late_ms > EXPLAINED_SHARE * waited_ms
+    least_ms = min(waited_ms, here.wait_ms[0]) if is_explained else waited_ms
     # A GPU works through some of the host's loading.
-    hidden_ms = max(0.0, fmean(here.timed_ms) - waited_ms) if rank.device != "cpu" else 0.0
+    offset_ms = waited_ms - late_ms if rank.device != "cpu" or not is_explained else 0.0
 
     def wait_ms(making_ms: Sequence[float], step_ms: float, slowness: float) -> float:
         making_ms = [ms * slowness for ms in making_ms]
         if not capacity:
-            return max(0.0, fmean(making_ms) - hidden_ms)
-        return max(handover_ms, queue_wait_ms(making_ms, step_ms, capacity), fmean(making_ms) - step_ms)
-
-    # What the loader's pace does not explain, such as the wait for a second loader, goes on throughout.
-    explained_ms = wait_ms(here.timed_ms, stall.step_ms, 1.0)
-    replaced_ms = waited_ms if explained_ms > EXPLAINED_SHARE * waited_ms else explained_ms
+            return max(0.0, fmean(making_ms) + offset_ms)
+        return max(least_ms, queue_wait_ms(making_ms, step_ms, capacity), fmean(making_ms) - step_ms)
 
     def added_ms(steps_ms: list[float], slowness: float) -> float:
         waits_ms = [wait_ms(part, step_ms, slowness) for part, step_ms in zip(scanned_ms(rank), steps_ms, strict=True)]
-        return stall.step_ms * fmean(weights * waits_ms) / fmean(weights * steps_ms) - replaced_ms
+        return stall.step_ms * fmean(weights * waits_ms) / fmean(weights * steps_ms) - waited_ms
 
     constant_ms = [stall.step_ms] * len(paces_ms)
     growing_ms = [stall.step_ms * (1 + stretch.size_bytes) / (1 + size_here) for stretch in rank.scan]
@@ -157,7 +156,9 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
     unfed_ms = max(min(paces_ms), stall.step_ms) if capacity else min(paces_ms)
     gap_ms = max(0.0, max(paces_ms) - unfed_ms) / (2 * len(paces_ms))  # that may lie between the parts' middles
     costs_ms = [unseen_share * max(-waited_ms, ms) for ms in (low_ms - gap_ms, mean_ms, high_ms + gap_ms)]
-    return _with_noise_of_a_part(stall, 1 - unseen_share).with_cost("rest", *costs_ms)
+    if is_explained:
+        stall = _with_noise_of_a_part(stall, 1 - unseen_share)
+    return stall.with_cost("rest", *costs_ms)
 
 
 def _with_noise_of_a_part(stall: Stall, trained_share: float) -> Stall:

@@ -42,6 +42,9 @@ def measure_feed(
         try:
             measurement = Measurement(feed, step, seconds, partial(clock_for, device), group)
             stack.enter_context(closing(measurement))
+            if (dataset := getattr(feed.batches, "dataset", None)) is not None:
+                sampling.board.follow(dataset, measurement.read_ahead.burst)
+                measurement.board = sampling.board
             timings = measurement.run(Listener(progress, announce), Reference())
             hotspots = _find_hotspots(measurement, sampling, timings)
             return conclude(timings, group.gather(environment())[0], hotspots=hotspots)

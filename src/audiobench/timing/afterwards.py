@@ -31,7 +31,8 @@ SCAN_SHARE = 0.08
 STARVED_SCAN_SHARE = 0.05
 RESTARTS_SHARE = 0.03  # after which no further restart is timed
 LAPS_SHARE = 0.14
-LONG_SCAN_END = 0.9  # until when a scan goes on once it has met a pause, a drift or an uneven epoch
+LONG_SCAN_END = 0.9  # until when a scan goes on once it has met a drift or an uneven epoch
+PAUSE_SCAN_END = 1.0  # and once it has met a pause
 
 CLEARING_BUDGETS = 2.5  # to clear a loader, the scan wants the batches of this many budgets of training
 MOST_SCANNED_BATCHES = 20_000
@@ -149,13 +150,13 @@ class Afterwards:
             unseen = (self._feed.distinct_batches or epoch.batches or math.inf) - stream.pulls
             self._stretches += self._scan_on(pace, min(pulls, unseen), scan_ms, self._is_within_epoch)
             if may_be_drifting(self._record(epoch), step_ms):
-                self._stretches += self._scan_for_spare_time(pace, self._is_within_epoch)
+                self._stretches += self._scan_until(LONG_SCAN_END, pace, self._is_within_epoch)
         pauses = stream.pauses(pace.burst, step_ms)
         if pauses and stream.order:  # on from the last, which then gives the first gap
             stream.order.prepare(position := stream.position(max(pauses)) + 1)
             stream.jump(position, 0)
         if pauses or self._has_sought_long(pace):
-            self._scan_for_spare_time(pace, lambda: not self._knows_pauses(pace))  # its stretches stand for no part
+            self._scan_until(PAUSE_SCAN_END, pace, lambda: not self._knows_pauses(pace))  # which stands for no part
 
     def _has_sought_long(self, pace: Pace) -> bool:
         """A long wait right after a jump was taken for a seek, and may have been a pause."""
@@ -174,8 +175,8 @@ class Afterwards:
         gaps = self._stream.gaps_between(list(self._stream.pauses(pace.burst, pace.step_ms)), pace.burst)
         return are_regular(gaps, pace.burst) or len(gaps) >= ENOUGH_PAUSES
 
-    def _spare_ms(self) -> float:
-        return LONG_SCAN_END * self._training.budget_ms - self._training.elapsed_ms()
+    def _spare_ms(self, end_share: float = LONG_SCAN_END) -> float:
+        return end_share * self._training.budget_ms - self._training.elapsed_ms()
 
     def _scan_across(self, pace: Pace, pulls: float, scan_ms: float) -> None:
         """Each round's parts are a third of the last one's, so the middles that have been timed still serve."""
@@ -199,9 +200,9 @@ class Afterwards:
             if 2 * spent_ms > left_ms or 3 * parts * length > self._stream.order.batches:
                 return
 
-    def _scan_for_spare_time(self, pace: Pace, goes_on: Callable[[], bool]) -> list[Stretch]:
-        pulls = min(MOST_SCANNED_BATCHES, self._spare_ms() / pace.loader_ms)
-        return self._scan_on(pace, pulls, self._spare_ms(), goes_on)
+    def _scan_until(self, end_share: float, pace: Pace, goes_on: Callable[[], bool]) -> list[Stretch]:
+        spare_ms = self._spare_ms(end_share)
+        return self._scan_on(pace, min(MOST_SCANNED_BATCHES, spare_ms / pace.loader_ms), spare_ms, goes_on)
 
     def _scan_on(self, pace: Pace, pulls: float, scan_ms: float, goes_on: Callable[[], bool]) -> list[Stretch]:
         end_ms = self._clock.now_ms() + scan_ms

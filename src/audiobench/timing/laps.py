@@ -15,27 +15,26 @@ from audiobench.timing.workers import workers_between
 LAP_MS = 250.0  # within which a core's speed seldom changes
 LEAST_LAPS, MOST_LAPS = 8, 200
 PLACES = (1 / 8, 3 / 8, 5 / 8, 7 / 8)  # in an epoch whose order can be entered anywhere; the same in every run
-OVERRUN = 2  # of the time allowed, to reach the least laps
+OVERRUN = 2.5  # of the time allowed, to reach the least laps
 
 
 def time_laps(feed: Feed, stream: Stream, clock: Clock, pace: Pace, reference: Reference, ms: float) -> Iterator[Lap]:
     """For about `ms`; none if too few would fit. Every rank pulls as many, and none waits for another."""
-    size, loader_ms = max(1, pace.burst), max(pace.loader_ms, 1e-3)
-    pulls = size * math.ceil(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / loader_ms) / size)
-    laps, deadline_ms = (
-        min(MOST_LAPS, max(LEAST_LAPS, int(ms / (pulls * loader_ms)))),
-        clock.now_ms() + 2 * OVERRUN * ms,
-    )
-    if laps * pulls * loader_ms > OVERRUN * ms:
-        return
+    size = pace.round_batches
     places = PLACES if stream.order else [0.0]
+    pulls = size * math.ceil(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / pace.loader_ms) / size)
+    arriving_ms = len(places) * (pace.capacity + size) * pace.loader_ms
+    laps = min(MOST_LAPS, max(LEAST_LAPS, int((ms - arriving_ms) / (pulls * pace.loader_ms))))
+    if arriving_ms + laps * pulls * pace.loader_ms > OVERRUN * ms:
+        return
+    deadline_ms = clock.now_ms() + OVERRUN * ms
     with reference:
         for place in places:
             if stream.order:
                 stream.order.prepare(position := round(place * stream.order.batches))
                 stream.jump(position, 0)
             clock.find_children()
-            time_lap(feed, stream, clock, reference, stream.pulls_to_jump() + pace.capacity + size, size, follows=True)
+            time_lap(feed, stream, clock, reference, pace.capacity + size, size, follows=True)
             for _ in range(laps // len(places)):
                 if clock.now_ms() > deadline_ms:
                     return

@@ -8,7 +8,7 @@ from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
 from audiobench.result.timings import Replayed
-from audiobench.timing.board import Board, Work
+from audiobench.timing.board import Board
 from audiobench.timing.clock import Clock
 from audiobench.timing.recorder import Activity, Recording
 from audiobench.timing.stream import Stream
@@ -44,7 +44,7 @@ class ScriptedTraining(Training):
         super().__init__(feed, seconds, Stream(feed.batches, clock), clock, group)
         self.stream.note_epoch(position)
         self.is_done = False
-        self._board = board
+        self.board = self._board = board
         self._first_batch_ms = first_batch_ms
         self._position = position
         self._restart_ms = 0.0  # of the restart that is under way
@@ -125,9 +125,6 @@ class ScriptedTraining(Training):
         return super()._sample()
 
     # The step alone.
-
-    def _work(self) -> Work:
-        return self._board.work()
 
     def _is_worth_timing_alone(self, recent: Recent) -> bool:
         fits = self._steps_alone(recent) * recent.period_ms <= ALONE_SHARE * self.budget_ms

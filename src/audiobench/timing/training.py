@@ -19,7 +19,7 @@ from audiobench.host.resources import affinity
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
 from audiobench.result.timings import Block, Drawn, Epoch, RankTimings, ReadAhead, Replayed, Timings
-from audiobench.timing.board import Work
+from audiobench.timing.board import Board, Work
 from audiobench.timing.clock import Clock
 from audiobench.timing.copies import on_gpu, unpinned_bytes
 from audiobench.timing.recorder import EMPTY_BLOCK, EMPTY_SERIES, Recorder, Recording
@@ -96,9 +96,11 @@ class Training(ABC):
         self.budget_ms = 1e3 * seconds
         self.recorder = Recorder(clock)
         self.read_ahead = feed.read_ahead or ReadAhead(0, 0, "probed")
+        self.board: Board | None = None  # on which a DataLoader's workers note their pace
         self.look = LAST_LOOK
         self.so_far: Timings | None = None  # of all ranks
         self._looks = 0
+        self._warm_share = 0.0  # of the budget, that the first steps took
         self._start_ms = clock.now_ms()
         self._first_batch_ms = 0.0
         self._first_step_ms = 0.0
@@ -129,10 +131,6 @@ class Training(ABC):
     @abstractmethod
     def _settle(self, recent: Recent, block_steps: int) -> Steps[None]:
         """Take steps that do not count, since a pause has changed the depth of the queue."""
-
-    def _work(self) -> Work:
-        """Give what the workers have done so far, as far as they tell."""
-        return Work(False, 0, 0.0)
 
     def _sample(self) -> Replayed:
         """Describe the batch in hand."""
@@ -173,6 +171,7 @@ class Training(ABC):
     def _train(self) -> Steps[Recent]:
         """Go on until the answer is in."""
         recent = yield from self._warm_up()
+        self._warm_share = self._spent_share()
         while True:
             steps = self._block_steps(recent)
             recorded, recent = yield from self._time_block(steps)
@@ -249,6 +248,9 @@ class Training(ABC):
         recent = self._recent(block.batches[0].size_bytes, has_unseen_workers=making_ms is None)
         return Recorded(replace(block, making_ms=making_ms), together), recent
 
+    def _work(self) -> Work:
+        return self.board.work() if self.board else Work(False, 0, 0.0)
+
     def _recent(self, batch_bytes: int, *, has_unseen_workers: bool) -> Recent:
         totals = _Totals(*map(sum, zip(*self._totals, strict=True)))
         stepping_ms = totals.training_ms - totals.wait_ms
@@ -278,7 +280,8 @@ class Training(ABC):
         """It goes by the first rank's clock."""
         spent_share = self._spent_share()
         has_blocks = len(self._blocks) + len(self._unread) >= MIN_BLOCKS
-        is_due = has_blocks and spent_share >= LOOKS[self._looks] and not self._awaits_second_epoch(spent_share)
+        due_share = min(LOOKS[-1], LOOKS[self._looks] + self._warm_share)
+        is_due = has_blocks and spent_share >= due_share and not self._awaits_second_epoch(spent_share)
         is_due, is_last = self.group.gather((is_due, spent_share >= LOOKS[-1]))[0]
         if is_due and is_last:
             self._looks = LAST_LOOK
