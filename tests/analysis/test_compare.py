@@ -16,7 +16,7 @@ from audiobench.report.results import conclude, conclude_comparison
 from audiobench.result.checks import Parity, StageError
 from audiobench.result.rows import Ratio, Row
 from audiobench.result.timings import ReadAhead
-from audiobench.timing.turns import TurnTaker, time_trial
+from audiobench.timing.turns import Guess, TurnTaker, time_trial
 from tests.support.results import SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -206,3 +206,11 @@ def test_a_baseline_that_may_be_waiting_is_not_kept_on_noise():
     result = replace(result, rows=[unsure, replace(second, training=Ratio(1.3, (0.15, 11)))])
     assert recommendation_lines(result)[0].startswith("Too noisy to choose: a may wait for data")
     assert [cells[-1] for cells in table_rows(result)] == ["0-23%", "0%"]
+
+
+@pytest.mark.parametrize("epoch", range(8, 16))
+def test_a_restart_within_a_turn_does_not_flatter_the_loader(epoch):
+    simulation = Simulation(World(100, 1, epoch=epoch))
+    taker = TurnTaker(simulation.feed(), simulation.step, 0.2, lambda: simulation.clock, RankGroup())
+    taker.prepare(Guess(100, 1))
+    assert [taker.train_for_a_turn()[1].period_ms for _ in range(4)] == [pytest.approx([101, 101])] * 4

@@ -73,3 +73,8 @@ def test_ranks_that_all_starve_have_no_culprit():
 def test_one_ranks_epoch_restart_is_no_stall_on_the_others():
     result = measure_job([World(10, 20, 2, epoch=17), World(10, 20, 2, epoch=23)])
     assert result.summary.stall_share == pytest.approx(0, abs=1e-6)
+
+
+def test_ranks_with_unequal_queues_take_equally_many_steps():
+    result = measure_job([World(120, 20, 4), World(90, 20, 3, prefetch=4)])
+    assert result.summary.stall_share == pytest.approx(1 / 3, abs=0.03)

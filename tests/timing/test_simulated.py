@@ -209,3 +209,8 @@ def test_a_generator_that_runs_out():
     assert len(measure(300).ranks[0].blocks) >= MIN_BLOCKS
     with pytest.raises(InputError, match="ended after 30 batches"):
         measure(30)
+
+
+def test_epochs_that_are_mostly_their_restart_keep_to_the_budget():
+    result = Simulation(World(1, 2, 1, epoch=8, restart_ms=1000)).measure(30)
+    assert (result.timings.elapsed_seconds < 45, result.summary.verdict) == (True, "data_bound")

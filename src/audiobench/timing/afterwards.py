@@ -62,15 +62,17 @@ class Afterwards:
         trained = self._training.own_timings()
         assert trained.epoch
         self._restarts_ms = trained.restart_ms
+        pace = None
         with suppress(ExhaustedError):
-            self._time_all(trained)
+            pace = self._time_all(trained)
+        self._time_restarts(trained.first_batch_ms, pace)
         return self._record(trained.epoch)
 
-    def _time_all(self, trained: RankTimings) -> None:
+    def _time_all(self, trained: RankTimings) -> Pace:
         feed, stream, budget_ms = self._feed, self._stream, self._training.budget_ms
         assert trained.epoch
         pace = self._pace(trained)
-        self._block = self._time_pace(pace)
+        self._block = self._time_pace(pace, sum(trained.restart_ms) / trained.pulls)
         pace = replace(pace, loader_ms=max(1e-3, fmean(self._block.loader.timed_ms)))
         has_rest = trained.epoch.trained != trained.epoch.batches
         if has_rest and not feed.is_shuffled and (twin := feed.make_twin()):
@@ -82,8 +84,22 @@ class Afterwards:
             self._scan(trained, pace)
         if not (self._restarts_ms or feed.is_sample) and stream.epoch_lengths:
             self._restarts_ms = stream.restarts_ms(pace.burst, pace.step_ms)
-        if not self._restarts_ms and restarts.is_worth_timing(feed, trained.first_batch_ms, pace.step_ms):
-            self._restarts_ms = restarts.time_restarts(feed, stream, self._clock, pace, RESTARTS_SHARE * budget_ms)
+        return pace
+
+    def _time_restarts(self, first_batch_ms: float, pace: Pace | None) -> None:
+        """Ranks do it together, since a loader may have them meet at the start of an epoch."""
+        feed, group = self._feed, self._training.group
+        is_wanted = pace and not self._restarts_ms and restarts.is_worth_timing(feed, first_batch_ms, pace.step_ms)
+        can_restart, are_wanted = zip(*group.gather((bool(pace), bool(is_wanted))), strict=True)
+        if not (pace and all(can_restart) and any(are_wanted)):
+            return
+        end_ms = self._clock.now_ms() + RESTARTS_SHARE * self._training.budget_ms
+
+        def has_time() -> bool:
+            return all(group.gather(self._clock.now_ms() < end_ms))
+
+        with suppress(ExhaustedError):
+            self._restarts_ms = restarts.time_restarts(feed, self._stream, self._clock, pace, has_time)
 
     def _record(self, epoch: Epoch) -> RankTimings:
         """`epoch` is what training saw of it."""
@@ -121,10 +137,10 @@ class Afterwards:
         ahead = training.read_ahead
         return Pace(max(1e-3, loader_ms, wait_ms), period_ms - wait_ms, ahead.burst, ahead.capacity)
 
-    def _time_pace(self, pace: Pace) -> Block:
-        """From a full queue, whose first batches show what a hand-over costs."""
+    def _time_pace(self, pace: Pace, restarting_ms: float) -> Block:
+        """From a full queue, whose first batches show what a hand-over costs. Restarts add `restarting_ms` to a batch."""
         share = SAMPLE_PACE_SHARE if self._feed.is_sample else PACE_SHARE
-        wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / pace.loader_ms)
+        wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / (pace.loader_ms + restarting_ms))
         least = 3 * pace.burst if len(self._stream.epoch_starts) > 1 else 2  # a restart spoils two rounds
         pulls = pace.round_batches * math.ceil(max(2, least, wanted) / pace.round_batches)
         await_idle_loader(self._clock, pace.filling_ms)

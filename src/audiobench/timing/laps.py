@@ -19,7 +19,7 @@ OVERRUN = 2.5  # of the time allowed, to reach the least laps
 
 
 def time_laps(feed: Feed, stream: Stream, clock: Clock, pace: Pace, reference: Reference, ms: float) -> Iterator[Lap]:
-    """For about `ms`; none if too few would fit. Every rank pulls as many, and none waits for another."""
+    """For about `ms`; none if too few would fit. No rank waits for another."""
     size = pace.round_batches
     places = PLACES if stream.order else [0.0]
     pulls = size * math.ceil(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / pace.loader_ms) / size)

@@ -13,7 +13,7 @@ from audiobench.result.timings import RankTimings, Replayed, Timings
 from audiobench.timing import copies
 from audiobench.timing.clock import Clock
 from audiobench.timing.loading import await_idle_loader
-from audiobench.timing.recorder import Recording
+from audiobench.timing.recorder import Recording, Weight
 from audiobench.timing.stream import Stream
 from audiobench.timing.training import ALONE_SHARE, BLOCK_SHARE, Recent, Steps, Training
 
@@ -51,6 +51,8 @@ class Loop(Training):
             super().__init__(feed, seconds, stream, find_clock(), group)
             self._step = step
             self._ahead: deque[Any] = deque()
+            self._weighed_pull = 0
+            self._weight: Weight | None = None
             self._ids: set[str] = set()  # of the first epoch's clips that have been described
             self._note_memory(loaded)
             self._first_batch_ms = stream.waits_ms[0]
@@ -90,10 +92,17 @@ class Loop(Training):
         self._step(self._batch)
         self.recorder.turn_to("wait")
         self._batch = self._ahead.popleft() if self._ahead else self._take()
-        self.recorder.note_loaded(self._weigh())
+        if self.feed.weigh:
+            self.recorder.turn_to("step")  # weighing is no part of the loading
+            self.recorder.note_loaded(self._weigh())
 
-    def _weigh(self) -> tuple[float, float] | None:
-        return self.feed.weigh(self._batch) if self.feed.weigh else None
+    def _weigh(self) -> Weight | None:
+        """Weigh the batch in hand, once."""
+        in_hand = self.stream.pulls - len(self._ahead)
+        if self.feed.weigh and in_hand != self._weighed_pull:
+            self._weighed_pull = in_hand
+            self._weight = self.feed.weigh(self._batch)
+        return self._weight
 
     def _take(self) -> Any:
         stream = self.stream
@@ -121,11 +130,11 @@ class Loop(Training):
     # The step alone.
 
     def _is_worth_timing_alone(self, recent: Recent) -> bool:
-        if self.feed.read_ahead and not self.read_ahead.capacity:
+        if not recent.may_have_queue:
             return False
         cost_ms = self._steps_alone(recent) * recent.period_ms
         if recent.is_waiting:  # the queue has to fill, and each step then takes only its usual wait from that lead
-            cost_ms += self.read_ahead.capacity * recent.period_ms
+            cost_ms += recent.capacity * recent.period_ms
         return cost_ms <= ALONE_SHARE * self.budget_ms
 
     def _steps_alone(self, recent: Recent) -> int:
@@ -157,7 +166,7 @@ class Loop(Training):
         if not recent.is_waiting:
             yield
             return
-        burst = max(1, self.read_ahead.burst)
+        burst = max(1, recent.burst)
         steps = burst * math.ceil(block_steps / SETTLING_PARTS / burst)
         start_ms = self.recorder.training_ms()
         is_settled = False

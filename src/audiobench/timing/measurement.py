@@ -1,7 +1,6 @@
 """A whole measurement in audiobench's own loop: training, and then the loader alone."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +58,7 @@ class Measurement(Loop):
         self._listener.announce(self._end_ms / 1e3)
         try:
             recent = self._follow(self._train())
-            with suppress(ExhaustedError):
-                self._follow(self._check_for_unseen_device(recent))
+            self._follow(self._check_for_unseen_device(recent))
         except ExhaustedError:
             if len(self.own_timings().blocks) < MIN_BLOCKS or self.group.size > 1:  # others are in the middle of a step
                 raise

@@ -1,6 +1,6 @@
 """What it costs to start the next epoch, where training did not get that far: the epoch is ended early."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 
 from audiobench.loader.feed import Feed
@@ -20,10 +20,9 @@ def is_worth_timing(feed: Feed, first_batch_ms: float, step_ms: float) -> bool:
     return first_batch_ms > NEGLIGIBLE_SHARE * batches * step_ms
 
 
-def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, allowed_ms: float) -> list[float]:
-    """Give the waits of one restart, and of more while the time allows."""
+def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, has_time: Callable[[], bool]) -> list[float]:
+    """Give the waits of one restart, and of more while it `has_time`."""
     first_round = min(pace.round_batches, feed.epoch_batches or 1)
-    deadline_ms = clock.now_ms() + allowed_ms
     with closing(Stream(feed.real_epochs, clock)) if feed.real_epochs else nullcontext(running) as stream:
         stream.pull()
         for count in range(1, MOST_RESTARTS + 1):  # noqa: B007
@@ -31,7 +30,7 @@ def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, allowed
             stream.end_epoch()
             for _ in range(first_round):
                 stream.pull()
-            if clock.now_ms() > deadline_ms:
+            if not has_time():
                 break
         restarts_ms = stream.restarts_ms(first_round, pace.step_ms)[-count:]
     feed.stop_idle_workers()

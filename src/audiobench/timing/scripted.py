@@ -132,8 +132,7 @@ class ScriptedTraining(Training):
 
     def _steps_alone(self, recent: Recent) -> int:
         """The queue is left as it is in training: empty if the workers are saturated, and otherwise filled again."""
-        capacity = self.read_ahead.capacity
-        return capacity if recent.is_saturated else min(capacity, ALONE_STEPS)
+        return recent.capacity if recent.is_saturated else min(recent.capacity, ALONE_STEPS)
 
     def _time_alone(self, recent: Recent) -> Steps[Recording | None]:
         is_full = self._await_full_queue()
@@ -150,7 +149,7 @@ class ScriptedTraining(Training):
     def _settle(self, recent: Recent, block_steps: int) -> Steps[None]:
         if not (recent.is_saturated or recent.is_waiting):
             return
-        first_round = self.read_ahead.burst + 1
+        first_round = recent.burst + 1
         self.stream.unsteady.update(range(self.stream.pulls, self.stream.pulls + first_round))
         for _ in range(first_round if recent.is_saturated else max(first_round, block_steps)):
             yield

@@ -54,6 +54,7 @@ class _Totals(NamedTuple):
 
     steps: int
     training_ms: float
+    restarting_ms: float
     wait_ms: float
     making_ms: float
     contention_ms: float  # the most that is plausible
@@ -62,10 +63,13 @@ class _Totals(NamedTuple):
 class Recent(NamedTuple):
     """What recent blocks showed. For each field, the largest of all ranks' suits them all."""
 
-    period_ms: float
+    period_ms: float  # with its share of restarts
     wait_ms: float
     step_ms: float
     batch_bytes: int
+    burst: int
+    capacity: int
+    may_have_queue: bool
     is_waiting: bool
     is_saturated: bool
     may_contend: bool
@@ -109,6 +113,7 @@ class Training(ABC):
         self._restarts_ms: list[float] = []
         self._restarting_ms = 0.0
         self._waited_ms = 0.0
+        self._expected_wait_ms = 0.0  # of a step, until a block has shown it
         self._stepped_ms = 0.0  # the time of training, at the last block's end
         self._alone_ms = 0.0
         self._batch: Any = None
@@ -155,7 +160,7 @@ class Training(ABC):
     def _note_restart(self, restart_ms: float, wait_ms: float) -> None:
         """Note an epoch's first batch. What any round of the workers waits is no part of the restart's own cost."""
         steps = sum(totals.steps for totals in self._totals)
-        mean_ms = sum(totals.wait_ms for totals in self._totals) / max(1, steps)
+        mean_ms = sum(totals.wait_ms for totals in self._totals) / steps if steps else self._expected_wait_ms
         usual_ms = min(wait_ms, max(1, self.read_ahead.burst) * mean_ms)
         self.recorder.note_restart(usual_ms)
         self._restarting_ms += restart_ms - usual_ms
@@ -204,8 +209,7 @@ class Training(ABC):
         self.clock.find_children()
         _, recent = yield from self._time_block(2)
         self._totals.clear()  # the first steps may have been slow
-        ahead = self.read_ahead
-        if steps := min(ahead.capacity + ahead.burst, int(SETTLING_SHARE * self.budget_ms / recent.period_ms)):
+        if steps := min(recent.capacity + recent.burst, int(SETTLING_SHARE * self.budget_ms / recent.period_ms)):
             _, recent = yield from self._time_block(steps)
         # Or they may only have been queued on a device, and a block sized by them would last for minutes.
         while (steps := GROWTH_RATIO * max(2, steps)) < self._block_steps(recent) / 2:
@@ -214,7 +218,7 @@ class Training(ABC):
 
     def _block_steps(self, recent: Recent) -> int:
         steps = max(2, min(MOST_BLOCK_STEPS, round(BLOCK_SHARE * self.budget_ms / recent.period_ms)))
-        burst = self.read_ahead.burst
+        burst = recent.burst
         return burst * math.ceil(steps / burst) if recent.is_waiting and burst else steps
 
     def _time_block(self, steps: int) -> Steps[tuple[Recorded, Recent]]:
@@ -227,6 +231,7 @@ class Training(ABC):
         before = self._work()
         start_ms = self.recorder.training_ms()
         waited_ms = self._waited_ms
+        restarting_ms = self._restarting_ms
         together = yield from self._record(steps)
         after = self._work()
 
@@ -239,6 +244,7 @@ class Training(ABC):
         totals = _Totals(
             steps=steps,
             training_ms=self.recorder.training_ms() - start_ms,
+            restarting_ms=self._restarting_ms - restarting_ms,
             wait_ms=wait_ms,
             making_ms=steps * making_ms if making_ms else wait_ms,
             contention_ms=min(usage.children_cpu_ms or usage.background_cpu_ms, exposed_ms),
@@ -255,10 +261,13 @@ class Training(ABC):
         totals = _Totals(*map(sum, zip(*self._totals, strict=True)))
         stepping_ms = totals.training_ms - totals.wait_ms
         own = Recent(
-            period_ms=max(1e-3, totals.training_ms / totals.steps),
+            period_ms=max(1e-3, (totals.training_ms + totals.restarting_ms) / totals.steps),
             wait_ms=totals.wait_ms / totals.steps,
             step_ms=max(1e-3, stepping_ms / totals.steps),
             batch_bytes=batch_bytes,
+            burst=self.read_ahead.burst,
+            capacity=self.read_ahead.capacity,
+            may_have_queue=self.read_ahead.capacity > 0 or not self.feed.read_ahead,
             is_waiting=totals.wait_ms > WAITING_SHARE * totals.training_ms,
             is_saturated=totals.making_ms > SATURATED_SHARE * totals.training_ms,
             may_contend=self._loads_on_device or totals.contention_ms > NOTABLE_CPU_SHARE * stepping_ms,

@@ -70,6 +70,7 @@ class TurnTaker(Loop):
             self._batch = self._take()
         step_ms = guess.step_ms if guess else _step_ms(self._follow(self._record(2)).series(self.clock))
         self._pace = Pace(max(1e-3, loader_ms), max(1e-3, step_ms), self.read_ahead.burst, self.read_ahead.capacity)
+        self._expected_wait_ms = _period_ms(self._pace) - self._pace.step_ms
         await_idle_loader(self.clock, self._pace.filling_ms)
 
     def take_turn(self) -> None:
