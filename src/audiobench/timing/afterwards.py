@@ -138,7 +138,7 @@ class Afterwards:
         return Pace(max(1e-3, loader_ms, wait_ms), period_ms - wait_ms, ahead.burst, ahead.capacity)
 
     def _time_pace(self, pace: Pace, restarting_ms: float) -> Block:
-        """From a full queue, whose first batches show what a hand-over costs. Restarts add `restarting_ms` to a batch."""
+        """From a full queue, whose first batches show what a hand-over costs. `restarting_ms` is for each batch."""
         share = SAMPLE_PACE_SHARE if self._feed.is_sample else PACE_SHARE
         wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / (pace.loader_ms + restarting_ms))
         least = 3 * pace.burst if len(self._stream.epoch_starts) > 1 else 2  # a restart spoils two rounds
