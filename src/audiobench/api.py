@@ -38,13 +38,13 @@ def measure(
 ) -> Result:
     """Time `loader` alone, `step` alone and both together, and say whether training waits for data.
 
-    It really runs `step`, many times on each of a few batches, and it discards most batches: use a model and a
+    It really trains: `step` gets each batch once, in order, and the loader then runs on alone. Use a model and a
     loader that you will not go on to train with. Under a launcher every rank calls it, and gets the same result.
     On Ctrl-C it logs what it has measured, which the KeyboardInterrupt also carries as `result`.
 
     Args:
         loader: Any iterable of batches. It is iterated again whenever it ends.
-        step: One training step on a batch. If it changes its batch, it gets a copy each time.
+        step: One training step on a batch.
         device: Where `step` runs. By default the current CUDA device if this process uses CUDA, else the CPU.
         to_device: Copies a batch to the device, which counts as loading. A copy inside `step` is model time.
         describe: Gives a batch's clip ids and each clip's seconds, for throughput, padding, and clips that ranks share.

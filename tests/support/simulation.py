@@ -217,5 +217,6 @@ class Simulation:
 def share_covered(world: World, runs: int) -> float:
     """How often the 95% interval holds the true stall."""
     truth = Simulation(world, seed=-1).true_stall(200_000)
+    truth = round(truth, 9)  # no stall is exactly none
     intervals = (Simulation(world, seed).measure().summary.stall_interval for seed in range(runs))
     return sum(low <= truth <= high for low, high in intervals) / runs

@@ -209,3 +209,10 @@ def test_a_pace_that_rose_while_the_queue_hid_it_keeps_a_stream_from_being_clear
     assert conclude(timings, ENVIRONMENT).summary.verdict == "compute_bound"
     result = conclude(replace(timings, ranks=[replace(rank, blocks=blocks)]), ENVIRONMENT)
     assert (result.summary.verdict, bool(finding(result, "drift"))) == ("inconclusive", True)
+
+
+def test_a_slow_spell_is_not_taken_for_a_costly_start():
+    simulation = Simulation(world(epoch=LONG, kind="map"))
+    simulation.world = replace(simulation.world, cost_at=lambda at: 200 if simulation.clock.time_ms < 9000 else 20)
+    summary = simulation.measure().summary
+    assert (summary.verdict, summary.stall_interval[1] > 0.45) == ("inconclusive", True)

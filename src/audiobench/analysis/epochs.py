@@ -156,9 +156,13 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
     unfed_ms = max(min(paces_ms), stall.step_ms) if capacity else min(paces_ms)
     gap_ms = max(0.0, max(paces_ms) - unfed_ms) / (2 * len(paces_ms))  # that may lie between the parts' middles
     costs_ms = [unseen_share * max(-waited_ms, ms) for ms in (low_ms - gap_ms, mean_ms, high_ms + gap_ms)]
-    if is_explained:
-        stall = _with_noise_of_a_part(stall, 1 - unseen_share)
-    return stall.with_cost("rest", *costs_ms)
+    if not is_explained:
+        return stall.with_cost("rest", *costs_ms)
+    whole = _with_noise_of_a_part(stall, 1 - unseen_share).with_cost("rest", *costs_ms)
+    # Unless the scan finds the epoch's start slow too, it may have been the moment that was slow, and not the place.
+    start_ms = min(zip(rank.scan, paces_ms, strict=True), key=lambda pair: pair[0].position)[1]
+    is_confirmed = UNEVEN_RATIO * start_ms > fmean(here.timed_ms)
+    return whole if is_confirmed else whole.widened("rest", *stall.interval)
 
 
 def _with_noise_of_a_part(stall: Stall, trained_share: float) -> Stall:
