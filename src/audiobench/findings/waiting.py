@@ -34,11 +34,10 @@ def explain_waiting(cost_ms: float, analysis: Analysis) -> Finding:
     if works_ahead and summary.loader_ms < summary.step_ms and not finding:
         finding = _uneven_delivery(cost_ms, analysis)
     if works_ahead and is_late and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms and not finding:
-        finding = _uneven_delivery(cost_ms, analysis)
         # Then every batch is late, or else it is ready and slow to take.
         is_late = model.load.in_threads or model.load.batch_bytes / COPY_BYTES_PER_MS < EXPLAINED_SHARE * cost_ms
         is_late = is_late and cost_ms > STALL_LIMIT * summary.end_to_end_ms  # a brief wait shows nothing of its pace
-        finding = finding or (_slowed_by_step(analysis) if is_late else None)
+        finding = _slowed_by_step(analysis) if is_late else None
     if works_ahead and not is_late:
         model = replace(
             model, limit="hand_over", load=replace(model.load, handover_ms=max(model.load.handover_ms, cost_ms))

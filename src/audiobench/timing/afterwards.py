@@ -142,7 +142,7 @@ class Afterwards:
         share = SAMPLE_PACE_SHARE if self._feed.is_sample else PACE_SHARE
         wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / (pace.loader_ms + restarting_ms))
         least = 3 * pace.burst if len(self._stream.epoch_starts) > 1 else 2  # a restart spoils two rounds
-        pulls = pace.round_batches * math.ceil(max(2, least, wanted) / pace.round_batches)
+        pulls = pace.in_rounds(max(2, least, wanted))
         await_idle_loader(self._clock, pace.filling_ms)
         return time_loader(self._feed, self._stream, self._clock, pace, pace.capacity + pace.burst, pulls)[0]
 
@@ -197,8 +197,7 @@ class Afterwards:
     def _scan_across(self, pace: Pace, pulls: float, scan_ms: float) -> None:
         """Each round's parts are a third of the last one's, so the middles that have been timed still serve."""
         assert self._stream.order
-        burst = pace.round_batches
-        length = burst * math.ceil(max(pace.capacity + 2 * burst, pulls / USUAL_PARTS) / burst)
+        length = pace.in_rounds(max(pace.capacity + 2 * pace.round_batches, pulls / USUAL_PARTS))
         start_ms = self._clock.now_ms()
         for parts in SCANNED_PARTS:
             known = [stretch.position for stretch in self._stretches]

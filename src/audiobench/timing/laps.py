@@ -1,6 +1,5 @@
 """The loader alone, beside the reference workload: what lets two runs be compared when the machine has drifted."""
 
-import math
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -22,7 +21,7 @@ def time_laps(feed: Feed, stream: Stream, clock: Clock, pace: Pace, reference: R
     """For about `ms`; none if too few would fit. No rank waits for another."""
     size = pace.round_batches
     places = PLACES if stream.order else [0.0]
-    pulls = size * math.ceil(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / pace.loader_ms) / size)
+    pulls = pace.in_rounds(min(MOST_TIMED_BATCHES, min(LAP_MS, ms / LEAST_LAPS) / pace.loader_ms))
     arriving_ms = len(places) * (pace.capacity + size) * pace.loader_ms
     laps = min(MOST_LAPS, max(LEAST_LAPS, int((ms - arriving_ms) / (pulls * pace.loader_ms))))
     if arriving_ms + laps * pulls * pace.loader_ms > OVERRUN * ms:

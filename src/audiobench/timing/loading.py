@@ -1,5 +1,6 @@
 """Times the loader alone, and waits for it to go idle."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -33,6 +34,10 @@ class Pace:
     def round_batches(self) -> int:
         """The batches in which each worker gives one."""
         return max(1, self.burst)
+
+    def in_rounds(self, batches: float) -> int:
+        """Round a number of batches up to whole rounds."""
+        return self.round_batches * math.ceil(batches / self.round_batches)
 
     @property
     def filling_ms(self) -> float:

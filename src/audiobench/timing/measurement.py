@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.analysis.unseen_device import QUEUED_SHARE
-from audiobench.distributed.group import RankGroup
-from audiobench.loader.feed import Feed
 from audiobench.result.timings import Timings
 from audiobench.timing.afterwards import Afterwards
-from audiobench.timing.clock import Clock
 from audiobench.timing.loop import Loop
 from audiobench.timing.reference import Reference
 from audiobench.timing.stream import ExhaustedError
@@ -40,21 +36,10 @@ class Measurement(Loop):
     `so_far` has the blocks that have ended, for a caller that is interrupted.
     """
 
-    def __init__(
-        self,
-        feed: Feed,
-        step: Callable[[Any], object],
-        seconds: float,
-        find_clock: Callable[[], Clock],
-        group: RankGroup,
-    ) -> None:
-        super().__init__(feed, step, seconds, find_clock, group)
-        self._listener = Listener()
-        self._end_ms = self.budget_ms
-
     def run(self, listener: Listener | None = None, reference: Reference | None = None) -> Timings:
         """Give the timings of all ranks. Beside a `reference`, it also times the laps that `diff` compares."""
         self._listener = listener or Listener()
+        self._end_ms = self.budget_ms
         self._listener.announce(self._end_ms / 1e3)
         try:
             recent = self._follow(self._train())

@@ -20,7 +20,7 @@ def scan(stream: Stream, pace: Pace, pulls: int, goes_on: Callable[[], bool]) ->
     """Time about `pulls` batches from where the stream is, for as long as it `goes_on`."""
     size = pace.round_batches
     length = max(math.ceil(pulls / STRETCHES), pace.capacity + LEAST_ROUNDS * size)
-    part = size * math.ceil(min(length, PART_MS / max(pace.loader_ms, 1e-3)) / size)
+    part = pace.in_rounds(min(length, PART_MS / max(pace.loader_ms, 1e-3)))
     for _ in range(max(stream.pulls_to_jump(), pace.capacity)):
         stream.pull()  # what is queued already shows nothing of the pace
     stretches = []

@@ -378,7 +378,7 @@ class Training(ABC):
         """Give the share of training so far that this rank waited, by the host's clock."""
         return self._waited_ms / max(1e-9, self._stepped_ms)
 
-    def _epoch(self) -> Epoch | None:
+    def _epoch(self) -> Epoch:
         """An epoch that was seen to end is surer than the loader's len(), since the consumer may leave it early."""
         feed = self.feed
         batches = round(fmean(self._epoch_lengths)) if self._epoch_lengths else feed.epoch_batches

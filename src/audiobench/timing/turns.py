@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import astuple, dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +19,7 @@ from audiobench.timing import calibrate
 from audiobench.timing.clock import Clock
 from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
 from audiobench.timing.loop import MOST_ALONE_STEPS, Loop
+from audiobench.timing.recorder import Recording
 from audiobench.timing.training import Recent, Recorded, Steps
 
 BRIEF_SHARE = 1 / 400  # of a comparison's seconds: what one turn times at a time
@@ -123,13 +125,13 @@ class TurnTaker(Loop):
         return replace(self.timings(ranks), elapsed_seconds=self._working_ms / 1e3)
 
     def _agree_on_pace(self) -> Pace:
-        paces = self.group.gather(tuple(vars(self._pace).values()))
+        paces = self.group.gather(astuple(self._pace))
         return Pace(*map(max, zip(*paces, strict=True)))
 
     def _in_rounds(self, batches: int, pace: Pace) -> int:
         """A restart takes a round and a batch out of the count, and one whole round must be left."""
         least = 3 * pace.burst if self.feed.may_restart else 1
-        return pace.round_batches * math.ceil(max(least, batches) / pace.round_batches)
+        return pace.in_rounds(max(least, batches))
 
     def _empty_queue(self, pace: Pace, timed: int) -> Block:
         untimed = max(1, pace.capacity + pace.burst)
@@ -166,7 +168,7 @@ class TurnTaker(Loop):
             return most
         return min(most, math.ceil(pace.filling_ms / (pace.step_ms - pace.loader_ms)))
 
-    def _time_alone(self, recent: Recent) -> Steps[Any]:
+    def _time_alone(self, recent: Recent) -> Steps[Recording | None]:
         wanted = round(self.budget_ms / ALONE_PARTS / recent.period_ms)
         steps = max(1, min(wanted, MOST_ALONE_STEPS, self._fitting_steps(recent)))
         return (yield from self._step_ahead(steps, max(calibrate.LONG_WAIT_MS, 2 * self._pace.filling_ms)))
@@ -181,13 +183,10 @@ def time_trial(
     earlier: Timings | None = None,
 ) -> Timings:
     """Spend `seconds` on a single turn, for a caller that repeats it and takes its own interval."""
-    taker = TurnTaker(feed, step, seconds / TRIAL_PARTS, find_clock, group)
-    try:
+    with closing(TurnTaker(feed, step, seconds / TRIAL_PARTS, find_clock, group)) as taker:
         taker.prepare(earlier)
         taker.take_turn()
         return taker.finish()
-    finally:
-        taker.close()
 
 
 def rate_of_a_turn(taker: TurnTaker, earlier: Analysis, usual_seconds: float) -> float:
