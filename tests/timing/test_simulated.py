@@ -109,6 +109,12 @@ def test_a_steps_cost_on_new_shapes_fades_and_hides_no_stall(work_ms, workers, s
     assert re.search("(9[0-9]|10[0-9]) ms longer", result.findings[codes(result).index("new_shapes")].message)
 
 
+def test_a_few_shapes_that_come_again_among_thousands_show_the_stall_that_is_to_come():
+    world = World(80, 25, 2, shapes=10_000, new_shape_ms=60, jitter=0.03, restart_ms=10)
+    shares = [Simulation(world, seed).measure().summary.stall_share for seed in range(10)]
+    assert sum(share == pytest.approx(0.375, abs=0.04) for share in shares) >= 8  # in some runs, none comes again
+
+
 def test_shapes_that_never_come_again_are_the_steps_own_time():
     summary = Simulation(World(10, 20, 2, shapes=10**6, new_shape_ms=30)).measure().summary
     assert (summary.step_ms, summary.end_to_end_ms) == pytest.approx((50, 50), abs=0.1)

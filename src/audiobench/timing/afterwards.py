@@ -73,7 +73,7 @@ class Afterwards:
         assert trained.epoch
         pace = self._pace(trained)
         self._block = self._time_pace(pace, sum(trained.restart_ms) / trained.pulls)
-        pace = replace(pace, loader_ms=max(1e-3, fmean(self._block.loader.timed_ms)))
+        pace = replace(pace, loader_ms=self._unpaused_ms(pace))
         has_rest = trained.epoch.trained != trained.epoch.batches
         if has_rest and not feed.is_shuffled and (twin := feed.make_twin()):
             stream.go_on_with(twin[0], iter(()), twin[1])
@@ -86,12 +86,22 @@ class Afterwards:
             self._restarts_ms = stream.restarts_ms(pace.burst, pace.step_ms)
         return pace
 
+    def _unpaused_ms(self, pace: Pace) -> float:
+        """Give the pace that was just timed. A pause in it would make all that it sizes far too short."""
+        series = self._block.loader
+        pauses = self._stream.pauses(pace.burst, pace.step_ms)
+        numbered_ms = enumerate(series.timed_ms, series.first_pull + series.timed_from)
+        return max(1e-3, fmean([ms for pull, ms in numbered_ms if pull not in pauses] or [pace.loader_ms]))
+
     def _time_restarts(self, first_batch_ms: float, pace: Pace | None) -> None:
         """Ranks do it together, since a loader may have them meet at the start of an epoch."""
         feed, group = self._feed, self._training.group
-        is_wanted = pace and not self._restarts_ms and restarts.is_worth_timing(feed, first_batch_ms, pace.step_ms)
-        can_restart, are_wanted = zip(*group.gather((bool(pace), bool(is_wanted))), strict=True)
-        if not (pace and all(can_restart) and any(are_wanted)):
+        can_restart = pace is not None and restarts.can_restart(feed)
+        if not all(group.gather(can_restart)):
+            return
+        assert pace
+        is_wanted = not self._restarts_ms and restarts.is_worth_timing(feed, first_batch_ms, pace.step_ms)
+        if not any(group.gather(is_wanted)):
             return
         end_ms = self._clock.now_ms() + RESTARTS_SHARE * self._training.budget_ms
 

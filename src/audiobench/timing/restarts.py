@@ -12,12 +12,15 @@ NEGLIGIBLE_SHARE = 0.005  # of an epoch: a restart that cannot cost more is not 
 MOST_RESTARTS = 3
 
 
+def can_restart(feed: Feed) -> bool:
+    """Tell whether the loader has epochs of a known length, which can be ended early and begun again."""
+    is_iterator = isinstance(feed.real_epochs or feed.batches, Iterator)
+    return feed.counts_restarts and bool(feed.epoch_batches) and not is_iterator
+
+
 def is_worth_timing(feed: Feed, first_batch_ms: float, step_ms: float) -> bool:
-    """A restart seldom takes longer than the first start did."""
-    batches = feed.epoch_batches
-    if not (feed.counts_restarts and batches) or isinstance(feed.real_epochs or feed.batches, Iterator):
-        return False
-    return first_batch_ms > NEGLIGIBLE_SHARE * batches * step_ms
+    """Tell whether a restart could matter. It seldom takes longer than the first start did."""
+    return first_batch_ms > NEGLIGIBLE_SHARE * (feed.epoch_batches or 0) * step_ms
 
 
 def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, has_time: Callable[[], bool]) -> list[float]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.contention import SLOWED_SHARE
-from audiobench.analysis.shapes import find_new_shapes
+from audiobench.analysis.shapes import may_hide_a_stall
 from audiobench.analysis.stall import LOOK_ALPHAS, MIN_BLOCKS, STALL_LIMIT
 from audiobench.distributed.group import RankGroup
 from audiobench.host.resources import affinity
@@ -44,7 +44,7 @@ GROWTH_RATIO = 4  # of the steps from one untimed block to the next
 RECENT_BLOCKS = 8  # that set the pace. What a single one held must not decide which steps are timed next
 MOST_BLOCKS = 64  # that are kept of a run that is watched to its end, evenly spread
 WAITING_SHARE = 0.05  # of a block: with more waiting, the loader's workers deliver in rounds
-NOTABLE_CPU_SHARE = 0.03  # of a step: for workers that cannot slow it by more, it is not worth timing alone
+NOTABLE_CPU_SHARE = 0.03  # of the time: if workers cannot take more from the step, it is not worth timing alone
 ALL_ALONE_SHARE = 0.35  # of the time so far, beyond which the step is not timed alone
 SATURATED_SHARE = 0.85  # of the workers' time: when they are busier, the queue is not full in training
 
@@ -270,7 +270,7 @@ class Training(ABC):
             may_have_queue=self.read_ahead.capacity > 0 or not self.feed.read_ahead,
             is_waiting=totals.wait_ms > WAITING_SHARE * totals.training_ms,
             is_saturated=totals.making_ms > SATURATED_SHARE * totals.training_ms,
-            may_contend=self._loads_on_device or totals.contention_ms > NOTABLE_CPU_SHARE * stepping_ms,
+            may_contend=self._loads_on_device or totals.contention_ms > NOTABLE_CPU_SHARE * totals.training_ms,
             has_unseen_workers=has_unseen_workers,
             is_often_alone=self._alone_ms > ALL_ALONE_SHARE * self.recorder.training_ms(),
         )
@@ -398,5 +398,5 @@ def _is_clear(analysis: Analysis) -> bool:
     keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < CLEARLY_FED
     is_starved = analysis.verdict == "data_bound" and analysis.epoch.share > CLEARLY_STARVED
     is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
-    may_get_quicker = find_new_shapes(analysis.counted, least_shapes=1) is not None
+    may_get_quicker = may_hide_a_stall(analysis.counted, analysis.block_stall.step_ms)
     return is_narrow and (keeps_up or is_starved) and not may_get_quicker
