@@ -17,8 +17,8 @@ from audiobench.cli.main import main as command
 from audiobench.config.compose import compose
 from audiobench.config.settings import settings_from
 from audiobench.corpus.packing.builtin import builtin_folder
+from audiobench.experiments.rig import silent
 from audiobench.experiments.run import run
-from audiobench.experiments.trial import silent
 from audiobench.models.emulated import EmulatedStep
 from audiobench.result.answer import Finding
 from benchmarks.corpora import encoded, served

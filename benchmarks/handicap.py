@@ -35,6 +35,6 @@ def repeat(settings: Any, turns: Iterator[None], earlier: Any) -> Any:
 
 
 if __name__ == "__main__":
-    compare.time_turns = repeat  # type: ignore[attr-defined]
+    compare.time_turns = repeat  # type: ignore[attr-defined,assignment]
     run.run = lambda settings, progress: _run(_plant(settings), progress)
     raise SystemExit(main())

@@ -119,9 +119,9 @@ def sampling_cost(plant: str) -> float:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     from torch.utils.data import DataLoader
 
-    from audiobench.timing.sampling import Sampling
+    from audiobench.timing.sampling import LoaderSampling
 
-    with Sampling() as sampling:
+    with LoaderSampling() as sampling:
         batches = iter(DataLoader(__import__("planted").Clips(), 4, num_workers=1, prefetch_factor=1))
 
         def turn_s(share: float) -> float:
@@ -167,7 +167,7 @@ def passive() -> dict[str, Any]:
 def overhead() -> dict[str, Any]:
     plants = ["c_call_with_gil", "c_call_without_gil", "operator", "sleep"]  # those that do a fixed amount of work
     costs = {plant: _sampling_cost_alone(plant) for plant in plants}
-    print("Sampling slows a loader by", ", ".join(f"{cost:.1%} ({plant})" for plant, cost in costs.items()))
+    print("LoaderSampling slows a loader by", ", ".join(f"{cost:.1%} ({plant})" for plant, cost in costs.items()))
     return {"costs": costs, "met": max(costs.values()) < SAMPLING_COST}
 
 

@@ -13,14 +13,14 @@ import torch
 import audiobench
 from audiobench.backends.batch import Batch
 from audiobench.config.settings import Settings
-from audiobench.experiments.trial import Trial, open_trial
+from audiobench.experiments.rig import Rig, open_rig
 
 MEASURE_SECONDS, LOOP_SECONDS = 6, 1
 LOOPS, STUDENT_95 = 5, 2.776  # Student's t for the mean of five
 WORST_ERROR = 0.04  # the aim of the accuracy benchmark
 
 
-def plain_loop_stalls(trial: Trial, loader_ms: float, step_ms: float) -> list[float]:
+def plain_loop_stalls(trial: Rig, loader_ms: float, step_ms: float) -> list[float]:
     """Each loop trains on the loader's own batches, between two loops on the same batches kept on the device."""
     loader, ahead = trial.loader, trial.loader.backend.read_ahead
     loaded = map(loader.backend.to_device, loader.timing_feed().batches)
@@ -52,7 +52,7 @@ def plain_loop_stalls(trial: Trial, loader_ms: float, step_ms: float) -> list[fl
 
 
 def against_a_plain_loop(settings: Settings) -> dict[str, Any]:
-    with open_trial(settings, sampling="never") as trial:
+    with open_rig(settings, sampling="never") as trial:
         measured = audiobench.measure(trial.loader, trial.trainer.step, device=trial.device, seconds=MEASURE_SECONDS)
         trial.loader.close()
         summary = measured.summary

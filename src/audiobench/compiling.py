@@ -17,5 +17,5 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def summing(function: Callable[..., Any]) -> Any:
-    """`compiled`, and free to add in any order, without which a sum cannot be vectorised."""
+    """Compile a function that is free to add in any order, without which a sum cannot be vectorised."""
     return compiled(function, fastmath={"reassoc", "contract"})

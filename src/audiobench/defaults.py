@@ -7,5 +7,5 @@ SHARD_BLOCK_BYTES = 2**23  # read ahead in a remote file that is read in order
 
 
 def usual_workers(cores: float) -> int:
-    """A guess with no measurement: the rank's cores, less one for its training process."""
+    """Guess with no measurement: the rank's cores, less one for its training process."""
     return max(1, min(MAX_AUTO_WORKERS, math.floor(cores) - 1))

@@ -29,24 +29,27 @@ class JobError(Exception):
 
     def __init__(self, message: str, status: int, traceback: str = "") -> None:
         super().__init__(message)
-        self.status, self.traceback = status, traceback
+        self.status = status
+        self.traceback = traceback
 
 
 EXPLAINED = (InputError, PlacementError, WorkerError, JobError)
 
 
 def exit_status(error: BaseException) -> int:
-    """2 for bad input, and 1 for a run that broke."""
-    return error.status if isinstance(error, JobError) else 2 if isinstance(error, InputError) else 1
+    """Give 2 for bad input, and 1 for a run that broke."""
+    if isinstance(error, JobError):
+        return error.status
+    return 2 if isinstance(error, InputError) else 1
 
 
 def unspaced(text: str) -> str:
-    """With the spaces of its HTTP URLs encoded, so that `redact` can tell where they end."""
+    """Give the text with the spaces of its HTTP URLs encoded, so that `redact` can tell where they end."""
     return re.sub(r"https?://(?:(?!, ).)*", lambda url: url[0].replace(" ", "%20"), text) if "://" in text else text
 
 
 def redact(text: str) -> str:
-    """Without the parts of a URL that can hold credentials: the user and password, and the query."""
+    """Give the text without the parts of a URL that can hold credentials: the user and password, and the query."""
     if "://" not in text:
         return text
     text = re.sub(r"(?<=://)([^\s/:]+:(?!\d+/)\S*|[^\s/]*)@", "", text)
@@ -54,9 +57,11 @@ def redact(text: str) -> str:
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
-    """A sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
+    """Give a sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
     choices = sorted(valid)
     group = "".join(word.rpartition(".")[:2])  # if all share it, it would make any two of them seem near
-    group = group if all(one.startswith(group) for one in choices) else ""
-    nearest = get_close_matches(word.removeprefix(group).lower(), [one.removeprefix(group) for one in choices], n=1)
+    group = group if all(choice.startswith(group) for choice in choices) else ""
+    nearest = get_close_matches(
+        word.removeprefix(group).lower(), [choice.removeprefix(group) for choice in choices], n=1
+    )
     return f"Did you mean {group}{nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -38,18 +38,20 @@ class WatchCallback(Callback):
     """
 
     def __init__(self, report_dir: str | os.PathLike[str] | None = None) -> None:
-        self._report_dir, self._tally = report_dir, Tally()
+        self._report_dir = report_dir
+        self._tally = Tally()
         self._logged = self._tally.summary()
         self._batches = 0
 
     def summary(self) -> Watched:
-        """The figures since training began."""
+        """Give the figures since training began."""
         return self._tally.summary()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # No hook lies around next() alone, but the trainer tells its profiler.
         profiler = trainer.profiler
-        start, stop = profiler.start, profiler.stop
+        start = profiler.start
+        stop = profiler.stop
 
         def started(action: str) -> None:
             if action.endswith(_FETCH):
@@ -61,7 +63,8 @@ class WatchCallback(Callback):
             if action.endswith(_FETCH):
                 self._tally.got()
 
-        profiler.start, profiler.stop = started, stopped
+        profiler.start = started
+        profiler.stop = stopped
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._tally.start_epoch()
@@ -73,7 +76,8 @@ class WatchCallback(Callback):
         self._batches += 1
         if self._batches % max(1, trainer.log_every_n_steps):
             return
-        if figures := figures_since(self._logged, now := self._tally.summary()):
+        now = self._tally.summary()
+        if figures := figures_since(self._logged, now):
             for logger in trainer.loggers:
                 logger.log_metrics(figures, trainer.global_step)
             self._logged = now

@@ -12,7 +12,7 @@ def is_array(value: Any) -> bool:
 
 
 def parts_of(value: Any, name: str = "batch", _seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """`value` and all that is under it, each with the expression that reaches it."""
+    """Give `value` and all that is under it, each with the expression that reaches it."""
     seen = set() if _seen is None else _seen
     if isinstance(value, str | bytes | int | float | type | ModuleType):
         yield name, value
@@ -36,12 +36,12 @@ def parts_of(value: Any, name: str = "batch", _seen: set[int] | None = None) -> 
 
 
 def arrays_in(value: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
-    """Each tensor or NumPy array under `value`."""
+    """Give each tensor or NumPy array under `value`."""
     return ((path, part) for path, part in parts_of(value, name) if is_array(part))
 
 
 def with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A deep copy, with `change` of each array in its place."""
+    """Give a deep copy, with `change` of each array in its place."""
     return copy.deepcopy(value, {id(array): change(array) for _, array in arrays_in(value)})
 
 

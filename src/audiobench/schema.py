@@ -27,7 +27,7 @@ SHARE = WrapValidator(_as_share)  # follows the range of a key whose user may we
 
 
 def parse(kind: type[T], data: Any, prefix: str = "") -> T:
-    """`data` as a `kind`, or an InputError that names the first bad key, written under `prefix`."""
+    """Read `data` as a `kind`, or raise an InputError that names the first bad key, written under `prefix`."""
     try:
         return TypeAdapter(kind).validate_python(data)
     except ValidationError as error:
@@ -37,7 +37,7 @@ def parse(kind: type[T], data: Any, prefix: str = "") -> T:
 def _describe(problem: Mapping[str, Any], data: Any, prefix: str) -> str:
     path = [prefix] if prefix else []
     for part in problem["loc"]:  # a location also holds the names of union members, which are no keys of the data
-        if part in (range(len(data)) if isinstance(data, list) else data if isinstance(data, dict) else ()):
+        if (isinstance(data, list) and part in range(len(data))) or (isinstance(data, dict) and part in data):
             data = data[part]
             path.append(str(part))
     if problem["type"] == "missing":

@@ -20,11 +20,12 @@ class WatchCallback(TrainerCallback):
     """
 
     def __init__(self, report_dir: str | os.PathLike[str] | None = None) -> None:
-        self._report_dir, self._tally = report_dir, Tally()
+        self._report_dir = report_dir
+        self._tally = Tally()
         self._logged = self._tally.summary()
 
     def summary(self) -> Watched:
-        """The figures since training began."""
+        """Give the figures since training began."""
         return self._tally.summary()
 
     def on_epoch_begin(self, *arguments: Any, **keywords: Any) -> None:

@@ -5,7 +5,7 @@ import torch
 
 import audiobench
 from audiobench.cli.main import main
-from audiobench.experiments import trial
+from audiobench.experiments import rig
 from audiobench.findings.checks import coverage_findings
 from audiobench.loader import loader
 from audiobench.result.checks import Coverage, RankCoverage, Split
@@ -48,7 +48,7 @@ def test_idle_workers_are_counted(shards):
 
 @pytest.mark.slow
 def test_a_misplaced_buffer_fails_check_and_stops_run_before_its_first_step(files, monkeypatch, capsys):
-    build = trial.build_trainer
+    build = rig.build_trainer
 
     def faulty(*given):
         trainer = build(*given)
@@ -56,7 +56,7 @@ def test_a_misplaced_buffer_fails_check_and_stops_run_before_its_first_step(file
         trainer.model.register_forward_pre_hook(lambda *_: pytest.fail("it stepped"))
         return trainer
 
-    monkeypatch.setattr(trial, "build_trainer", faulty)
+    monkeypatch.setattr(rig, "build_trainer", faulty)
     status, result = check(files)
     assert (status, result.findings[0].code) == (1, "misplaced")
     assert main([f"data.path={files}", "device=cpu"]) == 1

@@ -100,7 +100,7 @@ def test_cfg_prints_the_config(capsys):
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_no_worker(files):
-    words = [*QUICK, f"data.path={files}", "loader.workers=2", "measure.seconds=600"]
+    words = [*QUICK, f"data.path={files}", "loader.workers=2", "measure.seconds=100"]
     run = psutil.Popen(
         [sys.executable, "-m", "audiobench", *words], stderr=subprocess.PIPE, text=True, start_new_session=True
     )

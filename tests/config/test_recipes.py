@@ -15,7 +15,7 @@ from audiobench import InputError
 from audiobench.cli.main import main
 from audiobench.config.compose import compose
 from audiobench.config.settings import settings_from
-from audiobench.experiments.trial import work_of_a_missing_gpu
+from audiobench.experiments.rig import work_of_a_missing_gpu
 from audiobench.findings.recipe import _answer
 from audiobench.result.rows import Ratio
 from tests.support.codecs import put

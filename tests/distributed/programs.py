@@ -33,6 +33,21 @@ def slow_loader(group):
     result.save(f"rank{RANK}")
 
 
+def meeting_loader():
+    """A loader that has the ranks meet for each batch, and costs them unequal times."""
+    dist.init_process_group("gloo")
+
+    def batches():
+        while True:
+            batch = torch.ones(2, 2)
+            dist.broadcast(batch, 0)
+            time.sleep(0.01 + 0.02 * RANK)
+            yield batch
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    audiobench.measure(batches(), lambda batch: model(batch).sum().backward(), seconds=2).save(f"rank{RANK}")
+
+
 def faulty(fault, culprit, *words):
     """The command line, with a fault planted in one rank."""
     actions = {

@@ -11,7 +11,7 @@ from audiobench.cli.main import main
 from tests.support.helpers import QUICK, write_audio
 
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
-LONG = [*QUICK, "measure.seconds=600", "timeout_seconds=5"]
+LONG = [*QUICK, "measure.seconds=100", "timeout_seconds=5"]
 
 
 @pytest.mark.parametrize(("backend", "corpus"), [("torch", "files"), ("dali", "shards")], indirect=True)
@@ -47,6 +47,14 @@ def test_a_slow_loader_on_rank_1_alone(jobs, group):
     result = audiobench.load_result("rank0")
     assert (result.summary.verdict, result.summary.slowest_rank) == ("data_bound", 1)
     assert audiobench.load_result("rank1") == result
+
+
+def test_a_loader_whose_ranks_meet_gets_a_verdict_and_is_not_run_alone(jobs):
+    statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "meeting_loader"))
+    assert statuses == [0], outputs[0]
+    result = audiobench.load_result("rank0")
+    assert result.summary.verdict == "data_bound"
+    assert "not timed alone" in str(result)
 
 
 @pytest.mark.parametrize(

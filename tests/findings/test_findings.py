@@ -13,9 +13,9 @@ from audiobench.findings.labels import labels
 from audiobench.report.results import conclude
 from audiobench.result.answer import Traits
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.timings import Replayed, Workers
+from audiobench.result.timings import BatchFacts, Workers
 from audiobench.timing.loading import Pace, time_loader
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 from tests.support.results import CORPUS, SETUP
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -109,7 +109,7 @@ def test_the_schedulers_evidence_explains_a_users_own_loader(seen, code):
 @pytest.mark.parametrize(("megabytes", "copying_ms", "is_said"), [(64, 120, True), (64, 20, False), (1, 120, False)])
 def test_a_hand_over_that_fills_the_cores_is_named(megabytes, copying_ms, is_said):
     timings = Simulation(World(200, 50, 2, cpu_share=1)).measure().timings
-    blocks = [replace(one, batches=[Replayed(megabytes * 10**6)]) for one in timings.ranks[0].blocks]
+    blocks = [replace(one, batches=[BatchFacts(megabytes * 10**6)]) for one in timings.ranks[0].blocks]
     timings = replace(timings, ranks=[replace(timings.ranks[0], cores=2, blocks=blocks)])
     built_in = conclude(timings, ENVIRONMENT, replace(SETUP, workers=2, stage_ms={"decode": 200.0 - copying_ms}))
     sampled = conclude(
@@ -135,16 +135,18 @@ def test_a_deeper_queue_is_deeper_than_the_one_in_use():
     assert (finding.code, finding.overrides) == ("uneven_delivery", ["loader.prefetch=16"])
 
 
-def test_each_code_is_made_in_one_place_and_is_documented():
-    root, made = Path(audiobench.__file__).parent, Counter()
+def test_each_code_is_made_in_one_file_and_is_documented():
+    root, made = Path(audiobench.__file__).parent, set()
     for file in root.rglob("*.py"):
         for call in ast.walk(ast.parse(file.read_text())):
-            if isinstance(call, ast.Call) and getattr(call.func, "id", "") == "Finding":
+            if isinstance(call, ast.Call) and getattr(call.func, "id", "") in ("Finding", "Cause"):
                 assert file.parent.name == "findings"
-                made.update(re.findall(r"(?<!== )(?<!f)'(\w+)'", ast.unparse(call.args[0])))
+                code = call.args[0] if call.args else call.keywords[0].value
+                made.update((name, file) for name in re.findall(r"(?<!== )(?<!f)'(\w+)'", ast.unparse(code)))
     documented = (Path(__file__).parents[2] / "docs/results.md").read_text().partition("## Finding codes")[2]
-    assert (len(made) > 40, set(made.values())) == (True, {1})
-    assert [code for code in made if f"`{code}`" not in documented] == []
+    files = Counter(code for code, _ in made)
+    assert (len(files) > 55, set(files.values())) == (True, {1})
+    assert [code for code in files if f"`{code}`" not in documented] == []
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -231,7 +233,7 @@ def test_a_slow_loader_behind_a_hidden_queue_is_not_said_to_keep_up():
 def test_a_hidden_queue_does_not_flatter_the_loader_alone(monkeypatch):
     def loader_ms():
         simulation = Simulation(World(25, 50, 1, hidden=64, handover_ms=0.1))
-        stream = Stream(simulation, simulation.clock)
+        stream = BatchStream(simulation, simulation.clock)
         stream.pull()
         simulation.clock.sleep(5000)
         block, _ = time_loader(simulation.feed(), stream, simulation.clock, Pace(25, 50, 1, 2), 3, 40)
@@ -249,7 +251,7 @@ def test_a_wait_in_every_step_is_not_blamed_on_the_queue(megabytes, code):
     def waiting(series):
         return replace(series, wait_ms=[20.0] * len(series.wait_ms), period_ms=[70.0] * len(series.wait_ms))
 
-    batches = [Replayed(int(megabytes * 1e6))]
+    batches = [BatchFacts(int(megabytes * 1e6))]
     blocks = [
         replace(one, together=waiting(one.together), unbroken=None, batches=batches) for one in timings.ranks[0].blocks
     ]

@@ -12,26 +12,25 @@ from audiobench.backends.base import Backend
 from audiobench.loader import measuring
 from audiobench.loader.feed import feed_of
 from audiobench.timing.clock import Clock
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 from tests.support.helpers import write_audio
 
 
 def stream_of(loader):
     feed = feed_of(loader, whole_epoch=True)
-    stream = Stream(feed.batches, Clock())
+    stream = BatchStream(feed.batches, Clock())
     if twin := feed.make_twin():
         stream.go_on_with(twin[0], iter(()), twin[1])
     return stream
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(("size", "ahead"), [(None, 1), (3, 10)])
-def test_a_data_loader_delivers_the_batches_of_the_positions_that_the_stream_names(workers, size, ahead):
+@pytest.mark.parametrize("size", [None, 3])
+def test_a_data_loader_delivers_the_batches_of_the_positions_that_the_stream_names(workers, size):
     loader = DataLoader(torch.arange(3000), batch_size=size, num_workers=workers)
     stream, before = stream_of(loader), dict(vars(loader))
     firsts = [stream.pull().min().item()]
-    stream.order.prepare(700)
-    stream.jump(700, ahead)
+    stream.jump(700)
     firsts += [stream.pull().min().item() for _ in range(20)]
     stream.close()
     assert firsts == [stream.position(pull) * (size or 1) for pull in range(21)]
@@ -94,9 +93,8 @@ def test_an_unshuffled_built_in_loader_jumps_in_its_own_order(backend, sorted_cl
     with audiobench.build_loader(*sorted_clips, f"backend={backend}", "loader.shuffle=false") as loader:
         stream = stream_of(loader)
         ids = stream.pull().ids
-        stream.order.prepare(50)
-        stream.jump(50, 1)
-        assert ids + [stream.pull().ids[0] for _ in range(3)] == ["00.wav", "01.wav", "50.wav", "51.wav"]
+        stream.jump(50)
+        assert ids + [stream.pull().ids[0] for _ in range(3)] == ["00.wav", "50.wav", "51.wav", "52.wav"]
 
 
 def test_a_warm_measurement_goes_on_to_clips_that_it_has_not_read(sorted_clips, monkeypatch):

@@ -16,7 +16,7 @@ from audiobench.cli.main import main
 from audiobench.result.hotspots import Hotspot
 from audiobench.timing.hotspots import hotspots_from
 from audiobench.timing.sampler import SIGNAL, Frame, Samples, Spent
-from audiobench.timing.sampling import Sampling
+from audiobench.timing.sampling import LoaderSampling
 from tests.support.helpers import QUICK
 from tests.support.simulation import Simulation, World
 
@@ -99,7 +99,7 @@ class Calls(torch.utils.data.Dataset):
 @pytest.mark.parametrize(("function", "waits"), [(multiply, False), (count_up, False), (doze, True)])
 def test_a_real_loaders_only_cost_comes_first(function, waits, workers):
     threads = set(threading.enumerate())
-    with Sampling() as sampling:
+    with LoaderSampling() as sampling:
         sampling.run_phase(iter(DataLoader(Calls(function), 2, num_workers=workers)).__next__, 3)
         first = sampling.hotspots(works_ahead=bool(workers))[0]
     assert (first.function, first.waiting_share > 0.5) == (function.__name__, waits)

@@ -14,7 +14,7 @@ from audiobench.analysis.model import Model, fit
 from audiobench.analysis.rare import Rare, Recurring, find_rare, pause_costs
 from audiobench.analysis.shapes import NewShapes, find_new_shapes, with_known_shapes
 from audiobench.analysis.stall import LOOK_ALPHAS, STALL_LIMIT, Stall, estimate_stall, verdict_of
-from audiobench.analysis.steady import Steps, counted_steps, has_steady_steps, steady_pulls
+from audiobench.analysis.steady import CountedSteps, counted_steps, has_steady_steps, steady_pulls
 from audiobench.analysis.straggler import RankFigures, Straggler, find_straggler, rank_figures
 from audiobench.analysis.throughput import PacedBy, audio_per_step, padding_share, storage_figures, time_shares
 from audiobench.analysis.unseen_device import DeviceStep, find_device_step
@@ -102,7 +102,7 @@ class Analysis:
         return epoch.seen if epoch and self.drift and self.drift.is_sure else None
 
     @cached_property
-    def steps(self) -> list[list[Steps]]:
+    def steps(self) -> list[list[CountedSteps]]:
         device_ms = self.device_step.mean_ms if self.device_step else None
         return counted_steps(self.counted, self.rare, self.span, self.contention.share, device_ms)
 
@@ -128,33 +128,38 @@ class Analysis:
     def pauses(self) -> Recurring:
         """Of the rank that loses most by them; none if the blocks hold their share."""
         ranks = zip(self.timings.ranks, self.ranks, self.rare.pause_pulls, strict=True)
-        costs = (pause_costs(rank, one.step_ms - one.unpaused_ms) for rank, one, pulls in ranks if pulls)
-        return max(costs, key=lambda one: one.mean_ms, default=Recurring())
+        costs = (pause_costs(rank, figures.step_ms - figures.unpaused_ms) for rank, figures, pulls in ranks if pulls)
+        return max(costs, key=lambda cost: cost.mean_ms, default=Recurring())
 
     @cached_property
     def stall(self) -> Stall:
-        """In the steady state, over the whole epoch."""
-        ahead, setup = self.timings.ranks[self.straggler.rank].read_ahead, self.setup
+        """The stall in the steady state, over the whole epoch."""
+        ahead = self.timings.ranks[self.straggler.rank].read_ahead
         stall = corrections.checked_against_loop(self.block_stall, self.unbroken_share)
         if not self.is_replayed:
             stall = corrections.with_contention(stall, self.contention)
             stall = corrections.with_device_step(stall, self.device_step)
-            is_even = not (self.uneven_paces_ms or (self.drift and self.drift.is_sure))
-            loader_ms = max(rank.unpaused_ms for rank in self.ranks) if is_even else 0.0
-            if self.new_shapes:
-                works_ahead = ahead.capacity > 0
-                stall = with_known_shapes(stall, self.new_shapes, loader_ms if works_ahead else 0.0)
-            else:
-                stall = epochs.with_emptying_queue(stall, self.counted, loader_ms)
-            stall = epochs.with_rest_of_epoch(stall, self.timings.ranks[self.straggler.rank])
+            stall = self._with_what_is_to_come(stall)
         if not self.uneven_paces_ms:
             stall = corrections.checked_against_scan(stall, self.scanned_share)
         stall = corrections.with_drift(stall, self.drift, ahead.capacity > 0)
-        if setup and setup.repeats_clips:
-            extra_ms = setup.first_sight_ms / max(1, setup.workers)
+        if self.setup and self.setup.repeats_clips:
+            extra_ms = self.setup.first_sight_ms / max(1, self.setup.workers)
             stall = corrections.with_first_sight(stall, self.loader_ms, extra_ms, ahead.capacity > 0)
         stall = corrections.with_copy(stall, self.timings)
-        return corrections.with_slow_steps(corrections.with_pauses(stall, self.pauses, ahead), self.rare, ahead)
+        stall = corrections.with_pauses(stall, self.pauses, ahead)
+        return corrections.with_slow_steps(stall, self.rare, ahead)
+
+    def _with_what_is_to_come(self, stall: Stall) -> Stall:
+        """Training has seen only its start. The step may get quicker, the queue may empty, and the epoch may change."""
+        rank = self.timings.ranks[self.straggler.rank]
+        is_even = not (self.uneven_paces_ms or (self.drift and self.drift.is_sure))
+        loader_ms = max(figures.unpaused_ms for figures in self.ranks) if is_even else 0.0
+        if self.new_shapes:
+            stall = with_known_shapes(stall, self.new_shapes, loader_ms if rank.read_ahead.capacity else 0.0)
+        else:
+            stall = epochs.with_emptying_queue(stall, self.counted, loader_ms)
+        return epochs.with_rest_of_epoch(stall, rank)
 
     @cached_property
     def epoch(self) -> Stall:
@@ -212,7 +217,7 @@ class Analysis:
         return "neither" if self.setup and self.setup.step_is_fixed else "stepped batches"
 
     def training_rate(self, pace: PacedBy) -> float | None:
-        """Unpadded audio seconds a second, end to end, over all ranks."""
+        """Give unpadded audio seconds a second, end to end, over all ranks."""
         if self.padding is None or not all(rank.knows_rate for rank in self.timings.ranks):
             return None
         pairs = zip(self.timings.ranks, self.steps, strict=True)
@@ -221,7 +226,9 @@ class Analysis:
 
     @cached_property
     def summary(self) -> Summary:
-        stall, setup, padding = self.stall, self.setup, self.padding
+        stall = self.stall
+        setup = self.setup
+        padding = self.padding
         return Summary(
             verdict=self.verdict,
             loader_ms=self.loader_ms,
@@ -246,7 +253,7 @@ class Analysis:
 
 
 def pooled(repeats: Sequence[Timings]) -> Timings:
-    """Repeats of one setup as one measurement, with each a block of it."""
+    """Treat repeats of one setup as one measurement, with each a block of it."""
     ranks = [
         replace(
             records[0],
@@ -257,5 +264,6 @@ def pooled(repeats: Sequence[Timings]) -> Timings:
         )
         for records in zip(*(timings.ranks for timings in repeats), strict=True)
     ]
-    budget, elapsed = sum(one.budget_seconds for one in repeats), sum(one.elapsed_seconds for one in repeats)
+    budget = sum(timings.budget_seconds for timings in repeats)
+    elapsed = sum(timings.elapsed_seconds for timings in repeats)
     return Timings(ranks, repeats[0].look, budget, elapsed)

@@ -39,13 +39,14 @@ def own_steps_ms(ranks: Sequence[Series]) -> list[float]:
 def find_contention(timings: Timings, alpha: float) -> Contention:
     """Set the steps that were taken while the loader was idle against those just before, at equal batch size."""
     likely, plausible, possible = map(max, zip(*map(_bounds_of, timings.ranks), strict=True))
-    held = [blocks for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True) if blocks[0].model.wait_ms]
+    held = [blocks for blocks in timings.blocks_across_ranks() if blocks[0].model.wait_ms]
     if len(held) < min(2, len(timings.ranks[0].blocks)):  # a single one serves only a trial of one block
         return Contention(likely, 0.0, plausible)
     together = [[block.together for block in blocks] for blocks in held]
     alone = [[block.model for block in blocks] for blocks in held]
     means_ms = _means_at_equal_size_ms([*together, *alone])
-    together_ms, alone_ms = means_ms[: len(held)], means_ms[len(held) :]
+    together_ms = means_ms[: len(held)]
+    alone_ms = means_ms[len(held) :]
     share = min(MOST_SHARE, 1 - float(alone_ms.sum() / together_ms.sum()))
     margin, _ = margin_of(alone_ms, together_ms, np.full(len(held), 1 / len(held)), alpha, None)
     if share - margin > possible + UNEXPLAINED_SHARE:

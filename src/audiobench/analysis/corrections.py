@@ -8,7 +8,7 @@ from audiobench.analysis.contention import Contention
 from audiobench.analysis.delivery import Drift, queue_wait_ms, scanned_ms
 from audiobench.analysis.rare import Rare, Recurring
 from audiobench.analysis.stall import Stall
-from audiobench.analysis.steady import Steps, steady_indices
+from audiobench.analysis.steady import CountedSteps, steady_indices
 from audiobench.analysis.unseen_device import DeviceStep
 from audiobench.result.timings import RankTimings, ReadAhead, Timings
 
@@ -19,14 +19,15 @@ MOST_COPY_SHARE = 0.9  # of a script's step
 RESTART_ERROR = 0.1  # of a restart's time, however well the few that were timed agree
 
 
-def unbroken_share(timings: Timings, ranks: list[list[Steps]], rare: Rare) -> tuple[float, float] | None:
-    """The stall in plain training, if there was any, and half the gap between its own halves."""
+def unbroken_share(timings: Timings, ranks: list[list[CountedSteps]], rare: Rare) -> tuple[float, float] | None:
+    """Give the stall in plain training, if there was any, and half the gap between its own halves."""
     for blocks in zip(*ranks, strict=True):
-        loops = [one.block.unbroken for one in blocks if one.block.unbroken]
+        loops = [block.block.unbroken for block in blocks if block.block.unbroken]
         burst = max(rank.read_ahead.burst for rank in timings.ranks)
         if loops and len(indices := steady_indices(loops, burst, *rare.pause_pulls, slow=rare.slow)) > 1:
             periods = max(([loop.period_ms[at] for at in indices] for loop in loops), key=sum)
-            alone_ms, middle = max(fmean(one.model_ms) for one in blocks), len(periods) // 2
+            alone_ms = max(fmean(block.model_ms) for block in blocks)
+            middle = len(periods) // 2
             whole, first, second = (
                 1 - alone_ms / fmean(part) for part in (periods, periods[:middle], periods[middle:])
             )
@@ -41,7 +42,7 @@ def checked_against_loop(stall: Stall, loop: tuple[float, float] | None) -> Stal
 
 
 def scanned_share(timings: Timings, step_ms: float) -> float:
-    """The stall that the scan's batches would cause, pauses aside."""
+    """Give the stall that the scan's batches would cause, pauses aside."""
     wait_ms = max(
         queue_wait_ms([ms for waits in scanned_ms(rank) for ms in waits], step_ms, rank.read_ahead.capacity)
         for rank in timings.ranks
@@ -121,9 +122,11 @@ def with_pauses(stall: Stall, pauses: Recurring, ahead: ReadAhead) -> Stall:
 
 def with_slow_steps(stall: Stall, rare: Rare, ahead: ReadAhead) -> Stall:
     """Both sides get the same share of them."""
-    if not (slow := rare.slow_steps).count:
+    slow = rare.slow_steps
+    if not slow.count:
         return stall
-    (low, high), regained_ms = stall.interval, _regained_ms(stall, slow, ahead)
+    low, high = stall.interval
+    regained_ms = _regained_ms(stall, slow, ahead)
 
     def after(share: float, ms: float, regained: float = 1.0) -> float:
         together_ms = stall.step_ms / max(1e-9, 1 - share)
@@ -144,10 +147,10 @@ def with_slow_steps(stall: Stall, rare: Rare, ahead: ReadAhead) -> Stall:
 
 
 def with_restarts(stall: Stall, timings: Timings) -> Stall:
-    """The stall of a whole epoch. Ranks restart side by side, so the slowest counts."""
+    """Give the stall of a whole epoch. Ranks restart side by side, so the slowest counts."""
     if not (epoch := timings.ranks[0].epoch) or not epoch.counts_restarts:
         return stall
-    rank = max(timings.ranks, key=lambda one: fmean(one.restart_ms or [one.first_batch_ms]))
+    rank = max(timings.ranks, key=lambda rank: fmean(rank.restart_ms or [rank.first_batch_ms]))
     times_ms = rank.restart_ms or [rank.first_batch_ms]
     usual_ms = max(1, rank.read_ahead.burst) * stall.parts_ms["waiting"]  # of any round, which the stall has counted
     low_ms = min(*times_ms, (1 - RESTART_ERROR) * fmean(times_ms)) if rank.restart_ms else 0.0
@@ -168,6 +171,9 @@ def with_first_sight(stall: Stall, loader_ms: float, extra_ms: float, works_ahea
 
 
 def _regained_ms(stall: Stall, events: Recurring, ahead: ReadAhead) -> float:
-    """Per step. During a long event a starved loader fills its queue, of which it had half a round made already."""
+    """Give what a step wins back.
+
+    During a long event a starved loader fills its queue, of which it had half a round made already.
+    """
     queued = max(0.0, ahead.capacity - ahead.burst / 2)
     return min(events.mean_ms, stall.parts_ms["waiting"], queued * stall.end_to_end_ms / events.every)

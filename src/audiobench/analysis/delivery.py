@@ -2,17 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 from statistics import fmean, median
 
 from audiobench.analysis.steady import steady_indices
-from audiobench.result.timings import Epoch, RankTimings
+from audiobench.result.timings import Epoch, RankTimings, Stretch
 
 WAITING_CYCLES = 10  # of a queue's capacity, so that its full start hides little
 MIN_DRIFT_POINTS = 6
-DRIFT_RATIO, HINT_RATIO = 1.5, 1.08  # between the first and last third. A shared core's speed varies by up to a third
+# between the first and last third. A shared core's speed varies by up to a third
+DRIFT_RATIO = 1.5
+HINT_RATIO = 1.08
 STEADY_DRIFT_RATIO = 1.3  # where many points all follow the trend
 LEAST_TREND_BLOCKS = 5
 TREND_SHARE = 0.7  # of all changes from block to block, that the net change makes up in a trend
@@ -21,12 +23,13 @@ UNKNOWN_REACH = 10  # a stream of unknown length is taken to go on for this many
 
 
 def queue_wait_ms(making_ms: Sequence[float], step_ms: float, capacity: int) -> float:
-    """A step's mean wait, if its batches take so long to come and `capacity` of them can queue: Lindley's recursion."""
+    """Give a step's mean wait by Lindley's recursion, if its batches take so long and `capacity` of them can queue."""
     lead_ms = most_ms = capacity * step_ms
     total_ms = 0.0
     for ms in making_ms:
         lead_ms = min(most_ms, lead_ms + step_ms) - ms
-        total_ms, lead_ms = total_ms + max(0.0, -lead_ms), max(0.0, lead_ms)
+        total_ms = total_ms + max(0.0, -lead_ms)
+        lead_ms = max(0.0, lead_ms)
     return total_ms / max(1, len(making_ms))
 
 
@@ -44,10 +47,14 @@ def uneven_steps_wait_ms(making_ms: Sequence[float], steps_ms: Sequence[float], 
     return total_ms / count
 
 
+def unpaused_ms(stretch: Stretch, pause_pulls: Collection[int]) -> list[float]:
+    """Give a stretch's waits, with its pauses read as zero."""
+    return [0.0 if pull in pause_pulls else ms for pull, ms in enumerate(stretch.wait_ms, stretch.first_pull)]
+
+
 def scanned_ms(rank: RankTimings) -> list[list[float]]:
-    """The waits of each stretch of the scan, with its pauses read as zero."""
-    pauses = set(rank.pause_pulls)
-    return [[ms * (pull not in pauses) for pull, ms in enumerate(one.wait_ms, one.first_pull)] for one in rank.scan]
+    """Give those of each stretch of the scan."""
+    return [unpaused_ms(stretch, set(rank.pause_pulls)) for stretch in rank.scan]
 
 
 def steady_stretches_ms(rank: RankTimings) -> list[list[float]]:
@@ -56,7 +63,7 @@ def steady_stretches_ms(rank: RankTimings) -> list[list[float]]:
 
 
 def delivered_ms(rank: RankTimings) -> list[float]:
-    """Every timed wait of the loader alone, pauses too."""
+    """List every timed wait of the loader alone, pauses too."""
     in_blocks = [ms for block in rank.blocks for ms in block.loader.wait_ms[block.loader.timed_from :]]
     return in_blocks + [ms for stretch in rank.scan for ms in stretch.wait_ms]
 
@@ -77,7 +84,7 @@ def find_drift(rank: RankTimings, step_ms: float) -> Drift | None:
     epoch = rank.epoch
     if epoch is None or epoch.drawn != "start" or epoch.seen == epoch.batches:
         return None
-    points = [(one.position, fmean(waits)) for one, waits in zip(rank.scan, scanned_ms(rank), strict=True)]
+    points = [(stretch.position, fmean(waits)) for stretch, waits in zip(rank.scan, scanned_ms(rank), strict=True)]
     for block in rank.blocks:
         if indices := steady_indices([block.loader], rank.read_ahead.burst, rank.pause_pulls):
             points.append((block.position or 0, fmean(block.loader.period_ms[at] for at in indices)))
@@ -87,14 +94,20 @@ def find_drift(rank: RankTimings, step_ms: float) -> Drift | None:
 
 
 def _drift_of(points: list[tuple[int, float]], epoch: Epoch, step_ms: float) -> Drift | None:
-    if not (third := len(points) // 3):
+    third = len(points) // 3
+    if not third:
         return None
     points.sort()
     thirds = points[:third], points[third:-third], points[-third:]
-    (_, early_ms), (middle_at, middle_ms), (late_at, late_ms) = (map(median, zip(*one, strict=True)) for one in thirds)
+    (_, early_ms), (middle_at, middle_ms), (late_at, late_ms) = (
+        map(median, zip(*part, strict=True)) for part in thirds
+    )
     if len(points) >= MIN_DRIFT_POINTS and (last_ms := min(ms for _, ms in points[-2:])) > DRIFT_RATIO * late_ms:
-        thirds, late_at, late_ms = (*thirds[:2], points[-2:]), points[-2][0], last_ms  # it has only just changed
-    low, high = sorted(([ms for _, ms in one] for one in (thirds[0], thirds[2])), key=median)
+        # it has only just changed
+        thirds = (*thirds[:2], points[-2:])
+        late_at = points[-2][0]
+        late_ms = last_ms
+    low, high = sorted(([ms for _, ms in part] for part in (thirds[0], thirds[2])), key=median)
     if max(low) >= min(high) or median(high) < HINT_RATIO * median(low):
         return None
     batches = epoch.batches or UNKNOWN_REACH * epoch.seen
@@ -115,7 +128,7 @@ def may_be_drifting(rank: RankTimings, step_ms: float) -> bool:
 
 
 def _has_trend_in_training(rank: RankTimings) -> bool:
-    """The waits rose or fell notably, and with hardly a step back."""
+    """Tell the waits rose or fell notably, and with hardly a step back."""
     series = [block.together for block in rank.blocks if block.together.period_ms]
     changes_ms = [later - earlier for earlier, later in pairwise(fmean(part.wait_ms) for part in series)]
     net_ms = abs(sum(changes_ms))

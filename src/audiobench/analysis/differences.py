@@ -10,7 +10,8 @@ from audiobench.result.records import RunRecord
 from audiobench.result.rows import Ratio
 
 NAMED_SHARE = 0.2  # of the loader's change, for which a stage must account
-OWN_RATIO, SOLE_SHARE = 1.5, 0.8  # it changed this much more than the loader did; or accounts for so much by itself
+OWN_RATIO = 1.5  # a stage stands out if it changed this much more than the loader did
+SOLE_SHARE = 0.8  # or if it accounts for so much of that change by itself
 LEAST_SHARE = 0.03  # of all stages' time
 MOST_DRIFT = 1.6  # between two moments of one machine
 NOT_SETTINGS = ("output_dir", "require", "recipe_reading")
@@ -20,15 +21,17 @@ ABSENT = "(none)"
 
 
 def accounting_changes(before: RunRecord, after: RunRecord, loader: Ratio) -> list[Change]:
-    """The stages or hotspots that account for the `loader`'s change, and any that came or went; the largest first.
+    """List the stages or hotspots that account for the `loader`'s change, and any that came or went; the largest first.
 
     They were timed at another moment than the loader. So the later ones are scaled until their sum has changed as the
     loader has; or, if its workers changed, not at all.
     """
-    old, new = _costs(before), _costs(after)
+    old = _costs(before)
+    new = _costs(after)
     if not (sum(old.values()) and sum(new.values())) or bool(before.setup) != bool(after.setup):
         return []
-    total_ms, workers = sum(old.values()), {one.timings.ranks[0].read_ahead.burst for one in (before, after)}
+    total_ms = sum(old.values())
+    workers = {result.timings.ranks[0].read_ahead.burst for result in (before, after)}
     scale = total_ms * loader.value / sum(new.values())
     follows_loader = len(workers) == 1 and 1 / MOST_DRIFT < scale < MOST_DRIFT
     scale = scale if follows_loader else 1.0
@@ -52,8 +55,9 @@ def accounting_changes(before: RunRecord, after: RunRecord, loader: Ratio) -> li
 
 def differences(before: RunRecord, after: RunRecord) -> list[Difference]:
     """A key that only one of them has is no change, since versions differ in their keys; but a stage is."""
-    old, new = dict(_facts(before)), dict(_facts(after))
-    names = [one for one in old | new if (one in old and one in new) or one[1].startswith("pipeline.")]
+    old = dict(_facts(before))
+    new = dict(_facts(after))
+    names = [name for name in old | new if (name in old and name in new) or name[1].startswith("pipeline.")]
     values = {name: (old.get(name, ABSENT), new.get(name, ABSENT)) for name in names}
     return [Difference(*name, _text(a), _text(b)) for name, (a, b) in values.items() if a != b]
 
@@ -61,13 +65,16 @@ def differences(before: RunRecord, after: RunRecord) -> list[Difference]:
 def _costs(result: RunRecord) -> defaultdict[str, float]:
     """A hotspot goes by its function, since any edit moves its lines."""
     costs = defaultdict(float, result.summary.stage_ms)
-    for one in () if costs else result.hotspots:
-        costs[f"{one.function} ({PurePath(one.file).name})"] += one.ms_per_batch
+    if not costs:
+        for hotspot in result.hotspots:
+            costs[f"{hotspot.function} ({PurePath(hotspot.file).name})"] += hotspot.ms_per_batch
     return costs
 
 
 def _facts(result: RunRecord) -> Iterator[tuple[tuple[Area, str], Any]]:
-    config, host, rank = result.config or {}, result.environment, result.timings.ranks[0]
+    config = result.config or {}
+    host = result.environment
+    rank = result.timings.ranks[0]
     yield from ((("config", key), value) for key, value in _flat(config) if key.partition(".")[0] not in NOT_SETTINGS)
     yield ("config", "workers"), result.setup.workers if result.setup else rank.read_ahead.burst
     yield ("config", "ranks in all"), len(result.timings.ranks)
@@ -78,16 +85,18 @@ def _facts(result: RunRecord) -> Iterator[tuple[tuple[Area, str], Any]]:
     else:
         yield ("config", "command"), result.command
         yield ("data", "batches in an epoch"), rank.epoch and rank.epoch.batches
-    yield from (
-        (("versions", name), one) for name, one in {"python": host.get("python"), **host.get("packages", {})}.items()
-    )
+    versions = {"python": host.get("python"), **host.get("packages", {})}
+    yield from ((("versions", name), version) for name, version in versions.items())
     yield from ((("machine", name), host.get(name)) for name in _MACHINE_FACTS)
     yield ("machine", "device"), rank.device
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _text(value: object) -> str:

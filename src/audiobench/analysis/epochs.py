@@ -7,8 +7,8 @@ from statistics import fmean, median
 import numpy as np
 
 from audiobench.analysis.delivery import queue_wait_ms, scanned_ms
-from audiobench.analysis.intervals import Values
 from audiobench.analysis.stall import MIN_BLOCKS, STALL_LIMIT, Stall
+from audiobench.analysis.steady import nearest_batches
 from audiobench.result.timings import Block, RankTimings, Timings
 
 DIFFERENT_SHARE = 0.1  # of the time, by which the waits of the first epoch must differ from those of later ones
@@ -30,9 +30,7 @@ class FirstEpoch:
 def find_first_epoch(timings: Timings) -> FirstEpoch | None:
     """Return None unless the first epoch surely differs from later ones, as it does with a cache."""
     trained = [
-        blocks
-        for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True)
-        if blocks[0].together.period_ms and not blocks[0].is_replayed
+        blocks for blocks in timings.blocks_across_ranks() if blocks[0].together.period_ms and not blocks[0].is_replayed
     ]
     later = [blocks for blocks in trained if blocks[0].epoch > 0]
     if len(later) < MIN_BLOCKS:
@@ -62,7 +60,7 @@ def without_restarts(timings: Timings) -> Timings:
     """Each rank has left its own restarts out of real training. Another's it waited for, inside its next step."""
     blocks_by_rank: list[list[Block]] = [[] for _ in timings.ranks]
     follows_restart = False
-    for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
+    for blocks in timings.blocks_across_ranks():
         disturbed = {restart + 1 for block in blocks for restart in block.together.restarts}
         if follows_restart:
             disturbed.add(0)
@@ -101,8 +99,9 @@ def with_emptying_queue(stall: Stall, timings: Timings, loader_ms: float) -> Sta
 
 
 def _waited_from_the_start(timings: Timings) -> bool:
-    by_block = zip(*(rank.blocks for rank in timings.ranks), strict=True)
-    shares = [max(map(_waiting_share, blocks)) for blocks in by_block if blocks[0].together.period_ms]
+    shares = [
+        max(map(_waiting_share, blocks)) for blocks in timings.blocks_across_ranks() if blocks[0].together.period_ms
+    ]
     return fmean(shares[:MIN_BLOCKS]) > max(STALL_LIMIT / 2, fmean(shares) / 2)
 
 
@@ -124,7 +123,7 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
         return stall
     trained = rank.epoch.trained or 0
     unseen_share = 1 - trained / rank.epoch.batches
-    weights = _nearest_shares([stretch.position for stretch in rank.scan], trained, rank.epoch.batches)
+    weights = np.array(nearest_batches([stretch.position for stretch in rank.scan], trained, rank.epoch.batches))
     here = next(block.loader for block in rank.blocks if block.loader.timed_ms)
     size_here = fmean(size for block in rank.blocks for size in block.together.size_bytes)
     capacity = rank.read_ahead.capacity
@@ -171,16 +170,6 @@ def _with_noise_of_a_part(stall: Stall, trained_share: float) -> Stall:
     noise = max(0.0, high - low - sum(stall.doubts.values())) / 2
     spared = min((1 - trained_share) * noise, stall.share - low, high - stall.share)
     return replace(stall, interval=(low + spared, high - spared))
-
-
-def _nearest_shares(positions: list[int], start: int, end: int) -> Values:
-    """Give the share of the batches from `start` to `end` that is nearest to each of the `positions`."""
-    order = np.argsort(positions)
-    ordered = np.array(positions)[order]
-    edges = np.clip([start, *(ordered[1:] + ordered[:-1]) / 2, end], start, end)
-    shares = np.empty(len(positions))
-    shares[order] = np.diff(edges) / (end - start)
-    return shares
 
 
 def _waiting_share(block: Block) -> float:

@@ -17,8 +17,8 @@ def with_predictions(hotspots: Sequence[Hotspot], analysis: Analysis) -> list[Ho
     if analysis.verdict == "compute_bound" or (analysis.crowding and not _mostly_waits(hotspots)):
         return list(hotspots)
     return [
-        replace(one, stall_without=_stall_without(one, hotspots, analysis)) if place < PREDICTED else one
-        for place, one in enumerate(hotspots)
+        replace(hotspot, stall_without=_stall_without(hotspot, hotspots, analysis)) if place < PREDICTED else hotspot
+        for place, hotspot in enumerate(hotspots)
     ]
 
 
@@ -29,13 +29,16 @@ def _mostly_waits(hotspots: Sequence[Hotspot]) -> bool:
 
 
 def _stall_without(gone: Hotspot, hotspots: Sequence[Hotspot], analysis: Analysis) -> float:
-    """By shares, since the samples come from another moment than the timings, when the cores had another speed."""
-    model, stall, setup = analysis.model, analysis.stall, analysis.setup
-    total_ms = sum(one.ms_per_batch for one in hotspots)
-    total_cpu_ms = sum(one.ms_per_batch * (1 - one.waiting_share) for one in hotspots)
+    """Predict the stall by shares, since the samples come from a moment at which the cores had another speed."""
+    model = analysis.model
+    stall = analysis.stall
+    setup = analysis.setup
+    total_ms = sum(hotspot.ms_per_batch for hotspot in hotspots)
+    total_cpu_ms = sum(hotspot.ms_per_batch * (1 - hotspot.waiting_share) for hotspot in hotspots)
     if setup:  # only the user's own stages were sampled
         others_ms = max(0.0, sum(setup.stage_ms.values()) - total_ms)
-        total_ms, total_cpu_ms = total_ms + others_ms, total_cpu_ms + others_ms
+        total_ms = total_ms + others_ms
+        total_cpu_ms = total_cpu_ms + others_ms
     kept = 1 - gone.ms_per_batch / total_ms
     kept_cpu = 1 - gone.ms_per_batch * (1 - gone.waiting_share) / max(1e-9, total_cpu_ms)
     if model.limit == "cpu" and model.load.busy_cores < SATURATED * model.load.cores:

@@ -21,7 +21,7 @@ def typical_ms(times_ms: list[float]) -> float:
 
 
 def spread_of(numerator: Values, denominator: Values, weights: Values) -> float:
-    """The standard deviation of one block's ratio."""
+    """Give the standard deviation of one block's ratio."""
     residuals = _residuals(numerator, denominator, weights)
     return float(np.sqrt(np.sum(weights * residuals**2) * len(weights) / max(1, len(weights) - 1)))
 
@@ -29,7 +29,7 @@ def spread_of(numerator: Values, denominator: Values, weights: Values) -> float:
 def margin_of(
     numerator: Values, denominator: Values, weights: Values, alpha: float, positions: Values | None
 ) -> tuple[float, bool]:
-    """Half the width of the interval, and whether the blocks follow a trend across their `positions`.
+    """Give half the width of the interval, and whether the blocks follow a trend across their `positions`.
 
     It is Student's. But blocks that were placed about an epoch differ by its trend, which is no noise. There each
     block's noise is its distance from the line between its neighbours.
@@ -58,7 +58,7 @@ def _student(alpha: float, freedom: float, variance: float | np.floating) -> flo
 
 
 def _local_variances(positions: Values, values: Values) -> Values:
-    """The estimator of Gasser, Sroka and Jennen-Steinmetz. An end takes its neighbour's."""
+    """Apply the estimator of Gasser, Sroka and Jennen-Steinmetz. An end takes its neighbour's."""
     left = (positions[2:] - positions[1:-1] + 0.5) / (positions[2:] - positions[:-2] + 1)
     distances = left * values[:-2] + (1 - left) * values[2:] - values[1:-1]
     return np.pad(distances**2 / (1 + left**2 + (1 - left) ** 2), 1, "edge")

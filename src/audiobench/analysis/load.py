@@ -13,7 +13,8 @@ Limit = Literal["workers", "latency", "cpu", "nested_threads", "gil", "hand_over
 SATURATED = 0.85  # of the cores: a loader that keeps this share busy has no more to gain from them
 HANDOVER_SHARE = 0.7  # of the loader's time: beyond it, workers wait for the training thread to take their batches
 BLOCKED_SHARE = 0.25  # of a worker's time: less is lost to a full queue, and to the rounding of the scheduler's figures
-QUEUED_SHARE, NESTED_QUEUED_SHARE = 0.3, 0.2  # of a worker's time, spent waiting for a core, that shows too few cores
+QUEUED_SHARE = 0.3  # of a worker's time, spent waiting for a core, that shows too few cores
+NESTED_QUEUED_SHARE = 0.2  # the same, for a worker that has threads of its own
 COPYING_SHARE = 0.3  # of a worker's CPU time, beyond which its thread that hands batches over counts as busy
 CROWDED_READ_RATIO = 1.6  # workers that are blocked this much longer than one alone reads hold each other up
 POOL_THREADS = 3  # runnable at once in a worker: more than its own thread and the one that sends its batches
@@ -78,18 +79,21 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
         others_cpu_ms = min(others_cpu_ms, sum(cost for name, cost in setup.stage_ms.items() if name != "read"))
 
     seen = [block.workers for block in blocks if block.workers and not block.loader.restarts]
-    workers, capacity = setup.workers if setup else rank.read_ahead.burst, rank.read_ahead.capacity
-    queued_ms = sum(one.queued_ms for one in seen) if workers else sum(usage.queued_ms for usage in usages)
+    workers = setup.workers if setup else rank.read_ahead.burst
+    capacity = rank.read_ahead.capacity
+    queued_ms = sum(sight.queued_ms for sight in seen) if workers else sum(usage.queued_ms for usage in usages)
     # The queue was full. Of DALI's, only the front holds finished batches.
     ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[: min(2, capacity // 2 or capacity)]]
     alone = [block.model.usage for block in rank.blocks if block.model.period_ms]
     steps = alone or [block.together.usage for block in rank.blocks]
     step_cpu_ms = sum(usage.thread_cpu_ms + usage.background_cpu_ms for usage in steps)
-    has_children = any(usage.children_cpu_ms for usage in usages) or any(one.processes for one in seen)
-    processes = max((one.processes for one in seen if one.processes), default=None)
+    has_children = any(usage.children_cpu_ms for usage in usages) or any(sight.processes for sight in seen)
+    processes = max((sight.processes for sight in seen if sight.processes), default=None)
     # A pool's threads may each do far less than the one that leads them, and still fill the scheduler's queue.
     runnable = (others_cpu_ms + queued_ms / batches) / (processes * loader_ms) if processes and seen else 0.0
-    threads = max(round(median([one.threads for one in seen] or [0])), int(runnable) * (runnable >= POOL_THREADS))
+    threads = round(median([sight.threads for sight in seen] or [0]))
+    if runnable >= POOL_THREADS:
+        threads = max(threads, int(runnable))
     return Load(
         workers=workers,
         in_threads=setup.has_threads if setup else bool(seen) and not has_children,
@@ -109,7 +113,8 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
 
 
 def limit_of(load: Load, setup: Setup | None, ranks: int) -> Limit:
-    workers, making_ms = load.workers, max(1, load.workers) * load.loader_ms
+    workers = load.workers
+    making_ms = max(1, load.workers) * load.loader_ms
     if workers and load.handover_ms + load.copy_ms > HANDOVER_SHARE * load.loader_ms:
         return "hand_over"
     is_shared = setup and setup.corpus.sequential_shards and workers * ranks > setup.corpus.shards
@@ -118,8 +123,8 @@ def limit_of(load: Load, setup: Setup | None, ranks: int) -> Limit:
     if not setup and load.busy_processes and load.busy_processes < workers:
         return "shards"
     # A DataLoader's worker has a second thread, which copies each batch out.
-    copying_threads = load.batch_bytes / COPY_BYTES_PER_MS > COPYING_SHARE * load.worker_cpu_ms
-    if load.threads_per_process > 1 + copying_threads and load.queued_ms > NESTED_QUEUED_SHARE * making_ms:
+    usual_threads = 2 if load.batch_bytes / COPY_BYTES_PER_MS > COPYING_SHARE * load.worker_cpu_ms else 1
+    if load.threads_per_process > usual_threads and load.queued_ms > NESTED_QUEUED_SHARE * making_ms:
         return "nested_threads"
     lacks_cores = load.queued_ms > max(QUEUED_SHARE * making_ms, load.blocked_ms)
     if workers and (lacks_cores or load.busy_cores >= SATURATED * load.cores):
@@ -142,7 +147,7 @@ def limit_of(load: Load, setup: Setup | None, ranks: int) -> Limit:
 
 
 def waiting_stage(load: Load, setup: Setup) -> str | None:
-    """The costliest stage but reading, if the stages take far longer than the workers spend on a core."""
+    """Find the costliest stage but reading, if the stages take far longer than the workers spend on a core."""
     others = {name: ms for name, ms in setup.stage_ms.items() if name != "read"}
     waiting_ms = sum(others.values()) - load.worker_cpu_ms
     is_most = waiting_ms > max(load.blocked_ms / 2, setup.stage_ms.get("read", 0.0))

@@ -48,7 +48,7 @@ class Model:
         return max(self.bounds(workers, step_ms).values())
 
     def bounds(self, workers: int, step_ms: float | None = None, cores: float | None = None) -> dict[Any, float]:
-        """The least time per step that each limit allows."""
+        """Give the least time per step that each limit allows."""
         cores = cores or self.load.cores
         # A step of another length is another device's, whose host has one thread to run.
         step_cpu_share = self.load.step_cpu_share if step_ms is None else min(1.0, self.load.step_cpu_share)
@@ -73,14 +73,16 @@ class Model:
         fed_ms = max(bounds["model"], bounds["cpu"], bounds["workers"])
         if self.shared_clips or reads.by_one_thread:  # its readers are threads of their own, with a queue
             name, readers = ("reader", 1) if reads.by_one_thread else ("latency", workers)
-            pace_ms, covered_ms = reads.pace_ms(readers, reads.client_ms), 2 * self.prefetch * fed_ms
+            pace_ms = reads.pace_ms(readers, reads.client_ms)
+            covered_ms = 2 * self.prefetch * fed_ms
         else:
             on_cpu_ms = min(self.worker_ms, self.cpu_ms)
             on_cores_ms = shared_pace_ms(workers, cores, on_cpu_ms, reads.alone_ms + self.worker_ms - on_cpu_ms)
             pace_ms = max(reads.pace_ms(workers, self.worker_ms), on_cores_ms)
             name = "latency" if reads.alone_ms > self.worker_ms / 2 else "workers"
             name = "cpu" if bounds["cpu"] > SATURATED * pace_ms else name
-            readers, covered_ms = workers, workers * self.prefetch * fed_ms - self.worker_ms
+            readers = workers
+            covered_ms = workers * self.prefetch * fed_ms - self.worker_ms
         name = "storage" if reads.floor_ms > SATURATED * pace_ms else name
         bounds = bounds | {name: max(pace_ms, bounds.get(name, 0.0))}
         if (late_ms := reads.late_ms(readers, fed_ms, covered_ms)) > (TOLERANCE - 1) * fed_ms:
@@ -104,31 +106,35 @@ class Model:
             "cpu": self.cpu_ms / cores,
             "hand_over": own_ms,
         }
-        return bounds | ({self.limit: self.floor_ms} if self.floor_ms else {})
+        if self.floor_ms:
+            bounds[self.limit] = self.floor_ms
+        return bounds
 
     def fewest_workers(self, most: int = MAX_WORKERS, least: int = 1) -> int:
-        """The fewest workers that come within 3% of what `most` would give."""
+        """Find the fewest workers that come within 3% of what `most` would give."""
         best_ms = TOLERANCE * self.end_to_end_ms(max(least, most))
         return next(workers for workers in range(least, max(least, most) + 1) if self.end_to_end_ms(workers) <= best_ms)
 
     def cores_needed(self, step_ms: float) -> float:
-        """The cores that keep a step fed, with one for the training process."""
+        """Give the cores that keep a step fed, with one for the training process."""
         return 1 + self.load.worker_cpu_ms / step_ms
 
     def needs(self, setup: Setup | None) -> dict[str, float]:
-        """What each device needs to be kept fed, at the measured step."""
+        """Give what each device needs to be kept fed, at the measured step."""
         step_ms = max(1e-6, self.step_ms)
         needed = {"cores": self.cores_needed(step_ms)}
         if self.floor_ms <= TOLERANCE * step_ms:
             needed["workers"] = max(1, math.ceil(self.worker_ms / step_ms / TOLERANCE))
-        return needed | (
-            {"megabytes_per_second": setup.batch_bytes / step_ms / 1e3} if setup and setup.stage_ms else {}
-        )
+        if setup and setup.stage_ms:
+            needed["megabytes_per_second"] = setup.batch_bytes / step_ms / 1e3
+        return needed
 
 
 def fit(load: Load, stall: Stall, setup: Setup | None, ranks: int) -> Model:
     """The model that gives the measured time at the measured point, but for any unexplained part of the stall."""
-    limit, workers, is_native = limit_of(load, setup, ranks), load.workers, bool(setup and setup.traits.native_threads)
+    limit = limit_of(load, setup, ranks)
+    workers = load.workers
+    is_native = bool(setup and setup.traits.native_threads)
     shared_clips = setup.batch_size if setup and is_native and not setup.batch_seconds else None
     worker_ms = load.loader_ms / _turn_share(workers, shared_clips) if workers else load.loader_ms - load.copy_ms
     if limit in ("cpu", "nested_threads"):
@@ -164,11 +170,16 @@ def fit(load: Load, stall: Stall, setup: Setup | None, ranks: int) -> Model:
 
 
 def _turn_share(workers: int, shared_clips: float | None) -> float:
-    """Of one worker's time. Threads that share a batch wait for its last clip, on average for half of it."""
+    """Give the share of one worker's time.
+
+    Threads that share a batch wait for its last clip, on average for half of it.
+    """
     if not shared_clips:
         return 1 / workers
     return max(1 / shared_clips, 1 / workers + (1 - 1 / workers) / (2 * shared_clips))
 
 
 def _read_ms(setup: Setup | None, unknown: float) -> float:
-    return unknown if setup is None else 0.0 if setup.cache == "warm" else setup.stage_ms.get("read", 0.0)
+    if setup is None:
+        return unknown
+    return 0.0 if setup.cache == "warm" else setup.stage_ms.get("read", 0.0)

@@ -28,7 +28,8 @@ ROUNDING_SHARE = 0.01
 HARMLESS_STAGES = {"dither"}  # which stored features may rule out
 # What each change asks of a team: other code; rewriting the corpus; and doing that with a loss, or for one pipeline.
 WORKERS_EFFORT = 0.1
-BACKEND_EFFORT, STORE_EFFORTS = 1.0, {"auto": 2.0, "flac": 2.4, "wav": 2.5, "opus": 4.0, "features": 4.5}
+BACKEND_EFFORT = 1.0
+STORE_EFFORTS = {"auto": 2.0, "flac": 2.4, "wav": 2.5, "opus": 4.0, "features": 4.5}
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,29 @@ class Plan:
 
     @cached_property
     def machine(self) -> Machine:
-        evidence, given, survey = self.evidence, self.given, self.evidence.survey
-        machine = Machine(
-            given.step_ms, given.ranks or 1, given.hosts or 1, given.cores or evidence.cores, given, given.hours
-        )
+        """The machine that is planned for. What was not given is as it was recorded, or as it is here."""
+        evidence = self.evidence
+        given = self.given
         if self.recorded:
             machine = replace(machine_like(self.recorded, given), step_ms=given.step_ms or self.recorded.stall.step_ms)
-        is_described = given.storage_mb_per_second is not None or given.latency_ms is not None
-        memory_bytes = 1e9 * given.memory_gb if given.memory_gb else None if is_described else evidence.memory_bytes
+        else:
+            machine = Machine(
+                given.step_ms, given.ranks or 1, given.hosts or 1, given.cores or evidence.cores, given, given.hours
+            )
+        is_storage_given = given.storage_mb_per_second is not None or given.latency_ms is not None
+        memory_bytes: float | None = None if is_storage_given else evidence.memory_bytes
+        if given.memory_gb:
+            memory_bytes = 1e9 * given.memory_gb
+        machine = replace(
+            machine, memory_bytes=memory_bytes, storage=None, is_step_known=evidence.step_cpu_share is not None
+        )
+        if not (survey := evidence.survey):
+            return machine
         return replace(
             machine,
-            hours=given.hours or (survey.hours if survey.setup.corpus.path else None) if survey else machine.hours,
-            memory_bytes=None if survey and survey.setup.cache == "remote" else memory_bytes,
-            storage=survey.storage if survey else None,
-            is_step_known=evidence.step_cpu_share is not None,
+            hours=given.hours or (survey.hours if survey.setup.corpus.path else None),
+            memory_bytes=None if survey.setup.cache == "remote" else memory_bytes,
+            storage=survey.storage,
         )
 
     @cached_property
@@ -80,46 +90,42 @@ class Plan:
 
     @cached_property
     def host_ratio(self) -> float | None:
-        """The same loader's CPU time where it was recorded, over that here."""
-        recorded, (cost, way) = self.evidence.recorded, self.measured[0] if self.measured else (None, None)
-        if not (self.recorded and recorded and recorded.gives_loader and recorded.setup and cost and way):
+        """The same loader's CPU time where it was recorded, over that here. None unless it was timed in both places."""
+        recorded = self.evidence.recorded
+        if not (self.recorded and self.measured and recorded and recorded.gives_loader and recorded.setup):
             return None
-        is_same = cost is self.evidence.costs[0] and cost.backend == recorded.setup.backend
-        is_same &= bool(
-            cost.setup
-            and (cost.setup.features_on, cost.setup.left_to_gpu)
-            == (recorded.setup.features_on, recorded.setup.left_to_gpu)
-        )
-        return (
-            self.recorded.load.cpu_ms / way.model.load.cpu_ms if is_same and recorded.setup.cache != "remote" else None
-        )
+        cost, way = self.measured[0]
+        if cost is not self.evidence.costs[0] or cost.setup is None or recorded.setup.cache == "remote":
+            return None
+        here = (cost.backend, cost.setup.features_on, cost.setup.left_to_gpu)
+        there = (recorded.setup.backend, recorded.setup.features_on, recorded.setup.left_to_gpu)
+        return self.recorded.load.cpu_ms / way.model.load.cpu_ms if here == there else None
 
     @cached_property
     def choices(self) -> list[Choice]:
-        """The first is the loader as it is."""
-        evidence, own = self.evidence, list[Choice]()
-        ways, is_own = self.measured, bool(evidence.recorded and evidence.recorded.gives_loader)
-        backend = evidence.costs[0].backend if evidence.costs else ""
-        if is_own and self.recorded:
-            way, setup = way_of(self.recorded), self.recorded.setup
-            backend, batches = setup.backend if setup else "", 1.0
-            if ways and not setup:  # the user's own batches may hold more audio, and are read from the same corpus
-                batches = way.audio_seconds / ways[0][1].audio_seconds or 1.0
-            ways = [(cost, scaled(one, batches, self.host_ratio or 1.0, way.model)) for cost, one in ways]
-            if ways:
-                like = ways[0][1]
-                way = replace(way, audio_seconds=like.audio_seconds, size_bytes=like.size_bytes, requests=like.requests)
-            if not setup and evidence.survey and evidence.survey.setup.cache != "warm":  # its waits were for storage
-                way = replace(way, read_ms=way.model.waiting_ms, client_ms=0.0)
-            own = [Choice("as it is", ["data.store=auto"], way)]
-        others = [self._choice(cost, way, backend) for cost, way in ways]
-        return own + [one for one in others if one.effort or not own]
+        """The ways of loading, of which the first is the loader as it is."""
+        evidence = self.evidence
+        if not (self.recorded and evidence.recorded and evidence.recorded.gives_loader):
+            return [self._choice(cost, way, evidence.costs[0].backend) for cost, way in self.measured]
+        own = way_of(self.recorded)
+        setup = self.recorded.setup
+        batches = 1.0
+        if self.measured and not setup:  # the user's own batches may hold more audio, and are read from the same corpus
+            batches = own.audio_seconds / self.measured[0][1].audio_seconds or 1.0
+        ways = [(cost, scaled(way, batches, self.host_ratio or 1.0, own.model)) for cost, way in self.measured]
+        if ways:
+            like = ways[0][1]
+            own = replace(own, audio_seconds=like.audio_seconds, size_bytes=like.size_bytes, requests=like.requests)
+        if not setup and evidence.survey and evidence.survey.setup.cache != "warm":  # its waits were for storage
+            own = replace(own, read_ms=own.model.waiting_ms, client_ms=0.0)
+        others = [self._choice(cost, way, setup.backend if setup else "") for cost, way in ways]
+        return [Choice("as it is", ["data.store=auto"], own), *(choice for choice in others if choice.effort)]
 
     @cached_property
     def options(self) -> list[Option]:
         """Of those that change two things, only one that is recommended."""
         first = self.choices[0]
-        options = [option for one, option in self._predicted if not one.is_combined or option is self.recommended]
+        options = [option for choice, option in self._predicted if not choice.is_combined or option is self.recommended]
         cores = self.cores_needed(first.way) or 0
         cores = cores if cores > self.machine.cores else 2 * self.machine.cores
         larger = self._option(first, self.given.workers, replace(self.machine, cores=cores))
@@ -137,31 +143,29 @@ class Plan:
         keeping_up = [pair for pair in self._predicted if _keeps_up(pair[1]) and not pair[1].other_work]
         if is_gpu_step and keeping_up:
             return min(keeping_up, key=lambda pair: pair[0].effort)[1]
-        return least_change([(one.effort, option) for one, option in self._predicted])
+        return least_change([(choice.effort, option) for choice, option in self._predicted])
 
     @cached_property
     def _predicted(self) -> list[tuple[Choice, Option]]:
         first, *others = self.choices
-        as_it_is, tuned = self._option(first, self.workers_as_it_is), self._option(first, self.given.workers)
-        name = (
-            "more workers"
-            if tuned.workers > as_it_is.workers
-            else "other workers"
-            if self.given.workers is not None
-            else "the best workers"
-        )
+        as_it_is = self._option(first, self.workers_as_it_is)
+        tuned = self._option(first, self.given.workers)
+        name = "the best workers" if self.given.workers is None else "other workers"
+        if tuned.workers > as_it_is.workers:
+            name = "more workers"
         own = [(first, as_it_is), (replace(first, effort=WORKERS_EFFORT), replace(tuned, name=name))]
-        return own + [(one, self._option(one, self.given.workers)) for one in others]
+        return own + [(choice, self._option(choice, self.given.workers)) for choice in others]
 
     @property
     def workers_as_it_is(self) -> int:
         return usual_workers(self.machine.rank_cores) if self.evidence.workers is None else self.evidence.workers
 
     def cores_needed(self, way: Way) -> float | None:
-        """The fewest of a host, in whole ones for each rank, with which the loader surely keeps up; None if none do."""
+        """Find the fewest cores of a host, in whole ones for each rank, with which the loader surely keeps up."""
         ranks = math.ceil(self.machine.ranks / self.machine.hosts)
         sizes = range(ranks, round(MOST_CORES_RATIO * max(ranks, self.machine.cores)), ranks)
-        if (ample := self.on_cores(way, sizes[-1])).limit != "model":
+        ample = self.on_cores(way, sizes[-1])
+        if ample.limit != "model":
             return None
         enough = max(STALL_LIMIT, _at_worst(ample) + ROUNDING_SHARE)  # what loading adds to the step stays
         return sizes[bisect_left(sizes, True, key=lambda cores: _at_worst(self.on_cores(way, cores)) <= enough)]
@@ -172,7 +176,8 @@ class Plan:
     def _option(self, choice: Choice, workers: int | None, machine: Machine | None = None) -> Option:
         is_native = bool(choice.way.setup and choice.way.setup.traits.native_threads)
         workers = 1 if workers == 0 and is_native else workers  # they are its threads
-        prediction, hours = predict(choice.way, machine or self.machine, workers), self.machine.hours
+        prediction = predict(choice.way, machine or self.machine, workers)
+        hours = self.machine.hours
         return Option(
             **vars(prediction),
             name=choice.name,
@@ -182,24 +187,30 @@ class Plan:
         )
 
     def _choice(self, cost: Cost, way: Way, backend: str) -> Choice:
-        assert self.evidence.survey and cost.setup
-        kept = next(one for one in self.evidence.survey.kept if one.store == cost.store)
-        is_other = cost.backend != backend
-        stored = ["shards" if cost.store == "auto" else f"{cost.store} in shards"] * cost.is_packed
+        survey = self.evidence.survey
+        assert survey and cost.setup
+        changes = []
+        overrides = []
+        effort = 0.0
+        convert_ms = None
+        if cost.backend != backend:
+            changes.append(cost.backend)
+            overrides += f"backend={cost.backend}".split()
+            effort += BACKEND_EFFORT
+        if cost.is_packed:
+            changes.append("shards" if cost.store == "auto" else f"{cost.store} in shards")
+            overrides.append("data=tarred")
+            effort += STORE_EFFORTS[cost.store]
+            convert_ms = next(kept.convert_ms for kept in survey.kept if kept.store == cost.store)
+        harmless = (*HARMLESS_STAGES, *survey.setup.ruled_out)
         return Choice(
-            name=" on ".join([cost.backend] * is_other + stored) or "as it is",
-            overrides=f"backend={cost.backend}".split() * is_other
-            + ["data=tarred"] * cost.is_packed
-            + [f"data.store={cost.store}"],
+            name=" on ".join(changes) or "as it is",
+            overrides=[*overrides, f"data.store={cost.store}"],
             way=way,
-            effort=BACKEND_EFFORT * is_other + STORE_EFFORTS[cost.store] * cost.is_packed,
-            convert_ms=kept.convert_ms if cost.is_packed else None,
-            other_work=tuple(
-                name
-                for name in cost.setup.ruled_out
-                if name not in (*HARMLESS_STAGES, *self.evidence.survey.setup.ruled_out)
-            ),
-            is_combined=is_other and cost.is_packed and cost.backend != self.evidence.costs[0].backend,
+            effort=effort,
+            convert_ms=convert_ms,
+            other_work=tuple(name for name in cost.setup.ruled_out if name not in harmless),
+            is_combined=len(changes) == 2 and cost.backend != self.evidence.costs[0].backend,
         )
 
 
@@ -208,14 +219,14 @@ def _at_worst(prediction: Prediction) -> float:
 
 
 def _keeps_up(prediction: Prediction) -> bool:
-    """Even at worst, it loses only what it adds to the step."""
+    """Tell even at worst, it loses only what it adds to the step."""
     most = (1 + ADDED_MARGIN) * prediction.stall_share + STEP_MARGIN + CLOSE_RATIO - 1
     return prediction.limit == "model" and prediction.stall_share <= STALL_LIMIT and _at_worst(prediction) <= most
 
 
 def least_change(options: Sequence[tuple[float, Option]]) -> Option:
-    """Of those as good as the best, one that is surely fed if any is; and then the least effort."""
-    allowed = [(effort, one) for effort, one in options if not one.other_work]
-    best_ms = min(one.end_to_end_ms for _, one in allowed)
-    good = [(effort, one) for effort, one in allowed if one.end_to_end_ms <= AS_GOOD_RATIO * best_ms]
+    """Find of those as good as the best, one that is surely fed if any is; and then the least effort."""
+    allowed = [(effort, option) for effort, option in options if not option.other_work]
+    best_ms = min(option.end_to_end_ms for _, option in allowed)
+    good = [(effort, option) for effort, option in allowed if option.end_to_end_ms <= AS_GOOD_RATIO * best_ms]
     return min(good, key=lambda pair: (_at_worst(pair[1]) > STALL_LIMIT, pair[1].stall_share > STALL_LIMIT, pair[0]))[1]

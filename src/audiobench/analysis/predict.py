@@ -13,12 +13,16 @@ from audiobench.result.plans import Conditions, Prediction, Storage
 
 SEGMENT_REQUESTS = 3  # for a part of a recording: its size, its header, and the part
 CACHE_SHARE = 0.8  # of a host's memory, that can hold the corpus
-WORKERS_PER_CORE, LEAST_MOST_WORKERS = 4, 8  # the most that are chosen, since each takes memory
+WORKERS_PER_CORE = 4  # the most that are chosen, since each takes memory
+LEAST_MOST_WORKERS = 8
 CLOSE_RATIO = 1.02  # of paces: more workers than come this close to the best are not worth having
 # The interval moves each cost by this share, beside the noise of its measurement:
-CPU_MARGIN, WAIT_MARGIN = 0.25, 0.10
-ADDED_MARGIN, STEP_MARGIN = 1.0, 0.015  # of what loading adds to a step; and of the step, for what that may be besides
-CLIENT_REQUEST_MS, CLIENT_MEGABYTE_MS = 3.0, 2.0  # of CPU time: the most that is allowed for an unmeasured client
+CPU_MARGIN = 0.25
+WAIT_MARGIN = 0.10
+ADDED_MARGIN = 1.0  # of what loading adds to a step
+STEP_MARGIN = 0.015  # of the step, for what that may be besides
+CLIENT_REQUEST_MS = 3.0  # of CPU time: the most that is allowed for a storage client that was not measured
+CLIENT_MEGABYTE_MS = 2.0
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,10 @@ class Machine:
         return self.latency_ms is not None or self.megabytes_per_second is not None
 
     def corpus_bytes(self, way: Way) -> float | None:
-        return (
-            3600 * self.hours * way.size_bytes / way.audio_seconds
-            if self.hours and way.audio_seconds and way.size_bytes
-            else None
-        )
+        """Work out the size of the corpus, if it is kept in this way."""
+        if not (self.hours and way.audio_seconds and way.size_bytes):
+            return None
+        return 3600 * self.hours * way.size_bytes / way.audio_seconds
 
     def caches(self, way: Way) -> bool:
         """Ranks get other clips in each epoch, so every host has to hold them all."""
@@ -83,19 +86,23 @@ class Machine:
 
 
 def requests_for(clips: float, size_bytes: float, *, in_shards: bool, has_segments: bool = False) -> float:
-    return size_bytes / SHARD_BLOCK_BYTES if in_shards else clips * (SEGMENT_REQUESTS if has_segments else 1)
+    if in_shards:
+        return size_bytes / SHARD_BLOCK_BYTES
+    return clips * SEGMENT_REQUESTS if has_segments else clips
 
 
 def way_of(analysis: Analysis) -> Way:
-    model, summary, setup, (low, high) = analysis.model, analysis.summary, analysis.setup, analysis.stall.interval
+    model = analysis.model
+    summary = analysis.summary
+    setup = analysis.setup
+    low, high = analysis.stall.interval
     audio_seconds = (summary.audio_seconds_per_second or 0.0) * summary.end_to_end_ms / 1e3 / summary.world_size
     noise = min(1.0, (high - low) / 2 / (1 - summary.stall_share))
     if setup is None:
         return Way(model, noise, audio_seconds, 0.0, 0.0, None, summary.world_size)
-    size_bytes = (
-        setup.audio_second_bytes * audio_seconds if setup.audio_second_bytes and not setup.fixed_seconds else 0.0
-    )
-    size_bytes = size_bytes or setup.batch_bytes
+    size_bytes = setup.audio_second_bytes * audio_seconds
+    if setup.fixed_seconds or not size_bytes:
+        size_bytes = setup.batch_bytes
     return Way(
         replace(model, prefetch=setup.prefetch),
         noise,
@@ -110,14 +117,16 @@ def way_of(analysis: Analysis) -> Way:
 
 
 def measured_host(analysis: Analysis) -> tuple[int, float]:
-    """The hosts that were measured, and the cores of one."""
+    """Give the hosts that were measured, and the cores of one."""
     hosts = len({rank.host for rank in analysis.timings.ranks})
     return hosts, analysis.load.cores * math.ceil(len(analysis.ranks) / hosts)
 
 
 def machine_like(analysis: Analysis, given: Conditions) -> Machine:
     """What is not given stays as it was measured."""
-    (hosts, cores), way, hours = measured_host(analysis), way_of(analysis), given.hours
+    hosts, cores = measured_host(analysis)
+    way = way_of(analysis)
+    hours = given.hours
     if not hours and (setup := way.setup) and setup.corpus.path and setup.store == "auto" and way.size_bytes:
         hours = setup.corpus.source_bytes / way.size_bytes * way.audio_seconds / 3600
     is_remote = bool(way.setup and way.setup.cache == "remote")
@@ -128,24 +137,31 @@ def machine_like(analysis: Analysis, given: Conditions) -> Machine:
 
 
 def predict(way: Way, machine: Machine, workers: int | None = None) -> Prediction:
-    """With no caveats yet. With no `workers`, it takes the fewest that do as well as any number, even at worst."""
+    """Predict, with no caveats yet.
+
+    With no `workers`, it takes the fewest that do as well as any number, even at worst.
+    """
     best, model, worst = (_placed(way, machine, side) for side in (-1, 0, 1))
-    step_ms, cores = machine.step_ms or model.step_ms, machine.rank_cores
+    step_ms = machine.step_ms or model.step_ms
+    cores = machine.rank_cores
 
-    def pace_ms(one: Model, workers: int) -> float:
-        return max(one.bounds(workers, machine.step_ms, cores).values())
+    def pace_ms(placed: Model, workers: int) -> float:
+        return max(placed.bounds(workers, machine.step_ms, cores).values())
 
-    def fewest(one: Model) -> int:
+    def fewest(placed: Model) -> int:
         most = min(MAX_WORKERS, max(LEAST_MOST_WORKERS, round(WORKERS_PER_CORE * cores)))
-        enough_ms = CLOSE_RATIO * pace_ms(one, most)
-        return 1 + bisect_left(range(1, most), True, key=lambda workers: pace_ms(one, workers) <= enough_ms)
+        enough_ms = CLOSE_RATIO * pace_ms(placed, most)
+        return 1 + bisect_left(range(1, most), True, key=lambda workers: pace_ms(placed, workers) <= enough_ms)
 
     workers = max(fewest(model), fewest(worst)) if workers is None else workers
     bounds = model.bounds(workers, machine.step_ms, cores)
-    end_to_end_ms = bounds[limit := max(bounds, key=bounds.__getitem__)]
+    limit = max(bounds, key=bounds.__getitem__)
+    end_to_end_ms = bounds[limit]
     ends_ms = min(end_to_end_ms, pace_ms(best, workers)), max(end_to_end_ms, pace_ms(worst, workers))
-    rate, stall = 1e3 * way.audio_seconds * machine.ranks / end_to_end_ms, 1 - step_ms / end_to_end_ms
-    epoch_hours, size_bytes = machine.hours / rate if machine.hours and rate else None, machine.corpus_bytes(way)
+    rate = 1e3 * way.audio_seconds * machine.ranks / end_to_end_ms
+    stall = 1 - step_ms / end_to_end_ms
+    epoch_hours = machine.hours / rate if machine.hours and rate else None
+    size_bytes = machine.corpus_bytes(way)
     lost_hours = None if epoch_hours is None else epoch_hours * machine.ranks * stall
     price = machine.given.gpu_hour_cost
     return Prediction(
@@ -169,39 +185,55 @@ def predict(way: Way, machine: Machine, workers: int | None = None) -> Predictio
 
 
 def _placed(way: Way, machine: Machine, side: int) -> Model:
-    """The model on that machine's storage, with its costs at their least (-1), as expected (0) or at their most (1)."""
-    model, is_cached, rate = way.model, machine.caches(way), machine.megabytes_per_second
-    if is_cached or machine.has_storage:
-        # A figure that is not given stays as it was measured, so the measured wait goes only if both are replaced.
-        is_known = machine.storage is not None or (rate is not None and machine.latency_ms is not None)
-        is_replaced = is_cached or is_known or not way.read_ms
-        is_freed = model.limit in ("storage", "reader") and (is_replaced or rate is not None)
-        model = replace(
-            model, worker_ms=model.worker_ms - way.read_ms * is_replaced, floor_ms=model.floor_ms * (not is_freed)
-        )
+    """Put the model on that machine's storage, with its costs at their least (-1), as expected (0) or at most (1)."""
+    model = _without_measured_storage(way, machine)
     if model.limit == "storage":  # all ranks share it
         model = replace(model, floor_ms=model.floor_ms * machine.ranks / way.ranks)
     if side > 0 and model.shares_gil and not model.floor_ms:  # at worst, more threads than were measured gain no CPU
         model = replace(model, limit="gil", floor_ms=min(model.load.worker_cpu_ms, model.load.loader_ms))
+    if side < 0 and not machine.is_step_known:
+        model = replace(model, load=replace(model.load, step_cpu_share=0.0))
     cpu_share = min(1.0, model.cpu_ms / max(1e-9, model.worker_ms))
     factor = (1 + math.hypot(way.noise, max(WAIT_MARGIN, CPU_MARGIN * cpu_share))) ** side
-    client_ms, reads = 0.0, None
-    if not is_cached and machine.has_storage:
-        slower, is_one = (1 + WAIT_MARGIN) ** side, bool(way.setup and way.setup.traits.one_reader)
-        transfer_ms = way.size_bytes / rate / 1e3 if rate else 0.0
-        unknown_ms = (CLIENT_REQUEST_MS * way.requests + CLIENT_MEGABYTE_MS * way.size_bytes / 1e6) * (1 + side) / 2
-        client_ms = unknown_ms if way.client_ms is None else way.client_ms
-        latency_ms = slower * (machine.latency_ms or 0.0)
-        reads = Reads(way.requests, latency_ms, slower * transfer_ms, machine.ranks, is_one, client_ms, side)
-    load = replace(model.load, step_cpu_share=0.0) if side < 0 and not machine.is_step_known else model.load
+    reads = _reads(way, machine, side) if machine.has_storage and not machine.caches(way) else None
+    client_ms = reads.client_ms if reads else 0.0
+    unknown_added_ms = STEP_MARGIN * (machine.step_ms or model.step_ms) if side > 0 else 0.0
     return replace(
         model,
-        load=load,
-        worker_ms=factor * (model.worker_ms + client_ms * (not model.shared_clips)),
+        worker_ms=factor * (model.worker_ms if model.shared_clips else model.worker_ms + client_ms),
         cpu_ms=(1 + math.hypot(way.noise, CPU_MARGIN)) ** side * (model.cpu_ms + client_ms),
         floor_ms=factor * model.floor_ms,
-        added_ms=model.added_ms * (1 + ADDED_MARGIN * side)
-        + STEP_MARGIN * (machine.step_ms or model.step_ms) * (side > 0),
+        added_ms=model.added_ms * (1 + ADDED_MARGIN * side) + unknown_added_ms,
         contention=model.contention * (1 + ADDED_MARGIN * side),
         reads=reads,
+    )
+
+
+def _without_measured_storage(way: Way, machine: Machine) -> Model:
+    """A figure that is not given stays as it was measured, so the measured wait goes only if both are replaced."""
+    model = way.model
+    if not (machine.caches(way) or machine.has_storage):
+        return model
+    has_rate = machine.megabytes_per_second is not None
+    is_known = machine.storage is not None or (has_rate and machine.latency_ms is not None)
+    is_replaced = machine.caches(way) or is_known or not way.read_ms
+    if is_replaced:
+        model = replace(model, worker_ms=model.worker_ms - way.read_ms)
+    if model.limit in ("storage", "reader") and (is_replaced or has_rate):
+        model = replace(model, floor_ms=0.0)
+    return model
+
+
+def _reads(way: Way, machine: Machine, side: int) -> Reads:
+    slowness = (1 + WAIT_MARGIN) ** side
+    rate = machine.megabytes_per_second
+    unknown_client_ms = (CLIENT_REQUEST_MS * way.requests + CLIENT_MEGABYTE_MS * way.size_bytes / 1e6) * (1 + side) / 2
+    return Reads(
+        requests=way.requests,
+        latency_ms=slowness * (machine.latency_ms or 0.0),
+        transfer_ms=slowness * (way.size_bytes / rate / 1e3) if rate else 0.0,
+        ranks=machine.ranks,
+        by_one_thread=bool(way.setup and way.setup.traits.one_reader),
+        client_ms=unknown_client_ms if way.client_ms is None else way.client_ms,
+        bunching=side,
     )

@@ -12,15 +12,22 @@ import scipy
 
 from audiobench.result.timings import Block, RankTimings, Series, Timings
 
-SLOW_RATIO, MIN_SLOW_MS = 3, 100.0  # a slow step takes this many times as long as usual on its batch, and so much more
-CLOSE_GAPS, ROUGH_GAPS = 0.01, 0.15  # of their mean. Two random gaps, or three, agree so well under once in 100 times
+# a slow step takes this many times as long as usual on its batch, and so much more
+SLOW_RATIO = 3
+MIN_SLOW_MS = 100.0
+# of their mean. Two random gaps, or three, agree so well under once in 100 times
+CLOSE_GAPS = 0.01
+ROUGH_GAPS = 0.15
 MAX_DUE_RATIO = 2  # of the events that a cycle would have brought, over those that came. With more it is no cycle
 RATE_ALPHA = 0.05
 UNLIKELY = 0.02  # slow steps that chance would so seldom put all beside the running loader are the loader's doing
 
 
 def are_regular(gaps: Sequence[int], burst: int) -> bool:
-    """Whether they agree more closely than random ones would. A pause can move by a round or two of the workers."""
+    """Tell whether they agree more closely than random ones would.
+
+    A pause can move by a round or two of the workers.
+    """
     if len(gaps) < 2:
         return False
     slack = CLOSE_GAPS * fmean(gaps) if len(gaps) == 2 else min(2 * burst, ROUGH_GAPS * fmean(gaps))
@@ -43,7 +50,8 @@ class Recurring:
         """Events with regular `gaps` have a known rate. Others get Poisson's interval."""
         if not (total_ms := sum(costs_ms)):
             return cls()
-        count, longest_ms = len(costs_ms), max(costs_ms)
+        count = len(costs_ms)
+        longest_ms = max(costs_ms)
         if are_regular(gaps, burst) and steps / (every := fmean(gaps)) <= MAX_DUE_RATIO * count:
             short_ms = sorted(costs_ms)[count // 4]  # one that came just after the loader had been idle costs less
             return cls(count, every, longest_ms, short_ms / every, total_ms / count / every, longest_ms / every)
@@ -88,23 +96,24 @@ def find_rare(timings: Timings) -> Rare:
 
 
 def pause_costs(rank: RankTimings, headroom_ms: float) -> Recurring:
-    """What the rank's pauses cost training. One that came with no step to feed counts less what a full queue covers.
+    """Price the rank's pauses. One that came with no step to feed counts less what a full queue covers.
 
     `headroom_ms` is by how much the loader is otherwise quicker than the step.
     """
-    series = [one for block in rank.blocks for one in (block.together, block.unbroken) if one]
-    training = {pull for one in series for pull in range(one.first_pull + one.timed_from, _end_pull(one))}
+    series = [part for block in rank.blocks for part in (block.together, block.unbroken) if part]
+    training = {pull for part in series for pull in range(part.first_pull + part.timed_from, _end_pull(part))}
     if not rank.blocks[0].is_replayed:  # steps that did not count were fed too, and only pulling ahead was not training
         alone = [block.model for block in rank.blocks]
-        ahead = {pull for one in alone for pull in range(one.first_pull - len(one.period_ms), one.first_pull)}
+        ahead = {pull for part in alone for pull in range(part.first_pull - len(part.period_ms), part.first_pull)}
         training |= set(range(max(training, default=0))) - ahead
-    together, covered_ms = 2 * max(1, rank.read_ahead.burst), rank.read_ahead.capacity * max(0.0, headroom_ms)
+    together = 2 * max(1, rank.read_ahead.burst)
+    covered_ms = rank.read_ahead.capacity * max(0.0, headroom_ms)
     events: list[list[tuple[int, float]]] = []  # workers that pause together make one pause
     for pull, ms in zip(rank.pause_pulls, rank.pauses_ms, strict=True):
         if not events or pull - events[-1][-1][0] > together:
             events.append([])
         events[-1].append((pull, ms))
-    costs_ms = [sum(ms for _, ms in one) - (0.0 if one[0][0] in training else covered_ms) for one in events]
+    costs_ms = [sum(ms for _, ms in event) - (0.0 if event[0][0] in training else covered_ms) for event in events]
     return Recurring.of([max(0.0, ms) for ms in costs_ms], rank.pulls, rank.pause_gaps, rank.read_ahead.burst)
 
 
@@ -114,13 +123,15 @@ def _slow_steps(ranks: Sequence[RankTimings]) -> dict[int, SlowStep]:
         first_sights = [ms for block in rank.blocks for ms in block.model.period_ms[: len(block.batches)]]
         for number, block in enumerate(rank.blocks):
             peers = [other.blocks[number] for other in ranks]
-            for step, slow in _slow_steps_in(block, peers, median(first_sights)) if block.batches else ():
-                found[step] = max(slow, found.get(step, slow), key=lambda one: one.extra_ms)
+            if block.batches:
+                for step, slow in _slow_steps_in(block, peers, median(first_sights)):
+                    found[step] = max(slow, found.get(step, slow), key=lambda found_step: found_step.extra_ms)
     return dict(sorted(found.items()))
 
 
 def _slow_steps_in(block: Block, peers: Sequence[Block], first_sight_ms: float) -> Iterator[tuple[int, SlowStep]]:
-    copies, own_ms = len(block.batches), {}
+    copies = len(block.batches)
+    own_ms = {}
     for name in ("model", "together", "unbroken"):
         if series := getattr(block, name):  # a rank waits inside its step for another rank's batch
             loading = zip(*(_loading_ms(getattr(peer, name)) for peer in peers), strict=True)
@@ -139,14 +150,14 @@ def _slow_steps_in(block: Block, peers: Sequence[Block], first_sight_ms: float) 
         typical_ms = max(median_low(block.model.timed_ms), median_low(times))
         for index, ms in enumerate(times):
             is_first_sight = name == "model" and index < copies
-            usual_ms = max(quickest[copy_at(name, index)], typical_ms, first_sight_ms * is_first_sight)
+            usual_ms = max(quickest[copy_at(name, index)], typical_ms, first_sight_ms if is_first_sight else 0.0)
             if ms > max(SLOW_RATIO * usual_ms, usual_ms + MIN_SLOW_MS):
                 slow = SlowStep(usual_ms, ms - usual_ms, name == "model", is_first_sight)
                 yield getattr(block, name).first_step + index, slow
 
 
 def _own_doing(slow: dict[int, SlowStep], rank: RankTimings) -> dict[int, SlowStep]:
-    """All of `slow`; or none, if new shapes or the loader explain them."""
+    """Give all of `slow`; or none, if new shapes or the loader explain them."""
     if all(step.is_first_sight for step in slow.values()):
         return {}
     alone_share = sum(len(block.model.period_ms) for block in rank.blocks) / sum(map(_steps_in, rank.blocks))
@@ -159,7 +170,7 @@ def _gaps(slow: dict[int, SlowStep]) -> list[int]:
 
 
 def _steps_in(block: Block) -> int:
-    return sum(len(one.period_ms) for one in (block.model, block.together, block.unbroken) if one)
+    return sum(len(series.period_ms) for series in (block.model, block.together, block.unbroken) if series)
 
 
 def _loading_ms(series: Series) -> list[float]:

@@ -88,7 +88,7 @@ def _may_come_twice(sizes: list[int], steps: float) -> bool:
 
 def _steps_by_size(timings: Timings) -> _StepsBySize:
     steps = _StepsBySize({}, defaultdict(list))
-    for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
+    for blocks in timings.blocks_across_ranks():
         series = blocks[0].together
         steps_ms = own_steps_ms([block.together for block in blocks]) if series.size_bytes else []
         for at, (size_bytes, step_ms) in enumerate(zip(series.size_bytes, steps_ms, strict=True)):

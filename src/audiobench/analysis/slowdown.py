@@ -22,7 +22,8 @@ PROCESS_SPREAD = 0.035  # beside the reference workload, as the regressions benc
 DRIFT_SPREAD = 0.11  # without it, or on another kind of host
 PARTS = 4  # into which a single series of the loader alone is cut
 LIKE_CORES = 0.5  # within which two loaders keep as many busy
-WAITING_SPREAD, STORAGE_SPREAD = 0.005, 0.11  # and of waiting: for a timer; for storage, which no reference shows
+WAITING_SPREAD = 0.005  # and that of waiting for a timer
+STORAGE_SPREAD = 0.11  # and for storage, whose speed no reference shows
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,21 @@ class Slowdown:
 
 
 def find_slowdown(before: Analysis, after: Analysis, *, is_like_host: bool, is_same_data: bool) -> Slowdown:
-    """On the `is_same_data`, runs that drew longer or shorter clips are also brought to one length."""
+    """Compare two runs.
+
+    On the `is_same_data`, runs that drew longer or shorter clips are also brought to one length.
+    """
     blocks = _ratio(_block_level(before), _block_level(after))
-    laps = [[rank.laps for rank in one.timings.ranks] for one in (before, after)]
+    laps = [[rank.laps for rank in analysis.timings.ranks] for analysis in (before, after)]
     if min(len(own) for ranks in laps for own in ranks) < LEAST_LAPS:
         return Slowdown(blocks, "blocks", None)
     counts_audio = is_same_data and all(lap.audio_seconds for ranks in laps for own in ranks for lap in own)
     means = [np.vstack([conditions_of(own, counts_audio) for own in ranks]).mean(axis=0) for ranks in laps]
-    spread, between = PROCESS_SPREAD if is_like_host else DRIFT_SPREAD, (means[0] + means[1]) / 2
+    spread = PROCESS_SPREAD if is_like_host else DRIFT_SPREAD
+    between = (means[0] + means[1]) / 2
     first, second = (
-        max((_lap_level(own, one, between, spread) for own in ranks), key=lambda level: level.ms)
-        for one, ranks in zip((before, after), laps, strict=True)
+        max((_lap_level(own, analysis, between, spread) for own in ranks), key=lambda level: level.ms)
+        for analysis, ranks in zip((before, after), laps, strict=True)
     )
     ratio = _ratio(first, second)
     # The blocks saw more of the epoch: if they rule this out even with their drift, either may be right. And a loader
@@ -55,7 +60,10 @@ def find_slowdown(before: Analysis, after: Analysis, *, is_like_host: bool, is_s
 
 
 def outcome_of(interval: tuple[float, float], most: float) -> Outcome:
-    return "exceeded" if interval[0] > most else "met" if interval[1] <= most else "too_noisy"
+    """Test an interval against a limit."""
+    if interval[0] > most:
+        return "exceeded"
+    return "met" if interval[1] <= most else "too_noisy"
 
 
 def _lap_level(laps: Sequence[Lap], analysis: Analysis, conditions: Values, spread: float) -> Level:
@@ -66,34 +74,37 @@ def _lap_level(laps: Sequence[Lap], analysis: Analysis, conditions: Values, spre
 def _block_level(analysis: Analysis) -> Level:
     rank = max(zip(analysis.ranks, analysis.timings.ranks, strict=True), key=lambda pair: pair[0].loader_ms)[1]
     series = (block.loader for block in rank.blocks)
-    pulls = [ms for one in series if (ms := [one.period_ms[at] for at in steady_indices([one], rank.read_ahead.burst)])]
+    pulls = [
+        ms for alone in series if (ms := [alone.period_ms[at] for at in steady_indices([alone], rank.read_ahead.burst)])
+    ]
     if len(pulls) == 1:  # its parts then show its noise
         size = max(1, rank.read_ahead.burst) * math.ceil(len(pulls[0]) / max(1, rank.read_ahead.burst) / PARTS)
         pulls = [pulls[0][start : start + size] for start in range(0, len(pulls[0]), size)]
     pulls += steady_stretches_ms(rank)
     if len(pulls) < 2:
         return Level(analysis.loader_ms, 1.0, 1, 0.0)
-    _, variance = mean_of(np.array([sum(one) for one in pulls]), np.array([float(len(one)) for one in pulls]))
+    _, variance = mean_of(np.array([sum(part) for part in pulls]), np.array([float(len(part)) for part in pulls]))
     return Level(analysis.loader_ms, variance, len(pulls) - 1, _unseen(analysis, DRIFT_SPREAD))
 
 
 def _cpu_share(analysis: Analysis) -> float:
-    """Of what sets the loader's pace."""
+    """Give the CPU's share of what sets the loader's pace."""
     load = analysis.load
     lanes = 1.0 if analysis.model.limit in ("gil", "hand_over") else max(1.0, min(load.workers, load.cores))
     return min(1.0, load.busy_cores / lanes)
 
 
 def _unseen(analysis: Analysis, cpu_spread: float) -> float:
-    share, setup = _cpu_share(analysis), analysis.setup
+    share = _cpu_share(analysis)
+    setup = analysis.setup
     waiting_spread = STORAGE_SPREAD if setup and setup.cache != "warm" else WAITING_SPREAD
     return (share * cpu_spread) ** 2 + ((1 - share) * waiting_spread) ** 2
 
 
 def _ratio(*levels: Level) -> Ratio:
-    """With Welch's degrees of freedom."""
-    variance = sum(one.variance + one.unseen_variance for one in levels)
-    freedom = variance**2 / max(1e-30, sum(one.variance**2 / one.freedom for one in levels))
+    """Set the second level against the first, with Welch's degrees of freedom."""
+    variance = sum(level.variance + level.unseen_variance for level in levels)
+    freedom = variance**2 / max(1e-30, sum(level.variance**2 / level.freedom for level in levels))
     margin = min(20.0, float(scipy.special.stdtrit(min(freedom, 1e6), 1 - TAIL)) * math.sqrt(variance))
     value = max(1e-9, levels[1].ms) / max(1e-9, levels[0].ms)
     return Ratio(value, (value * math.exp(-margin), value * math.exp(margin)))

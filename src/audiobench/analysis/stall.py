@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from audiobench.analysis.intervals import margin_of, spread_of
-from audiobench.analysis.steady import Steps, mean_over
+from audiobench.analysis.steady import CountedSteps, mean_over
 from audiobench.result.answer import Verdict
 from audiobench.result.timings import Block, Timings
 
@@ -51,13 +51,13 @@ class Stall:
         return 1 - self.step_ms / self.end_to_end_ms
 
     def widened(self, doubt: Doubt, low: float, high: float) -> "Stall":
-        """With an interval that also holds `low` and `high`."""
+        """Give the stall with an interval that also holds `low` and `high`."""
         interval = min(low, self.interval[0]), min(1.0, max(high, self.interval[1]))
         added = interval[1] - interval[0] - (self.interval[1] - self.interval[0])
         return replace(self, interval=interval, doubts=self.doubts | {doubt: added}) if added > 1e-9 else self
 
     def with_cost(self, doubt: Doubt, low_ms: float, mean_ms: float, high_ms: float) -> "Stall":
-        """With a further wait in each step."""
+        """Give the stall with a further wait in each step."""
 
         def after(share: float, ms: float) -> float:
             steps = 1 / max(1e-9, 1 - share)  # that would fit into one, end to end
@@ -70,16 +70,18 @@ class Stall:
         return moved.widened(doubt, after(low, low_ms), after(high, high_ms))
 
 
-def estimate_stall(timings: Timings, ranks: list[list[Steps]], is_placed: bool = False) -> Stall:
-    """From the blocks alone. If they are `is_placed`, their weights follow from their positions."""
-    weights = np.array([one.weight for one in ranks[0]])
+def estimate_stall(timings: Timings, ranks: list[list[CountedSteps]], is_placed: bool = False) -> Stall:
+    """Estimate the stall from the blocks alone. If they are `is_placed`, their weights follow from their positions."""
+    weights = np.array([counted.weight for counted in ranks[0]])
     # The job moves at the pace of its slowest rank. Ranks that synchronise differ only by noise.
-    together = max((np.array([fmean(one.together_ms) for one in rank]) for rank in ranks), key=weights.dot)
-    alone = max((np.array([fmean(one.alone_ms) for one in rank]) for rank in ranks), key=weights.dot)
-    step_ms, end_to_end_ms = float(weights @ alone), float(weights @ together)
-    positions = np.array([one.block.position for one in ranks[0]], float) if is_placed else None
+    together = max((np.array([fmean(counted.together_ms) for counted in rank]) for rank in ranks), key=weights.dot)
+    alone = max((np.array([fmean(counted.alone_ms) for counted in rank]) for rank in ranks), key=weights.dot)
+    step_ms = float(weights @ alone)
+    end_to_end_ms = float(weights @ together)
+    positions = np.array([counted.block.position for counted in ranks[0]], float) if is_placed else None
     margin, has_trend = margin_of(alone, together, weights, LOOK_ALPHAS[timings.look], positions)
-    share, parts_ms = 1 - step_ms / end_to_end_ms, _split(timings, ranks, max(0.0, end_to_end_ms - step_ms))
+    share = 1 - step_ms / end_to_end_ms
+    parts_ms = _split(timings, ranks, max(0.0, end_to_end_ms - step_ms))
     interval = share - margin, min(1.0, share + margin)
     stall = Stall(step_ms, end_to_end_ms, interval, parts_ms, spread_of(alone, together, weights), has_trend)
     restore_ms = min(step_ms, max(rank.restore_ms or 0.0 for rank in timings.ranks))  # it may hide as much waiting
@@ -95,13 +97,15 @@ def verdict_of(epoch: Stall, timings: Timings) -> Verdict:
     return "compute_bound" if epoch.interval[1] < STALL_LIMIT and is_bounded else "inconclusive"
 
 
-def _split(timings: Timings, ranks: list[list[Steps]], stall_ms: float) -> dict[str, float]:
+def _split(timings: Timings, ranks: list[list[CountedSteps]], stall_ms: float) -> dict[str, float]:
     """Charge the stall to each cause in turn, up to the evidence for it."""
 
     def latest_ms(name: str) -> float:
         """Ranks wait for whichever of them is late, and that may be another one at each step."""
         by_block = {id(blocks[0]): blocks for blocks in zip(*ranks, strict=True)}
-        return mean_over(ranks[0], lambda one: np.max([getattr(own, name) for own in by_block[id(one)]], 0).tolist())
+        return mean_over(
+            ranks[0], lambda counted: np.max([getattr(own, name) for own in by_block[id(counted)]], 0).tolist()
+        )
 
     # A loader that computes on the GPU slows the step's own kernels, and leaves no other trace.
     shares_gpu = any(rank.loads_on_device for rank in timings.ranks)
@@ -116,11 +120,11 @@ def _split(timings: Timings, ranks: list[list[Steps]], stall_ms: float) -> dict[
 
 
 def _host_pressure_ms(blocks: list[Block]) -> float:
-    """Per step, the most that loading can have taken from the step: its CPU time, and the step's wait for a core."""
+    """Bound what loading took from each step: its CPU time, and the step's wait for a core."""
 
     def per_step(experiment: str) -> float:
         series = [getattr(block, experiment) for block in blocks]
-        used = sum(one.usage.helpers_cpu_ms + one.usage.queued_ms for one in series)
-        return float(used / sum(len(one.period_ms) for one in series))
+        used = sum(part.usage.helpers_cpu_ms + part.usage.queued_ms for part in series)
+        return float(used / sum(len(part.period_ms) for part in series))
 
     return max(0.0, per_step("together") - per_step("model"))

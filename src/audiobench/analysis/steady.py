@@ -14,17 +14,18 @@ from audiobench.result.timings import Block, RankTimings, Series, Timings
 def steady_indices(
     ranks: Sequence[Series], burst: int, *pause_pulls: Collection[int], slow: Collection[int] = ()
 ) -> list[int]:
-    """The timed iterations that nothing disturbed on any rank, in runs of whole bursts.
+    """List the timed iterations that nothing disturbed on any rank, in runs of whole bursts.
 
     A restart disturbs a burst, and so does a pause, which is given by rank. A `slow` step, given by its number,
     disturbs all that follow it, since the loader's queue fills meanwhile.
     """
     starts = [restart for series in ranks for restart in series.restarts]
-    starts += [pull - one.first_pull for one, pulls in zip(ranks, pause_pulls, strict=False) for pull in pulls]
+    starts += [pull - series.first_pull for series, pulls in zip(ranks, pause_pulls, strict=False) for pull in pulls]
     disturbed = {start + offset for start in starts for offset in range(burst + 1)}
     first = ranks[0]
     end = min([len(first.period_ms), *(step - first.first_step for step in slow if step >= first.first_step)])
-    timed, unit = range(first.timed_from, end), 1 if first.is_paced_by_step else max(1, burst)
+    timed = range(first.timed_from, end)
+    unit = 1 if first.is_paced_by_step else max(1, burst)
     steady: list[int] = []
     for is_disturbed, group in groupby(timed, disturbed.__contains__):
         run = list(group)
@@ -34,7 +35,7 @@ def steady_indices(
 
 
 @dataclass(frozen=True)
-class Steps:
+class CountedSteps:
     """One rank's counted end-to-end steps of one block. The lists run in parallel."""
 
     block: Block
@@ -68,30 +69,28 @@ class Steps:
         return [index - self.block.together.timed_from for index in self.indices]
 
 
-def mean_over(blocks: Sequence[Steps], values: Callable[[Steps], Sequence[float]]) -> float:
-    """The mean of a step's `values` over the epoch."""
-    return sum(one.weight * fmean(values(one)) for one in blocks)
+def mean_over(blocks: Sequence[CountedSteps], values: Callable[[CountedSteps], Sequence[float]]) -> float:
+    """Give the mean of a step's `values` over the epoch."""
+    return sum(block.weight * fmean(values(block)) for block in blocks)
 
 
 def has_steady_steps(timings: Timings, rare: Rare) -> bool:
-    """Whether two blocks keep some of their steps, once the `rare` events are taken out."""
-    kept = [
-        bool(_indices(blocks, timings, rare)) for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True)
-    ]
+    """Tell whether two blocks keep some of their steps, once the `rare` events are taken out."""
+    kept = [bool(_indices(blocks, timings, rare)) for blocks in timings.blocks_across_ranks()]
     return sum(kept) >= min(2, len(kept))
 
 
 def counted_steps(
     timings: Timings, rare: Rare, span: int | None, contention: float, device_ms: float | None
-) -> list[list[Steps]]:
-    """For each rank, its steps in each block that has any.
+) -> list[list[CountedSteps]]:
+    """List, for each rank, its steps in each block that has any.
 
     With a `span`, blocks lie about in so many batches, and each stands for those that are nearest to it. A step of
     real training would have been shorter alone by the share `contention`. On a device that the clock cannot see, it
     takes `device_ms`; or less for the host, while that device's queue fills.
     """
     by_block = []
-    for blocks in zip(*(rank.blocks for rank in timings.ranks), strict=True):
+    for blocks in timings.blocks_across_ranks():
         if indices := _indices(blocks, timings, rare):
             if blocks[0].is_replayed:
                 alone_ms = [_usual_ms(block.model, rare) for block in blocks]
@@ -101,28 +100,30 @@ def counted_steps(
                 own_ms = own_steps_ms([block.together for block in blocks])
                 alone_ms = [[ms * (1 - contention) for ms in own_ms]] * len(blocks)
             by_block.append(
-                [Steps(block, indices, ms, len(indices)) for block, ms in zip(blocks, alone_ms, strict=True)]
+                [CountedSteps(block, indices, ms, len(indices)) for block, ms in zip(blocks, alone_ms, strict=True)]
             )
     if not by_block:
         raise InputError("The loader's epochs are too short to reach a steady state. Give it more data, or repeat it.")
     weights = [ranks[0].weight for ranks in by_block]
-    weights = _nearest([ranks[0].block.position or 0 for ranks in by_block], span) if span else weights
+    if span:
+        positions = [ranks[0].block.position or 0 for ranks in by_block]
+        weights = nearest_batches(positions, 0, max(span, max(positions) + 1))
     weighted = (
-        [replace(one, weight=weight / sum(weights)) for one in ranks]
+        [replace(rank, weight=weight / sum(weights)) for rank in ranks]
         for ranks, weight in zip(by_block, weights, strict=True)
     )
     return [list(steps) for steps in zip(*weighted, strict=True)]
 
 
 def steady_pulls(rank: RankTimings, pause_pulls: Collection[int] = ()) -> list[tuple[Series, int]]:
-    """The counted iterations of the loader alone."""
+    """Give the counted iterations of the loader alone."""
     series = [block.loader for block in rank.blocks]
-    return [(one, index) for one in series for index in steady_indices([one], rank.read_ahead.burst, pause_pulls)]
+    return [(alone, index) for alone in series for index in steady_indices([alone], rank.read_ahead.burst, pause_pulls)]
 
 
 def _indices(blocks: Sequence[Block], timings: Timings, rare: Rare) -> list[int]:
     burst = max(rank.read_ahead.burst for rank in timings.ranks)
-    return steady_indices([one.together for one in blocks], burst, *rare.pause_pulls, slow=rare.slow)
+    return steady_indices([block.together for block in blocks], burst, *rare.pause_pulls, slow=rare.slow)
 
 
 def _usual_ms(model: Series, rare: Rare) -> list[float]:
@@ -130,9 +131,9 @@ def _usual_ms(model: Series, rare: Rare) -> list[float]:
     return [min(ms, rare.slow[step].usual_ms) if step in rare.slow else ms for step, ms in numbered]
 
 
-def _nearest(positions: list[int], span: int) -> list[float]:
-    """How many of `span` batches are nearest to each position. Equal positions share theirs."""
+def nearest_batches(positions: list[int], start: int, end: int) -> list[float]:
+    """Count the batches from `start` to `end` that are nearest to each position. Equal positions share theirs."""
     distinct = sorted(set(positions))
-    edges = [0.0, *((a + b) / 2 for a, b in pairwise(distinct)), max(span, distinct[-1] + 1)]
-    widths = {position: edges[at + 1] - edges[at] for at, position in enumerate(distinct)}
-    return [widths[position] / positions.count(position) for position in positions]
+    middles = [min(max(start, (earlier + later) / 2), end) for earlier, later in pairwise(distinct)]
+    widths = [right - left for left, right in pairwise([start, *middles, end])]
+    return [widths[distinct.index(position)] / positions.count(position) for position in positions]

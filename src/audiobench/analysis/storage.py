@@ -29,12 +29,12 @@ class Reads:
         return self.transfer_ms * self.ranks
 
     def pace_ms(self, readers: int, working_ms: float) -> float:
-        """Of a rank with so many `readers`, each of which also works on its batch for `working_ms`."""
+        """Give the pace of a rank with so many `readers`, each of which also works on its batch for `working_ms`."""
         away_ms = working_ms + self.requests * self.latency_ms
         return self.ranks * shared_pace_ms(readers * self.ranks, 1, self.transfer_ms, away_ms)
 
     def late_ms(self, readers: int, fed_ms: float, covered_ms: float) -> float:
-        """What a step of `fed_ms` loses on average, where a request for a shard's block outlasts what the queue covers.
+        """Give the mean loss to a step of `fed_ms`, where a request for a shard's block outlasts what the queue covers.
 
         A block takes longer by the others that are in flight. They are fewer the slower training goes, so the answer is
         the loss that is consistent with itself.
@@ -49,15 +49,19 @@ class Reads:
             late_ms = self.latency_ms + in_flight * self.transfer_ms / self.requests - covered_ms
             return self.requests * self.ranks / in_flight * max(0.0, late_ms)  # waits that overlap count once
 
-        low, high = 0.0, self.ranks * (self.alone_ms + self.latency_ms)
+        low = 0.0
+        high = self.ranks * (self.alone_ms + self.latency_ms)
         for _ in range(BISECTIONS if loss_ms(fed_ms) else 0):
             middle = (low + high) / 2
-            low, high = (middle, high) if loss_ms(fed_ms + middle) > middle else (low, middle)
+            if loss_ms(fed_ms + middle) > middle:
+                low = middle
+            else:
+                high = middle
         return low
 
 
 def shared_pace_ms(clients: int, servers: float, service_ms: float, away_ms: float) -> float:
-    """The time between two services, where each client is served and then away, over and over.
+    """Give the time between two services, where each client is served and then away, over and over.
 
     It is the machine-repair queue. Near the point where the servers are full, clients get in each other's way.
     """

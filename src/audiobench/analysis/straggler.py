@@ -8,7 +8,7 @@ from typing import Literal
 
 from audiobench.analysis.delivery import steady_stretches_ms
 from audiobench.analysis.stall import MIN_BLOCKS
-from audiobench.analysis.steady import Steps, mean_over, steady_pulls
+from audiobench.analysis.steady import CountedSteps, mean_over, steady_pulls
 from audiobench.result.timings import RankTimings
 
 NOTABLE_SHARE = 0.05  # of a step
@@ -37,10 +37,12 @@ class Straggler:
     excess: float = 0.0  # loader: ms more loading per step than the others; clips: ratio of batch sizes
 
 
-def rank_figures(rank: RankTimings, blocks: list[Steps], pause_pulls: Collection[int], is_placed: bool) -> RankFigures:
+def rank_figures(
+    rank: RankTimings, blocks: list[CountedSteps], pause_pulls: Collection[int], is_placed: bool
+) -> RankFigures:
     """If the blocks are `is_placed`, each stands for its own part of the epoch."""
     pulls = steady_pulls(rank, pause_pulls)
-    weights = {id(one.block.loader): one.weight for one in blocks}
+    weights = {id(block.block.loader): block.weight for block in blocks}
     counts = Counter(id(series) for series, _ in pulls)
     shares = [weights.get(id(series), 0.0) / counts[id(series)] if is_placed else 1.0 for series, _ in pulls]
     total_ms = sum(share * series.period_ms[at] for share, (series, at) in zip(shares, pulls, strict=True))
@@ -54,11 +56,14 @@ def rank_figures(rank: RankTimings, blocks: list[Steps], pause_pulls: Collection
     return RankFigures(
         loader_ms=unpaused_ms + (sum(rank.pauses_ms) / rank.pulls if pause_pulls else 0.0),
         unpaused_ms=unpaused_ms,
-        loading_ms=mean_over(blocks, lambda one: one.wait_ms) + mean_over(blocks, lambda one: one.copy_ms),
-        step_ms=mean_over(blocks, lambda one: one.alone_ms),
-        end_to_end_ms=mean_over(blocks, lambda one: one.together_ms),
-        padded_seconds=mean_over(blocks, lambda one: one.padded_seconds),
-        block_sizes=[fmean(batch.padded_seconds or batch.size_bytes for batch in one.block.batches) for one in blocks],
+        loading_ms=mean_over(blocks, lambda counted: counted.wait_ms)
+        + mean_over(blocks, lambda counted: counted.copy_ms),
+        step_ms=mean_over(blocks, lambda counted: counted.alone_ms),
+        end_to_end_ms=mean_over(blocks, lambda counted: counted.together_ms),
+        padded_seconds=mean_over(blocks, lambda counted: counted.padded_seconds),
+        block_sizes=[
+            fmean(batch.padded_seconds or batch.size_bytes for batch in block.block.batches) for block in blocks
+        ],
     )
 
 

@@ -17,7 +17,7 @@ CROWDED_SHARE = 0.15  # of a step: more contention than this is not a real step'
 
 
 @dataclass(frozen=True)
-class Reading:
+class Trialled:
     """What the trials of one setting show."""
 
     analysis: Analysis
@@ -37,12 +37,14 @@ class Reading:
         return round(setting.workers * (self.worker_bytes + setting.prefetch * self.model.load.batch_bytes))
 
 
-def exceeded(budget: Budget, settings: Mapping[Setting, Reading]) -> Literal["memory", "/dev/shm"] | None:
-    """What the `settings`, all at once, would overrun, going by the workers and batches of each one's reading."""
-    if sum(like.memory_bytes(one) for one, like in settings.items()) > MEMORY_SHARE * budget.memory_bytes:
+def exceeded(budget: Budget, settings: Mapping[Setting, Trialled]) -> Literal["memory", "/dev/shm"] | None:
+    """Tell what the `settings`, all at once, would overrun, going by the workers and batches of each one's reading."""
+    if sum(like.memory_bytes(setting) for setting, like in settings.items()) > MEMORY_SHARE * budget.memory_bytes:
         return "memory"
-    processes = ((one, like) for one, like in settings.items() if one.pool == "process")
-    handed_bytes = sum(one.workers * (one.prefetch + 1) * like.model.load.batch_bytes for one, like in processes)
+    processes = ((setting, like) for setting, like in settings.items() if setting.pool == "process")
+    handed_bytes = sum(
+        setting.workers * (setting.prefetch + 1) * like.model.load.batch_bytes for setting, like in processes
+    )
     return "/dev/shm" if handed_bytes > MEMORY_SHARE * budget.shared_bytes else None
 
 
@@ -51,17 +53,18 @@ def setup_with(setup: Setup | None, setting: Setting) -> Setup | None:
     return setup and replace(setup, workers=setting.workers, pool=pool, prefetch=setting.prefetch)
 
 
-def readings(repeats: Mapping[Setting, Sequence[Timings]], setup: Setup | None) -> dict[Setting, Reading]:
+def readings(repeats: Mapping[Setting, Sequence[Timings]], setup: Setup | None) -> dict[Setting, Trialled]:
     measured = {setting: pooled(timings) for setting, timings in repeats.items() if timings}
-    usual, found = usual_seconds(list(measured.values())), {}
+    usual = usual_seconds(list(measured.values()))
+    found = {}
     for setting, timings in measured.items():
         analysis = Analysis(timings, setup_with(setup, setting))
         stall = analysis.stall
         # Contention is known only by its upper bound, which a real step's own noise would fill.
         is_noisy = setup is None or setup.emulated == "no"
-        lost_ms = sum(stall.parts_ms[cause] for cause in ("waiting", "contention")[: 1 if is_noisy else 2])
+        lost_ms = stall.parts_ms["waiting"] + (0.0 if is_noisy else stall.parts_ms["contention"])
         is_crowded = is_noisy and stall.parts_ms["contention"] > CROWDED_SHARE * stall.end_to_end_ms
-        found[setting] = Reading(
+        found[setting] = Trialled(
             analysis=analysis,
             pace_ms=pace_ms(analysis, usual),
             is_fed=lost_ms <= (TOLERANCE - 1) * stall.end_to_end_ms and not is_crowded,
@@ -71,12 +74,14 @@ def readings(repeats: Mapping[Setting, Sequence[Timings]], setup: Setup | None) 
 
 
 def usual_seconds(runs: Sequence[Timings]) -> float:
-    """The audio in a batch, over all that were loaded; 0 if it is not known."""
-    series = [one for timings in runs for rank in timings.ranks for b in rank.blocks for one in (b.loader, b.together)]
-    return fmean([seconds for one in series for seconds in one.audio_seconds] or [0.0])
+    """Give the audio in a batch, over all that were loaded; 0 if it is not known."""
+    series = [
+        part for timings in runs for rank in timings.ranks for b in rank.blocks for part in (b.loader, b.together)
+    ]
+    return fmean([seconds for part in series for seconds in part.audio_seconds] or [0.0])
 
 
 def pace_ms(analysis: Analysis, usual: float) -> float:
-    """The end-to-end time of a batch of `usual` seconds. A short trial may have drawn long clips or short ones."""
+    """Give the end-to-end time of a batch of `usual` seconds. A short trial may have drawn long clips or short ones."""
     rate = analysis.training_rate(analysis.paced_by) if usual and analysis.paced_by != "neither" else None
     return 1e3 * usual * len(analysis.ranks) / rate if rate else analysis.stall.end_to_end_ms

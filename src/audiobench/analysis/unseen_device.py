@@ -25,8 +25,7 @@ class DeviceStep:
 
 def find_device_step(timings: Timings) -> DeviceStep | None:
     """Look at the last steps that were taken alone. Give None if they did their work before they returned."""
-    by_block = zip(*(rank.blocks for rank in timings.ranks), strict=True)
-    alone = [[block.model for block in blocks] for blocks in by_block if blocks[0].model.wait_ms]
+    alone = [[block.model for block in blocks] for blocks in timings.blocks_across_ranks() if blocks[0].model.wait_ms]
     if not alone or timings.ranks[0].device != "cpu":
         return None
     steps_ms = own_steps_ms(alone[-1])

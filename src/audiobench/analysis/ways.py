@@ -22,22 +22,24 @@ PROCESS_MARGIN = 0.05  # by which two processes of one loader may differ
 
 
 def measured_ways(evidence: Evidence, step_ms: float) -> list[tuple[Cost, Way]]:
-    """At the mean speed of this machine, and for a batch of the corpus's mean length."""
-    if not (survey := evidence.survey) or not (costs := [one for one in evidence.costs if one.laps]):
+    """Model each way at the mean speed of this machine, and for a batch of the corpus's mean length."""
+    if not (survey := evidence.survey) or not (costs := [cost for cost in evidence.costs if cost.laps]):
         return []
-    laps = [lap for one in costs for lap in one.laps]
-    conditions, timed_seconds = conditions_of(laps, True).mean(axis=0), fmean(lap.audio_seconds for lap in laps)
+    laps = [lap for cost in costs for lap in cost.laps]
+    conditions = conditions_of(laps, True).mean(axis=0)
+    timed_seconds = fmean(lap.audio_seconds for lap in laps)
     is_drawn = abs(timed_seconds / survey.batch_seconds - 1) < SAME_AUDIO_SHARE
     conditions = np.array([conditions[0], math.log(survey.batch_seconds if is_drawn else timed_seconds)])
     return [
-        (one, _way(evidence, one, _with_like_laps(evidence, one, costs, conditions), conditions, step_ms))
-        for one in costs
+        (cost, _way(evidence, cost, _with_like_laps(evidence, cost, costs, conditions), conditions, step_ms))
+        for cost in costs
     ]
 
 
 def scaled(way: Way, batches: float, speed: float, recorded: Model) -> Way:
-    """For a batch so many times as large, on cores that take `speed` times as long, beside the `recorded` step."""
-    model, load = way.model, way.model.load
+    """Scale a way for so many `batches`, on cores that take `speed` times as long, beside the `recorded` step."""
+    model = way.model
+    load = way.model.load
     model = replace(
         model,
         load=replace(load, cores=recorded.load.cores, handover_ms=batches * load.handover_ms),
@@ -54,29 +56,28 @@ def _with_like_laps(evidence: Evidence, cost: Cost, costs: list[Cost], condition
     """The corpus as it is and in shards of the same codec share their laps, unless they surely differ. Otherwise
     noise alone would recommend rewriting it."""
     assert evidence.survey
-    same = {
-        "auto",
-        *evidence.survey.setup.corpus.formats[: len(evidence.survey.setup.corpus.formats) == 1],
-    }
-    pair = {one.is_packed: one for one in costs if one.backend == cost.backend and one.store in same}.values()
+    formats = evidence.survey.setup.corpus.formats
+    same = {"auto", *formats} if len(formats) == 1 else {"auto"}
+    pair = {timed.is_packed: timed for timed in costs if timed.backend == cost.backend and timed.store in same}.values()
     if cost.store not in same or len(pair) < 2:
         return undisturbed(cost.laps)
-    first, second = (_way(evidence, one, undisturbed(one.laps), conditions, 0.0) for one in pair)
-    differs = abs(math.log(first.model.worker_ms / second.model.worker_ms)) > math.hypot(
-        first.noise, second.noise, PROCESS_MARGIN
-    )
-    return [lap for one in ([cost] if differs else pair) for lap in undisturbed(one.laps)]
+    first, second = (_way(evidence, timed, undisturbed(timed.laps), conditions, 0.0) for timed in pair)
+    margin = math.hypot(first.noise, second.noise, PROCESS_MARGIN)
+    differs = abs(math.log(first.model.worker_ms / second.model.worker_ms)) > margin
+    return [lap for timed in ([cost] if differs else pair) for lap in undisturbed(timed.laps)]
 
 
 def _way(evidence: Evidence, cost: Cost, laps: list[Lap], conditions: Values, step_ms: float) -> Way:
-    survey, setup = evidence.survey, cost.setup
+    survey = evidence.survey
+    setup = cost.setup
     assert survey and setup
-    busy = sum(lap.batches * lap.cpu_ms for lap in laps) / sum(
-        lap.batches * (lap.wall_ms - lap.disturbed_ms) for lap in laps
-    )
+    wall_ms = sum(lap.batches * (lap.wall_ms - lap.disturbed_ms) for lap in laps)
+    busy = sum(lap.batches * lap.cpu_ms for lap in laps) / wall_ms
     level = lap_level(laps, conditions[: 1 if setup.fixed_seconds else 2], min(1.0, busy))
-    kept, is_native = next(one for one in survey.kept if one.store == cost.store), setup.traits.native_threads
-    size_bytes, step_share = kept.audio_second_bytes * survey.batch_seconds, evidence.step_cpu_share
+    kept = next(kept_store for kept_store in survey.kept if kept_store.store == cost.store)
+    is_native = setup.traits.native_threads
+    size_bytes = kept.audio_second_bytes * survey.batch_seconds
+    step_share = evidence.step_cpu_share
     in_shards = cost.is_packed or survey.setup.corpus.layout != "local"
     requests = requests_for(survey.batch_clips, size_bytes, in_shards=in_shards, has_segments=survey.has_segments)
     load = Load(

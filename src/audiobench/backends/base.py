@@ -30,7 +30,7 @@ Charge = Callable[[str], None]  # books the time since the last call to the stag
 
 
 def uncharged(stage: str) -> None:
-    """The `Charge` of all batches but those whose stages are being timed."""
+    """Charge nothing. This serves all batches but those whose stages are being timed."""
 
 
 class Backend:
@@ -63,18 +63,21 @@ class Backend:
         self.plans = max(1, job.workers)  # how many it works through side by side
 
     def preprocess(self, clip: Clip, encoded: bytes | None, done: Charge) -> tuple[torch.Tensor, float]:
-        """One clip through the stages of `self.job.pipeline`: its float32 `[F, T]` features, and its seconds of audio.
+        """Put one clip through `self.job.pipeline`, and give its float32 `[F, T]` features, and its seconds of audio.
 
         Call `done` with each stage's name as that stage ends.
         """
         raise NotImplementedError(f"{type(self).__name__} must define preprocess(clip, encoded, done).")
 
     def decode(self, clip: Clip, encoded: bytes | None) -> tuple[NDArray[Any], int]:
-        """The clip's float32 samples, as [frames, channels], and their rate. A segment is cut out of its recording."""
+        """Give the clip's float32 samples, as [frames, channels], and their rate.
+
+        A segment is cut out of its recording.
+        """
         return audio.decode(clip, encoded)
 
     def preprocessor(self, rng: torch.Generator) -> Callable[..., Batch]:
-        """One worker's function from a batch's encoded clips, and perhaps a `Charge`, to the batch."""
+        """Give one worker's function from a batch's encoded clips, and perhaps a `Charge`, to the batch."""
         own = self.job.collate.build() if self.job.collate else None
 
         def make(clips: Sequence[Encoded], done: Charge = uncharged) -> Batch:
@@ -89,33 +92,35 @@ class Backend:
         """Do now what `batches` would do only the first time that it met these clips, so that it is not timed."""
 
     def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        """The planned batches once, or round and round. Closing the generator stops its workers."""
+        """Give the planned batches once, or round and round. Closing the generator stops its workers."""
         has_threads = self.job.backend.pool == "thread" and self.job.workers
         dataset = Batches(plans, self.preprocessor, seed, endless)
-        return (from_threads if has_threads else from_data_loader)(dataset, self.job)
+        return from_threads(dataset, self.job) if has_threads else from_data_loader(dataset, self.job)
 
     def resume(self, plans: Sequence[WorkerPlan], seed: int, delivered: int) -> Generator[Batch, None, None]:
-        """What `batches` gives once after its first `delivered`. Other workers than ours must make those again."""
-        is_ours = type(self).batches is Backend.batches
-        with closing(
-            self.batches(WorkerPlan.after(plans, delivered) if is_ours else plans, seed, endless=False)
-        ) as rest:
-            yield from islice(rest, 0 if is_ours else delivered, None)
+        """Give what `batches` gives after its first `delivered`. Other workers than ours must make those again."""
+        if type(self).batches is Backend.batches:
+            plans = WorkerPlan.after(plans, delivered)
+            delivered = 0
+        with closing(self.batches(plans, seed, endless=False)) as batches:
+            yield from islice(batches, delivered, None)
 
     def stop_idle_workers(self) -> None:
-        """Those that it keeps between epochs, if it keeps any."""
+        """Stop the workers that it keeps between epochs, if it keeps any."""
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
-        """What is left to do in the training thread: the copy, and any stages that run after it."""
+        """Do what is left to do in the training thread: the copy, and any stages that run after it."""
         if self.job.device.type == "cuda":
             batch = batch.with_tensors(lambda tensor: tensor.to(self.job.device, non_blocking=True))
             done("copy")
         return batch
 
     def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> tuple[dict[str, float], float]:
-        """Each stage's mean time per batch, on one worker; and the part of their sum that a repeated clip is spared."""
-        preprocess, threads = self.preprocessor(torch.Generator()), torch.get_num_threads()
-        warming, batches = batches[:1], batches[1:] or batches
+        """Time each stage for a batch, on one worker. Also give how much of that a repeated clip is spared."""
+        preprocess = self.preprocessor(torch.Generator())
+        threads = torch.get_num_threads()
+        warming = batches[:1]
+        batches = batches[1:] or batches
         torch.set_num_threads(1)  # as in a worker
         try:
             self._lap(preprocess, WorkerPlan.of(warming))
@@ -124,18 +129,20 @@ class Backend:
             torch.set_num_threads(threads)
         # The fastest lap is the least disturbed. But training meets each clip for the first time, as the first lap did.
         fastest = {name: min(lap[name] for lap in (first, *again)) for name in first}
-        fastest |= {} if self.reuses_memory else {"read": first["read"]}
         costly = {name: ms for name, ms in first.items() if ms > FIRST_SIGHT_RATIO * max(lap[name] for lap in again)}
         if self.reuses_memory:  # these are slow at first only for the fresh pages that a worker takes once
-            costly = {
-                name: ms for name, ms in costly.items() if name != "read" and (name != "collate" or self.job.collate)
-            }
+            costly.pop("read", None)
+            if not self.job.collate:
+                costly.pop("collate", None)
+        else:
+            fastest["read"] = first["read"]
         spared_ms = sum(ms - fastest[name] for name, ms in costly.items())
         return {name: ms / len(batches) for name, ms in (fastest | costly).items()}, spared_ms / len(batches)
 
     def _lap(self, preprocess: Callable[..., Batch], plan: WorkerPlan) -> dict[str, float]:
         totals_ms: dict[str, float] = defaultdict(float)
-        on_gpu, last = self.job.device.type == "cuda", time.perf_counter()
+        on_gpu = self.job.device.type == "cuda"
+        last = time.perf_counter()
 
         def charge(name: str, *, waiting_for_gpu: bool = False) -> None:
             nonlocal last
@@ -148,7 +155,7 @@ class Backend:
         for clips in plan.read(endless=False):
             charge("read")
             batch = preprocess(clips, charge)
-            self.to_device(
-                batch.pin_memory() if on_gpu and self.job.pin_memory else batch, partial(charge, waiting_for_gpu=on_gpu)
-            )
+            if on_gpu and self.job.pin_memory:
+                batch = batch.pin_memory()
+            self.to_device(batch, partial(charge, waiting_for_gpu=on_gpu))
         return totals_ms

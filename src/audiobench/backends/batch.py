@@ -1,5 +1,6 @@
 """What a built-in loader yields, and how clips are collated into it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,14 +20,14 @@ class Batch:
     collated: Any = None  # what loader.collate returned, if it is set; `features` is then empty
 
     def with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        """With `change` of each tensor that belongs on the device."""
+        """Give the batch with `change` of each tensor that belongs on the device."""
         if self.collated is None:
             return replace(self, features=change(self.features))
-        collated = with_arrays(self.collated, lambda one: change(one) if isinstance(one, torch.Tensor) else one)
+        collated = with_arrays(self.collated, lambda array: change(array) if isinstance(array, torch.Tensor) else array)
         return replace(self, features=change(self.features), collated=collated)
 
     def pin_memory(self) -> "Batch":
-        """Called by a DataLoader's pinning thread."""
+        """Pin the batch. A DataLoader's pinning thread calls this."""
         return self.with_tensors(torch.Tensor.pin_memory)
 
 
@@ -46,14 +47,17 @@ def collate(
     empty: Callable[[tuple[int, ...], torch.dtype], torch.Tensor] | None = None,
     multiple: int = 1,
 ) -> Batch:
-    """The examples, padded into one batch. The user's `own` function takes the place of the padding."""
+    """Pad the examples into one batch. The user's `own` function takes the place of the padding."""
     lengths = [example.features.shape[1] for example in examples]
-    shape = len(examples), len(examples[0].features), 0 if own else max(lengths) + -max(lengths) % multiple
+    frames = 0 if own else multiple * math.ceil(max(lengths) / multiple)
+    shape = (len(examples), len(examples[0].features), frames)
     features = empty(shape, torch.float32) if empty else torch.zeros(shape)
-    for row, example, length in () if own else zip(features, examples, lengths, strict=True):
-        row[:, :length] = example.features
-        if empty:
-            row[:, length:] = 0
-    ids, seconds = [one.id for one in examples], [one.seconds for one in examples]
-    texts = [one.text for one in examples]
+    if not own:
+        for row, example, length in zip(features, examples, lengths, strict=True):
+            row[:, :length] = example.features
+            if empty:
+                row[:, length:] = 0
+    ids = [example.id for example in examples]
+    seconds = [example.seconds for example in examples]
+    texts = [example.text for example in examples]
     return Batch(ids, features, torch.tensor(lengths), seconds, texts, own(list(examples)) if own else None)

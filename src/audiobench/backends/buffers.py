@@ -23,7 +23,8 @@ Empty = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]  # an uninitialis
 HEADROOM = 1.25  # of a new buffer over the batch that it is for, so that few batches outgrow it
 MOST_HELD = 3  # of one worker's buffers, by the training process. It gets copies of any more batches
 # The state of a shared buffer: one of these, or the number of the epoch in which a worker filled it.
-FREE, HELD = 0, -1
+FREE = 0
+HELD = -1
 
 
 class Buffers:
@@ -35,11 +36,13 @@ class Buffers:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
-        if not size_bytes or (at := next((at for at, one in enumerate(self._leases) if one() is None), None)) is None:
+        at = next((at for at, lease in enumerate(self._leases) if lease() is None), None)
+        if not size_bytes or at is None:
             return torch.empty(shape, dtype=dtype)
         if len(self._memory[at]) < size_bytes:
             self._memory[at] = torch.empty(int(HEADROOM * size_bytes), dtype=torch.uint8).numpy()  # which is aligned
-        self._leases[at] = weakref.ref(lease := self._memory[at][:size_bytes])
+        lease = self._memory[at][:size_bytes]
+        self._leases[at] = weakref.ref(lease)
         return _as_tensor(lease, dtype, shape)
 
 
@@ -56,7 +59,7 @@ class Parcel:
 
 
 def new_states(workers: int, prefetch: int) -> torch.Tensor:
-    """Of each worker's ring of buffers: enough for its queue, for what is held, and for the batch on its way there."""
+    """Make each worker's ring of states: for its queue, for the batches that are held, and for one on its way."""
     states = torch.zeros(workers, prefetch + MOST_HELD + 1, dtype=torch.int64, device="cpu")
     states.share_memory_()
     return states
@@ -66,30 +69,39 @@ class RingWriter:
     """A worker's end of its ring."""
 
     def __init__(self, states: torch.Tensor, worker: int) -> None:
-        self._states, self._worker, self._epoch = states[worker].numpy(), worker, FREE
+        self._states = states[worker].numpy()
+        self._worker = worker
+        self._epoch = FREE
         self._memory = [torch.empty(0, dtype=torch.uint8)] * len(self._states)
         self._taken: tuple[int, bool] | None = None  # the buffer of the batch being made, and whether to send it
 
     def start_epoch(self) -> None:
         """Batches of an earlier one that were not received never will be, so their buffers are free."""
-        self._epoch, self._taken = self._epoch + 1, None
+        self._epoch = self._epoch + 1
+        self._taken = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size_bytes, free = math.prod(shape) * dtype.itemsize, (self._states >= FREE) & (self._states < self._epoch)
+        size_bytes = math.prod(shape) * dtype.itemsize
+        free = (self._states >= FREE) & (self._states < self._epoch)
         if not (size_bytes and free.any()):  # a worker may be asked for more once the others have ended their epoch
             return torch.empty(shape, dtype=dtype)
         at = int(free.argmax())
-        if is_small := len(self._memory[at]) < size_bytes:
-            require_shared_memory(size := int(HEADROOM * size_bytes))
+        is_small = len(self._memory[at]) < size_bytes
+        if is_small:
+            size = int(HEADROOM * size_bytes)
+            require_shared_memory(size)
             self._memory[at] = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
-        self._taken, self._states[at] = (at, is_small or self._states[at] != FREE), self._epoch
+        self._taken = (at, is_small or self._states[at] != FREE)
+        self._states[at] = self._epoch
         return self._memory[at][:size_bytes].view(dtype).view(shape)
 
     def pack(self, batch: Batch) -> Batch | Parcel:
-        taken, self._taken = self._taken, None
+        taken = self._taken
+        self._taken = None
         if taken is None:
             return batch
-        (at, is_new), features = taken, batch.features
+        at, is_new = taken
+        features = batch.features
         fields = vars(batch) | {"features": None, "lengths": batch.lengths.tolist()}
         memory = self._memory[at] if is_new else None
         return Parcel(type(batch), fields, (self._worker, at), tuple(features.shape), features.dtype, memory)
@@ -99,7 +111,8 @@ class RingReader:
     """The training process's end of all its workers' rings. For a `gpu`, each buffer is pinned once."""
 
     def __init__(self, states: torch.Tensor, gpu: torch.device | None) -> None:
-        self._states, self._gpu = states.numpy(), gpu
+        self._states = states.numpy()
+        self._gpu = gpu
         self._memory: dict[tuple[int, int], NDArray[np.uint8]] = {}
 
     def unpack(self, parcel: Parcel) -> Batch:

@@ -28,7 +28,7 @@ class Batching:
     most_clips: int | None = None
 
     def fitting(self, longest: float) -> int:
-        """How many clips a batch holds, if that is the longest."""
+        """Count how many clips a batch holds, if that is the longest."""
         if self.sizes:
             return self.sizes[min(bisect_left(self.bins, longest), len(self.sizes) - 1)]
         if not self.seconds:

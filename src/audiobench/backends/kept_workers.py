@@ -31,7 +31,8 @@ class KeptWorkers:
     """A backend's workers. Each running epoch has its own, and one set may wait for the next."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._owner = job, os.getpid()
+        self._job = job
+        self._owner = os.getpid()
         self._idle: list[_Pool] = []
 
     def batches(
@@ -43,11 +44,14 @@ class KeptWorkers:
             len(plan.clips) <= MOST_SENT_CLIPS and plan.clips.is_part_of(job.catalog.clips) for plan in plans
         )
         if os.getpid() != self._owner:  # those that it inherited are another process's
-            self._inherited, self._idle, self._owner = self._idle, [], os.getpid()
+            self._inherited = self._idle
+            self._idle = []
+            self._owner = os.getpid()
         if self._idle and not self._idle[0].is_alive():
             self.stop()
         if is_kept and self._idle:
-            (pool := self._idle.pop()).order(plans, seed)
+            pool = self._idle.pop()
+            pool.order(plans, seed)
         else:
             pool = _Pool(job, preprocessor, plans, seed, endless)
         is_sound = False
@@ -84,7 +88,7 @@ class _Pool:
             orders.put((replace(plan, clips=plan.clips.detached()), seed))
 
     def epoch(self) -> Iterator[Batch]:
-        return (self._ring.unpack(one) if isinstance(one, Parcel) else one for one in self._processes.epoch())
+        return (self._ring.unpack(item) if isinstance(item, Parcel) else item for item in self._processes.epoch())
 
     def is_alive(self) -> bool:
         return self._processes.are_alive()
@@ -117,14 +121,16 @@ class _Epochs(IterableDataset[Any]):
         else:
             plan, self.seed = self.orders[worker.id].get()
             self.plans[worker.id] = replace(plan, clips=plan.clips.attached(self.clips))
-        (ring := self.ring).start_epoch()
+        ring = self.ring
+        ring.start_epoch()
         batches = Batches(self.plans, partial(self._preprocessor, ring), self.seed, self.endless)
-        return (ring.pack(one) if isinstance(one, Batch) else one for one in batches)
+        return (ring.pack(batch) if isinstance(batch, Batch) else batch for batch in batches)
 
     def _preprocessor(self, ring: RingWriter, rng: torch.Generator) -> Callable[[list[Encoded]], Batch]:
         return self.preprocessor(rng, ring.empty)
 
 
 def _keep_freed_memory() -> None:
-    for option, size_bytes in MALLOC_OPTIONS.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(option, size_bytes)
+    if platform.libc_ver()[0] == "glibc":
+        for option, size_bytes in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size_bytes)

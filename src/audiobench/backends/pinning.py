@@ -15,11 +15,12 @@ PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> NDArray[np.uint8]:
-    """`memory` as an array, which is pinned for as long as it or any view of it lives."""
+    """Give `memory` as an array, which is pinned for as long as it or any view of it lives."""
     with torch.cuda.device(device):  # or it would open a context on GPU 0
         if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, PORTABLE)):
             raise InputError(f"CUDA cannot pin a shared buffer here (error {status}). Set loader.pin_memory=false.")
-    weakref.finalize(array := memory.numpy(), _unpin, memory, device, os.getpid()).atexit = False
+    array = memory.numpy()
+    weakref.finalize(array, _unpin, memory, device, os.getpid()).atexit = False
     return array
 
 
@@ -43,8 +44,10 @@ class Uploader:
         self._stream = self._stream or torch.cuda.Stream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             there = tensor.to(self._device, non_blocking=True)
-        self._in_flight.append((done := self._stream.record_event(), tensor))
-        (training := torch.cuda.current_stream(self._device)).wait_event(done)
+        done = self._stream.record_event()
+        self._in_flight.append((done, tensor))
+        training = torch.cuda.current_stream(self._device)
+        training.wait_event(done)
         there.record_stream(training)
         return there
 

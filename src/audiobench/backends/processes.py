@@ -52,7 +52,8 @@ class Processes:
         )
 
     def epoch(self) -> Iterator[Any]:
-        job, device = self._job, self._job.device
+        job = self._job
+        device = self._job.device
         if self._iterator is not None:
             with closing(_Watch(self._iterator, job.timeout_seconds)) as self._watch:
                 iter(self._loader)  # it waits for each worker's answer
@@ -78,7 +79,9 @@ class Processes:
 
     def close(self) -> None:
         """Dropping the iterator would stop them too, but a traceback can keep it alive."""
-        iterator, self._iterator, self._loader._iterator = self._iterator, None, None
+        iterator = self._iterator
+        self._iterator = None
+        self._loader._iterator = None
         if self._watch:
             self._watch.close()
         if workers := getattr(iterator, "_workers", None):
@@ -89,8 +92,9 @@ class Processes:
             iterator._shutdown_workers()
 
     def _await_item(self, try_get: Callable[[float], tuple[bool, Any]], timeout: float = 0.0) -> tuple[bool, Any]:
-        """In place of the iterator's own wait."""
-        workers, watch = self._iterator._workers, self._watch
+        """Stand for the iterator's own wait."""
+        workers = self._iterator._workers
+        watch = self._watch
         assert watch
         watch.wait = object()
         try:
@@ -126,12 +130,15 @@ class _Watch:
 
     def _poll(self, iterator: Any, timeout_s: float) -> None:
         """Polls are counted, and not seconds, so that a job can be suspended."""
-        workers, idle_polls, seen = iterator._workers, 0, None
+        workers = iterator._workers
+        idle_polls = 0
+        seen = None
         while not self._closed.wait(POLL_SECONDS):
             if (wait := self.wait) is None:
                 continue
             awaited = iterator._task_info.get(iterator._rcvd_idx, ())[:1] or range(len(workers))
-            seen, before = (wait, [_cpu_seconds(workers[number].pid) for number in awaited]), seen
+            before = seen
+            seen = (wait, [_cpu_seconds(workers[number].pid) for number in awaited])
             idle_polls = idle_polls + 1 if seen == before else 0
             if idle_polls * POLL_SECONDS >= timeout_s:
                 self.error = _silent(workers, awaited[0], timeout_s)
@@ -151,7 +158,7 @@ def _require_alive(workers: list[Any]) -> None:
         if (status := worker.exitcode) and status > 0:
             raise WorkerError(f"{_named(number, worker)} exited with status {status}.") from None
         if status:
-            name = next((one.name for one in signal.Signals if one == -status), f"signal {-status}")
+            name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
             raise WorkerError(
                 f"{_named(number, worker)} was killed by {name}.\n{LIKELY_CAUSES.get(name, '')}".strip()
             ) from None

@@ -26,14 +26,15 @@ _BACKENDS = {
 
 def open_backend(job: Job) -> Backend:
     if target := job.backend.target:
-        if not isinstance(backend := target.instantiate(job), Backend):
+        backend = target.instantiate(job)
+        if not isinstance(backend, Backend):
             raise InputError(f"backend._target_={target.path} must be a subclass of audiobench.Backend.")
         return backend
     return backend_class(job.backend)(job)
 
 
 def backend_class(settings: BackendSettings) -> type[Backend]:
-    """The base class, for a user's own."""
+    """Give the base class, for a user's own."""
     if settings.target:
         return Backend
     name = settings.name
@@ -43,7 +44,8 @@ def backend_class(settings: BackendSettings) -> type[Backend]:
     if settings.features == "device":
         if name != "torch_fast":
             raise InputError(f"backend.features=device is for backend=torch_fast, and not for backend={name}.")
-        module_name, class_name = "torch.packed", "PackedBackend"
+        module_name = "torch.packed"
+        class_name = "PackedBackend"
     try:
         module = import_module(f"audiobench.backends.{module_name}")
     except (ImportError, OSError) as error:

@@ -40,8 +40,8 @@ def from_threads(dataset: Batches, job: Job) -> Generator[Batch, None, None]:
 def in_threads(
     sources: Sequence[Iterator[T]], depth: int, timeout_s: float, prepare: Callable[[], object] = lambda: None
 ) -> Generator[T, None, None]:
-    """An item from each source in turn. Each has a thread, which calls `prepare` and then works `depth` ahead."""
-    threads = [_Reader(number, source, depth, timeout_s, prepare) for number, source in enumerate(sources)]
+    """Give an item from each source in turn. Each has a thread, which calls `prepare` and then works `depth` ahead."""
+    threads = [_WorkerThread(number, source, depth, timeout_s, prepare) for number, source in enumerate(sources)]
 
     def stop() -> None:
         for thread in threads:  # tell all of them before waiting for any
@@ -56,7 +56,9 @@ def in_threads(
             thread.start()
         turns = deque(threads)
         while turns:
-            if (item := (thread := turns.popleft()).take()) is not None:
+            thread = turns.popleft()
+            item = thread.take()
+            if item is not None:
                 turns.append(thread)
                 yield item
     finally:
@@ -64,18 +66,23 @@ def in_threads(
         stop()
 
 
-class _Reader(threading.Thread, Generic[T]):
+class _WorkerThread(threading.Thread, Generic[T]):
     """Nothing can end a thread that waits for ever. So it is a daemon, unlike a pool's, and lets the process end."""
 
     def __init__(
         self, number: int, source: Iterator[T], depth: int, timeout_s: float, prepare: Callable[[], object]
     ) -> None:
         super().__init__(name="audiobench-loader", daemon=True)
-        self._number, self._source, self._timeout_s, self._prepare = number, source, timeout_s, prepare
-        self._room, self._made = threading.Semaphore(depth), queue.SimpleQueue[T | BaseException | None]()
+        self._number = number
+        self._source = source
+        self._timeout_s = timeout_s
+        self._prepare = prepare
+        self._room = threading.Semaphore(depth)
+        self._made = queue.SimpleQueue[T | BaseException | None]()
         self._is_cancelled = False
         self._cpu_clock: int | None = None
-        self._used_ns, self._idle_polls = 0, 0
+        self._used_ns = 0
+        self._idle_polls = 0
 
     def run(self) -> None:
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -88,7 +95,7 @@ class _Reader(threading.Thread, Generic[T]):
             self._made.put(error)
 
     def take(self) -> T | None:
-        """Its next item, or None after the last."""
+        """Give its next item, or None after the last."""
         while True:
             try:
                 item = self._made.get(timeout=POLL_SECONDS)

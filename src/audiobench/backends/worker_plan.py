@@ -32,27 +32,30 @@ class WorkerPlan:
         return [self.clips[position] for position in batch]
 
     def part(self, batches: Sequence[Sequence[int]]) -> "WorkerPlan":
-        """Only these batches, and only their clips."""
+        """List only these batches, and only their clips."""
         kept = np.unique([position for batch in batches for position in batch])
         renumbered: list[Sequence[int]] = [np.searchsorted(kept, batch).tolist() for batch in batches]
         return WorkerPlan(self.clips.take(kept), renumbered, self.window)
 
     def dealt(self, workers: int) -> list["WorkerPlan"]:
-        """For loose files, which any worker can read: taking turns, they keep the order of the batches."""
+        """Deal loose files out to workers, which take turns and so keep the order of the batches."""
         return [replace(self, batches=self.batches[worker::workers]) for worker in range(workers)]
 
     @staticmethod
     def after(plans: Sequence["WorkerPlan"], delivered: int) -> list["WorkerPlan"]:
-        """What is left once workers, taking turns, have made this many batches. The next to make one comes first."""
+        """Give what is left once workers, taking turns, have made this many batches.
+
+        The next to make one comes first.
+        """
         rounds = range(max(len(plan.batches) for plan in plans))
         turns = [worker for at in rounds for worker, plan in enumerate(plans) if at < len(plan.batches)]
         made = Counter(turns[:delivered])
-        rest = [replace(one.part(one.batches[made[at] :]), resumed=(at, made[at])) for at, one in enumerate(plans)]
+        rest = [replace(plan.part(plan.batches[made[at] :]), resumed=(at, made[at])) for at, plan in enumerate(plans)]
         first = turns[delivered] if delivered < len(turns) else 0
         return rest[first:] + rest[:first]
 
     def read(self, *, endless: bool) -> Iterator[list[Encoded]]:
-        """The encoded clips of each batch: once, or round and round."""
+        """Give the encoded clips of each batch: once, or round and round."""
         if not self.batches:
             return
         planned = ((lap, batch) for lap in (itertools.count() if endless else [0]) for batch in self.batches)

@@ -32,18 +32,21 @@ class Batches(IterableDataset[Batch | InputError]):
         try:
             for batch in self.of_worker(worker.id if worker else 0):
                 if worker:  # its queue's thread would only print the failure, and lose the batch
-                    require_shared_memory(sum(one.nbytes for _, one in arrays_in(batch) if _is_private(one)))
+                    require_shared_memory(sum(array.nbytes for _, array in arrays_in(batch) if _is_private(array)))
                 yield batch
         except InputError as error:  # not raised, since a DataLoader would bury its message in a traceback
             yield error
 
     def of_worker(self, number: int) -> Iterator[Batch]:
         # Built here: its closures do not pickle, and threads must not share a generator.
-        plan, rng, in_process = self.plans[number], torch.Generator(), get_worker_info() is not None
+        plan = self.plans[number]
+        rng = torch.Generator()
+        in_process = get_worker_info() is not None
         worker, made = plan.resumed or (number, 0)
         preprocess = self.preprocessor(rng.manual_seed(self.seed + worker))
         for at, clips in enumerate(plan.read(endless=self.endless), made):
-            rng.manual_seed(seed := batch_seed(self.seed, worker, at))
+            seed = batch_seed(self.seed, worker, at)
+            rng.manual_seed(seed)
             if in_process:  # a user's stage may draw from these, which here are nobody else's
                 for reseed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                     reseed(seed ^ 1)

@@ -26,12 +26,16 @@ def audit_epoch(
 
     `expected_ids` is called on every rank after the epoch, which may have found bad clips.
     """
-    batches, seen, count, seconds = iter(epoch), Counter[str](), 0, 0.0
+    batches = iter(epoch)
+    seen = Counter[str]()
+    count = 0
+    seconds = 0.0
     while True:
         some = list(islice(batches, BATCHES_BETWEEN_MEETINGS))
         for ids, durations in some:
             seen.update(ids)
-            count, seconds = count + 1, seconds + sum(durations)
+            count = count + 1
+            seconds = seconds + sum(durations)
         # Ranks keep in step, as in training. One that finished long before would take the others for frozen.
         states = group.gather((bool(some), seen.total()))
         progress(min(1.0, sum(clips for _, clips in states) / corpus_clips))
@@ -39,8 +43,10 @@ def audit_epoch(
             break
     own = RankCoverage(group.rank, seen.total(), count, seconds, idle_workers=max(0, workers - count))
     ranks, counters = zip(*group.gather((own, seen)), strict=True)
-    delivered, expected = sum(counters, Counter[str]()), expected_ids()
-    repeated, missing = delivered - expected, expected - delivered
+    delivered = sum(counters, Counter[str]())
+    expected = expected_ids()
+    repeated = delivered - expected
+    missing = expected - delivered
     return Coverage(
         unique=(delivered & expected).total(),
         repeated=repeated.total(),

@@ -26,8 +26,11 @@ from audiobench.pipeline.reference import Values
 from audiobench.pipeline.stage import Stage
 from audiobench.result.checks import MIN_RESAMPLE_DB, Parity, StageError
 
-SAMPLE_CLIPS, SAMPLE_SECONDS = 12, 90
-MEAN_LIMIT, MAX_LIMIT = 1e-4, 1e-2  # NeMo's own bar for DALI against torch
+SAMPLE_CLIPS = 12
+SAMPLE_SECONDS = 90
+# NeMo's own bar for DALI against torch
+MEAN_LIMIT = 1e-4
+MAX_LIMIT = 1e-2
 ROUNDING = 1e-6  # a few float32 roundings
 # Filters differ in their transition band. Below this share of the lower Nyquist frequency, they must agree.
 PASSBAND = 0.6
@@ -43,9 +46,10 @@ class _Diverged(Exception):
 
 
 def check_parity(loader: Loader) -> Parity:
-    """The loader's backend against the reference, on a sample that goes through the same kind of reader."""
+    """Check the loader's backend against the reference, on a sample that goes through the same kind of reader."""
     gate = _Gate(loader)
-    stage, detail = None, ""
+    stage = None
+    detail = ""
     try:
         gate.judge()
     except _Diverged as diverged:
@@ -56,14 +60,16 @@ def check_parity(loader: Loader) -> Parity:
 
 class _Gate:
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._pipeline = loader, loader.job.pipeline.without_random_stages()
+        self._loader = loader
+        self._pipeline = loader.job.pipeline.without_random_stages()
         self.errors: list[StageError] = []
         self.resample_db: float | None = None
         self._decoded: dict[str, tuple[Values, int]] = {}  # as [channels, frames], with the rate
         self.clips = self._draw_sample(loader.job.catalog.clips)
 
     def judge(self) -> None:
-        pipeline, head = self._pipeline, len(AUDIO_STAGES)
+        pipeline = self._pipeline
+        head = len(AUDIO_STAGES)
         if pipeline.find(stages.Stored):
             stored = {name: values for name, (values, _) in self._decoded.items()}
             self._compare("decode", [], stored, self._run(pipeline.first(head + 1), self.clips), relative=False)
@@ -75,17 +81,21 @@ class _Gate:
             alike = [at for at, clip in enumerate(self.clips) if self._decoded[clip.id][1] == rate_hz]
             unresampled |= self._run(at_own_rate, self.clips.take(alike))
         for first, is_mixed in (("decode", False), ("downmix", True)):
-            inputs = {name: one for name, one in mono.items() if (len(self._decoded[name][0]) > 1) == is_mixed}
+            inputs = {name: samples for name, samples in mono.items() if (len(self._decoded[name][0]) > 1) == is_mixed}
             self._compare(first, [], inputs, unresampled, relative=True)
 
         waveforms = before = self._run(pipeline.first(head), self.clips)
         self._judge_aliasing()
         self._judge_resampling(mono, waveforms)
-        relative, steps, judged = True, [], pipeline.first(head)
+        relative = True
+        steps = []
+        judged = pipeline.first(head)
         for stage in pipeline.stages[head:]:
             has_reference = reference.apply.dispatch(type(stage)) is not reference.apply.dispatch(object)
             step = partial(reference.apply, stage, pipeline) if has_reference else _own_form(stage, pipeline)
-            if not has_reference and not all(np.array_equal(step(one), step(one)) for one in before.values()):
+            if not has_reference and not all(
+                np.array_equal(step(samples), step(samples)) for samples in before.values()
+            ):
                 continue  # it is random
             relative &= not isinstance(stage, stages.Log | stages.Normalise)
             steps.append(step)
@@ -97,8 +107,10 @@ class _Gate:
         self._compare("the stages together", steps, waveforms, before, relative)
 
     def _draw_sample(self, clips: Clips) -> Clips:
-        """One of each format, then random ones; in the catalog's order, which a shard's reader needs."""
-        one_of_each, chosen, seconds = clips.kinds(), [], 0.0
+        """Draw one clip of each format, then random ones; in the catalog's order, which a shard's reader needs."""
+        one_of_each = clips.kinds()
+        chosen = []
+        seconds = 0.0
         # A gzipped tar or a row group is read up to each clip, for every stage. So the first clips serve.
         reach = SAMPLE_CLIPS if self._loader.job.catalog.is_sequential else len(clips)
         for at in one_of_each + random.Random(0).sample(range(min(reach, len(clips))), min(len(clips), SAMPLE_CLIPS)):
@@ -121,7 +133,8 @@ class _Gate:
                 for batch in loader
                 for name, features, length in zip(batch.ids, batch.features, batch.lengths, strict=True)
             ]
-        asked, came = sorted(clip.id for clip in clips), sorted(name for name, _, _ in rows)
+        asked = sorted(clip.id for clip in clips)
+        came = sorted(name for name, _, _ in rows)
         if asked != came:
             odd = min(name for name in {*asked, *came} if asked.count(name) != came.count(name))
             raise _Diverged("ids", f"{odd} came {came.count(odd)} times")
@@ -138,15 +151,18 @@ class _Gate:
         errors = []
         for name, values in inputs.items():
             # What rounding alone does to a bin is no error. Normalising a constant bin, say, magnifies it hugely.
-            expected, nudged, rng = values, values, np.random.default_rng(0)
+            expected = values
+            nudged = values
+            rng = np.random.default_rng(0)
             for step in steps:
-                expected, nudged = step(expected), step(nudged * rng.uniform(1 - ROUNDING, 1 + ROUNDING, nudged.shape))
+                expected = step(expected)
+                nudged = step(nudged * rng.uniform(1 - ROUNDING, 1 + ROUNDING, nudged.shape))
             _require_shape(stage, name, outputs[name], expected)
             slack = np.abs(nudged - expected).max(axis=1, keepdims=True)
             error = np.nan_to_num(np.maximum(np.abs(outputs[name] - expected) - slack, 0), nan=1e30, posinf=1e30)
             levels = np.abs(expected) + 1e-30 if relative else np.ones(1)
             errors.append((float(error.mean() / levels.mean()), float(error.max() / levels.max()), name))
-        mean, most, name = max(errors, key=lambda one: max(one[0] / MEAN_LIMIT, one[1] / MAX_LIMIT))
+        mean, most, name = max(errors, key=lambda error: max(error[0] / MEAN_LIMIT, error[1] / MAX_LIMIT))
         self.errors.append(StageError(stage, mean, most))
         if mean >= MEAN_LIMIT or most >= MAX_LIMIT:
             limits = f"the limits are {MEAN_LIMIT:g} and {MAX_LIMIT:g}"
@@ -209,7 +225,7 @@ def _own_form(stage: Stage, pipeline: Pipeline) -> Callable[[Values], Values]:
 
 
 def _power(waveform: Values, low: float, high: float) -> float:
-    """Between two shares of its Nyquist frequency. The window keeps the clip's edges out of it."""
+    """Give the power between two shares of its Nyquist frequency. The window keeps the clip's edges out of it."""
     frames = waveform.shape[1]
     spectrum = np.abs(np.fft.rfft(waveform[0] * np.hanning(frames)) / frames) ** 2
     return float(spectrum[int(low * len(spectrum)) : int(high * len(spectrum))].sum())

@@ -34,7 +34,7 @@ def inspect_placement(
     loader: Any = None,
     on_host: Collection[str] = (),
 ) -> list[Placement]:
-    """Where each thing was found. `audiobench.check_placement` describes the arguments."""
+    """Say where each thing was found. `audiobench.check_placement` describes the arguments."""
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module or None, and is a {type(model).__name__}.")
     place = find_place()
@@ -44,7 +44,7 @@ def inspect_placement(
         # One process may well drive cuda:1 without making it current. A rank may not: NCCL uses the current device.
         rows += inspector.gpu(gpus, must_be_current=device is None or place.local_rank is not None)
     rows += inspector.dali(loader)
-    groups: dict[str, Iterator[tensors.Found]] = {}
+    groups: dict[str, Iterator[tensors.NamedTensor]] = {}
     if model is not None:
         groups["parameters"] = tensors.parameters_of(model)
         groups["buffers"] = tensors.buffers_of(model)
@@ -77,17 +77,20 @@ class _Inspector:
     rank: int
     device: torch.device
 
-    def group(self, group: str, found: list[tensors.Found], on_host: Collection[str]) -> Iterator[Placement]:
-        def is_placed(one: tensors.Found) -> bool:
-            return one.device == self.device or (one.device.type == "cpu" and (one.host_is_fine or one.name in on_host))
+    def group(self, group: str, found: list[tensors.NamedTensor], on_host: Collection[str]) -> Iterator[Placement]:
+        def is_placed(tensor: tensors.NamedTensor) -> bool:
+            return tensor.device == self.device or (
+                tensor.device.type == "cpu" and (tensor.host_is_fine or tensor.name in on_host)
+            )
 
-        astray, fix = [one for one in found if not is_placed(one)], _FIXES[group].format(device=self.device)
-        for one in astray[:NAMED_PER_GROUP]:
-            yield self._row(one.name, str(one.device), "fault", fix)
+        astray = [tensor for tensor in found if not is_placed(tensor)]
+        fix = _FIXES[group].format(device=self.device)
+        for tensor in astray[:NAMED_PER_GROUP]:
+            yield self._row(tensor.name, str(tensor.device), "fault", fix)
         if rest := astray[NAMED_PER_GROUP:]:
             yield self._row(f"the rest of the {group} ({len(rest)} more)", _devices(rest), "fault", fix)
         if found and not astray:
-            at_home = all(one.device == self.device for one in found)
+            at_home = all(tensor.device == self.device for tensor in found)
             note = "" if at_home else "Lengths and scalars belong on the host."
             yield self._row(f"{group} ({len(found)})", _devices(found), "ok", note)
 
@@ -140,8 +143,8 @@ class _Inspector:
         return Placement(self.rank, item, found, str(self.device), status, note)
 
 
-def _devices(found: list[tensors.Found]) -> str:
-    return ", ".join(dict.fromkeys(str(one.device) for one in found))
+def _devices(found: list[tensors.NamedTensor]) -> str:
+    return ", ".join(dict.fromkeys(str(tensor.device) for tensor in found))
 
 
 def _ranks_sharing(uuid: str, rank: int) -> list[int]:

@@ -14,25 +14,25 @@ _LABELS = re.compile(r"label|target|token|class|speaker|(input|decoder)_ids", re
 
 
 @dataclass(frozen=True)
-class Found:
+class NamedTensor:
     name: str
     device: torch.device
     host_is_fine: bool
 
 
-def parameters_of(model: torch.nn.Module) -> Iterator[Found]:
-    return (Found(f"model.{name}", tensor.device, False) for name, tensor in model.named_parameters())
+def parameters_of(model: torch.nn.Module) -> Iterator[NamedTensor]:
+    return (NamedTensor(f"model.{name}", tensor.device, False) for name, tensor in model.named_parameters())
 
 
-def buffers_of(model: torch.nn.Module) -> Iterator[Found]:
+def buffers_of(model: torch.nn.Module) -> Iterator[NamedTensor]:
     return (_found(f"model.{name}", tensor) for name, tensor in model.named_buffers())
 
 
-def attributes_of(model: torch.nn.Module) -> Iterator[Found]:
-    """Tensors that `model.to()` leaves behind: plain attributes, and modules kept in a plain list or dict."""
+def attributes_of(model: torch.nn.Module) -> Iterator[NamedTensor]:
+    """Find tensors that `model.to()` leaves behind: plain attributes, and modules kept in a plain list or dict."""
     seen = {id(known) for known in (*model.parameters(), *model.buffers(), *model.modules())}
 
-    def search(name: str, value: Any) -> Iterator[Found]:
+    def search(name: str, value: Any) -> Iterator[NamedTensor]:
         if id(value) in seen:
             return
         seen.add(id(value))
@@ -44,7 +44,7 @@ def attributes_of(model: torch.nn.Module) -> Iterator[Found]:
             for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from search(f"{name}[{key!r}]", child)
 
-    def inside(name: str, module: torch.nn.Module) -> Iterator[Found]:
+    def inside(name: str, module: torch.nn.Module) -> Iterator[NamedTensor]:
         members = {**vars(module), **module._parameters, **module._buffers, **module._modules}
         for key, child in members.items():
             if key not in ("_parameters", "_buffers", "_modules"):
@@ -54,16 +54,16 @@ def attributes_of(model: torch.nn.Module) -> Iterator[Found]:
         yield from inside(path, module)
 
 
-def state_of(optimizer: torch.optim.Optimizer) -> Iterator[Found]:
+def state_of(optimizer: torch.optim.Optimizer) -> Iterator[NamedTensor]:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     for number, parameter in enumerate(parameters):
         for name, tensor in _tensors_in(optimizer.state.get(parameter, {}), f"optimizer.state[{number}]"):
             yield _found(name, tensor)
 
 
-def tensors_of(batch: Any) -> Iterator[Found]:
+def tensors_of(batch: Any) -> Iterator[NamedTensor]:
     for name, tensor in _tensors_in(batch, "batch"):
-        yield Found(name, tensor.device, tensor.ndim == 0 or (tensor.ndim == 1 and _is_bookkeeping(name, tensor)))
+        yield NamedTensor(name, tensor.device, tensor.ndim == 0 or (tensor.ndim == 1 and _is_bookkeeping(name, tensor)))
 
 
 def _is_bookkeeping(name: str, vector: torch.Tensor) -> bool:
@@ -74,8 +74,10 @@ def _is_bookkeeping(name: str, vector: torch.Tensor) -> bool:
     return vector.dtype == torch.int32 or (vector.dtype == torch.int64 and not _LABELS.search(key))
 
 
-def _found(name: str, tensor: torch.Tensor) -> Found:
-    return Found(name, tensor.device, tensor.ndim == 0)  # torch mixes host scalars, such as Adam's step, with anything
+def _found(name: str, tensor: torch.Tensor) -> NamedTensor:
+    return NamedTensor(
+        name, tensor.device, tensor.ndim == 0
+    )  # torch mixes host scalars, such as Adam's step, with anything
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -63,7 +63,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     parser.add_argument("-cn", "--config-name")
     parser.add_argument("--version", action="version", version=f"audiobench {__version__}")
     parsed = parser.parse_intermixed_args(argv)
-    command, words = "run", list(map(unspaced, parsed.words))
+    command = "run"
+    words = list(map(unspaced, parsed.words))
     if words and words[0].isalpha() and (words[0] in COMMANDS or not Path(words[0]).exists()):
         command = words.pop(0)
         if command not in COMMANDS:
@@ -91,17 +92,22 @@ def _profile_arguments(argv: Sequence[str]) -> Arguments:
             f"{word} is a key of audiobench, so it goes before the script's name.\n"
             "If it is meant for the script, put -- before the script's name."
         )
-    return Arguments("profile", words, None, first in ("-h", "--help"), False, script[first == "--" :])
+    if first == "--":
+        script = script[1:]
+    return Arguments("profile", words, None, first in ("-h", "--help"), False, script)
 
 
 def _late_key(script: Sequence[str]) -> str | None:
-    """One of our keys among the script's arguments. output_dir does not count, since many scripts have their own."""
+    """Find one of our keys among the script's arguments.
+
+    output_dir does not count, since many scripts have their own.
+    """
     keys = tuple(f"{key}=" for key in PROFILE_KEYS if key != "output_dir")
     return next((word for word in script if word.startswith(keys)), None)
 
 
 def own_keys(words: Sequence[str], group: str, kind: type[S]) -> tuple[S, list[str]]:
-    """The keys of a `group` that is a command's own, and not in the config; and the other words."""
+    """Part the keys of a `group` that is a command's own, and not in the config, from the other words."""
     from audiobench.schema import parse  # only now, so that --help does not wait for pydantic
 
     own = dict(word.partition("=")[::2] for word in words if word.startswith(f"{group}.") and "=" in word)
@@ -114,9 +120,10 @@ def own_keys(words: Sequence[str], group: str, kind: type[S]) -> tuple[S, list[s
 
 
 def saved_results(words: Sequence[str], number: int, usage: str) -> tuple[list[str], str | None]:
-    """The paths among `words`, and any output_dir."""
+    """List the paths among `words`, and any output_dir."""
     folders = [word.removeprefix("output_dir=") for word in words if word.startswith("output_dir=")]
-    if len(paths := [word for word in words if not word.startswith("output_dir=")]) != number:
+    paths = [word for word in words if not word.startswith("output_dir=")]
+    if len(paths) != number:
         raise InputError(usage)
     return paths, next(reversed(folders), None)
 
@@ -155,20 +162,24 @@ diff takes diff.max_slowdown, a share.
 -m is compare.
 --cfg job prints the whole config, with the keys of the chosen backend, pipeline and model.
 --config-dir adds your own options to the groups, and --config-name lays a file of it over the whole config.
+AUDIOBENCH_DEBUG=1 logs the decisions: which loader, layout and reader it took, and why it stopped.
 Exit status: 0 measured, whatever the verdict; 1 a check or a limit failed, or the run broke; 2 bad input;
   3 too noisy to tell whether a limit holds."""
 
 
 def repeating_command(arguments: Arguments, place: Place) -> str:
-    """The command that repeats this one. It leaves out output_dir, which a second run would be refused."""
-    launcher, nodes = ["python"], math.ceil(place.world_size / place.ranks_here)
+    """Give the command that repeats this one. It leaves out output_dir, which a second run would be refused."""
+    launcher = ["python"]
+    nodes = math.ceil(place.world_size / place.ranks_here)
     if place.launcher in ("srun", "mpirun"):
         launcher = [place.launcher, "-n", str(place.world_size), "python"]
     elif place.world_size > 1:
         launcher = ["torchrun", "--nproc-per-node", str(place.ranks_here)]
-        launcher += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", "HOST:PORT"] * (nodes > 1)
+        if nodes > 1:
+            launcher += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", "HOST:PORT"]
     command = [] if arguments.command == "run" else [arguments.command]
     words = [redact(word) for word in arguments.words if not word.startswith("output_dir=")]
-    words += ["--"] if _late_key(arguments.script) else []
+    if _late_key(arguments.script):
+        words.append("--")
     flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
     return shlex.join([*launcher, "-m", "audiobench", *command, *words, *flags, *map(redact, arguments.script)])

@@ -58,7 +58,8 @@ def profile(arguments: Arguments) -> int:
     from audiobench.experiments.profile import check_script, profile
 
     check_script(arguments.script)
-    settings, place = settings_from(compose(arguments.words)), find_place()
+    settings = settings_from(compose(arguments.words))
+    place = find_place()
     if place.rank == 0:
         check_output_dir(settings.output_dir)
         print(f"audiobench: {MEASURING if settings.profile.replay else WATCHING}", file=sys.stderr, flush=True)
@@ -70,7 +71,11 @@ def profile(arguments: Arguments) -> int:
         print(file=sys.stderr)  # the script may have left a progress bar's line open
         _show(result, folder)
     has_failed = result.script.ending == "failed" or (place.rank == 0 and not result.script.picked)
-    return 128 + interrupt if interrupt else int(has_failed) or (0 if place.rank else _required(result, settings))
+    if interrupt:
+        return 128 + interrupt
+    if has_failed:
+        return 1
+    return 0 if place.rank else _required(result, settings)
 
 
 def check(arguments: Arguments) -> int:
@@ -152,19 +157,25 @@ def report(arguments: Arguments) -> int:
 
 
 def print_config(arguments: Arguments) -> int:
-    """`--cfg job`. Lists give a document for each setup that they stand for."""
+    """Print the config, for `--cfg job`. Lists give a document for each setup that they stand for."""
     if arguments.command == "plan":
         what_if, words = own_keys(arguments.words, "what_if", WhatIf)
         arguments = replace(arguments, words=starting_point(words, arguments.config_dir, what_if.conditions()).words)
-    is_sweep = arguments.command == "compare" and any(len(one) > 1 for one in split_sweeps(arguments.words).values())
-    setups = [(one.words, one.overrides) for one in variants(arguments)] if is_sweep else [(arguments.words, [])]
+    is_sweep = arguments.command == "compare" and any(
+        len(values) > 1 for values in split_sweeps(arguments.words).values()
+    )
+    setups = (
+        [(variant.words, variant.overrides) for variant in variants(arguments)] if is_sweep else [(arguments.words, [])]
+    )
     for words, name in setups:
-        print(f"--- # {' '.join(name)}\n" * bool(name) + to_yaml(compose(words, arguments.config_dir)), end="")
+        if name:
+            print(f"--- # {' '.join(name)}")
+        print(to_yaml(compose(words, arguments.config_dir)), end="")
     return 0
 
 
 def variants(arguments: Arguments) -> list[Variant]:
-    """The setups that `compare` is to rank."""
+    """List the setups that `compare` is to rank."""
     axes = split_sweeps(arguments.words)
     for key in ONE_FOR_ALL:
         if len(axes.get(key, ())) > 1:
@@ -178,7 +189,7 @@ def variants(arguments: Arguments) -> list[Variant]:
         if "backend" in axes:  # the keys of the others do not apply
             usual.pop("backend.features", None)
         axes = usual | axes
-    return [replace(one, settings=_checked(one.settings)) for one in expand(axes, arguments.config_dir)]
+    return [replace(variant, settings=_checked(variant.settings)) for variant in expand(axes, arguments.config_dir)]
 
 
 def _required(result: AnyResult, settings: Settings) -> int:
@@ -193,13 +204,15 @@ def _checked(settings: Settings) -> Settings:
 
 @contextmanager
 def _runner(arguments: Arguments, words: list[str]) -> Iterator["Runner"]:
-    config, place, budget = compose(words, arguments.config_dir), find_place(), rank_budget()
+    config = compose(words, arguments.config_dir)
+    place = find_place()
+    budget = rank_budget()
     settings = _checked(settings_from(config))
     if settings.require.max_stall is not None and arguments.command != "run":
         raise InputError(f"require.max_stall tests the verdict of run or profile, and {arguments.command} gives none.")
     if place.world_size == 1:  # in a job, rank 0 checks it once the other ranks can be told
         check_output_dir(settings.output_dir, settings.data.path)
-    ranks = max(budget.local_ranks, (settings.ranks or 1) * (place.world_size == 1))
+    ranks = max(budget.local_ranks, settings.ranks or 1) if place.world_size == 1 else budget.local_ranks
     cores = budget.cores * budget.local_ranks
     if ranks > max(1, round(cores, 2)) and not place.local_rank:
         print(f"audiobench: warning: {ranks} ranks share {count(round(cores, 2), 'core')}.", file=sys.stderr)
@@ -211,7 +224,8 @@ def _runner(arguments: Arguments, words: list[str]) -> Iterator["Runner"]:
             from audiobench.experiments.runner import Runner
 
             Watchdog.last_words = print_error
-            yield (runner := Runner(settings, fit_to_save(config), repeating_command(arguments, place), status.say))
+            runner = Runner(settings, fit_to_save(config), repeating_command(arguments, place), status.say)
+            yield runner
     except BaseException as error:
         if runner and runner.saved and signal_behind(error):
             _show(*runner.saved)
@@ -223,14 +237,17 @@ def _announce(runner: "Runner") -> int:
     if runner.saved is None:
         return 0
     _show(*runner.saved)
-    match result := runner.saved[0]:
+    result = runner.saved[0]
+    match result:
         case CheckResult():
             return int(not result.passed)
         case PlanResult():
             return 0
         case CompareResult():
             statuses = {row.status for row in result.rows}
-            return 0 if "measured" in statuses else 1 if "failed" in statuses else 2
+            if "measured" in statuses:
+                return 0
+            return 1 if "failed" in statuses else 2
     return int(result.summary is None)
 
 

@@ -42,4 +42,5 @@ def _dispatch(argv: Sequence[str]) -> int:
         sys.path.append(here)
     from audiobench.cli import commands
 
-    return int((commands.print_config if arguments.show_config else getattr(commands, arguments.command))(arguments))
+    command = commands.print_config if arguments.show_config else getattr(commands, arguments.command)
+    return int(command(arguments))

@@ -48,13 +48,15 @@ class OtherOptionError(InputError):
 
 
 def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, Any]:
-    """The config that `words` give. `config_dir` adds the user's own options to the groups."""
+    """Give the config that `words` give. `config_dir` adds the user's own options to the groups."""
     if not (named := [parse_override(word) for word in words if str(word).startswith("recipe=")]):
         config = _compose(words, config_dir)
         return compose([*words, f"recipe={config['recipe']}"], config_dir) if config.get("recipe") else config
     if (path := named[-1].value()) is None:
         return _compose(words, config_dir)
-    recipe, own, given = Recipe(str(path)), list[str](), dict[str, Any]()
+    recipe = Recipe(str(path))
+    own = list[str]()
+    given = dict[str, Any]()
     for word in words:
         override = None if str(word).startswith(CONFIG_NAME) else parse_override(word)
         if override and is_its_key(recipe, override.key_or_group) and not override.is_sweep_override():
@@ -62,23 +64,24 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
             recipe.change(override.key_or_group, value, may_add=str(word).startswith(("+", "~")))
             continue
         own.append(word)
-        given |= {override.key_or_group: override.value()} if override else {}
+        if override:
+            given[override.key_or_group] = override.value()
     settings, reading = read_nemo(recipe, given)
     groups = {key for key in GROUPS if key in given} | ({"backend"} if "backend._target_" in given else set())
-    first = [
-        f"{'+' * (key.count('.') > 1)}{key}={_literal(value)}" for key, value in settings.items() if key not in groups
-    ]
+    first = []
+    for key, value in settings.items():
+        if key not in groups:
+            adding = "+" if key.count(".") > 1 else ""
+            first.append(f"{adding}{key}={_literal(value)}")
     return _compose([*first, *own], config_dir) | {"recipe_reading": asdict(reading)}
 
 
 def _literal(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_literal, value))}]"
-    return (
-        _quoted(value.replace("${", r"\${"))
-        if isinstance(value, str) and not value.isidentifier()
-        else json.dumps(value).strip('"')
-    )
+    if isinstance(value, str) and not value.isidentifier():
+        return _quoted(value.replace("${", r"\${"))
+    return json.dumps(value).strip('"')
 
 
 def _compose(words: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
@@ -101,7 +104,11 @@ def _compose(words: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
             raise InputError(f"{choice.input_line} is not an option. {hint}")
     search = [f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]"] if config_dir else []
     # A group of the user's own, as in +experiment=mine, can bring keys too.
-    choices += [one for one in overrides if config_dir and one.is_add() and (config_dir / one.key_or_group).is_dir()]
+    choices += [
+        override
+        for override in overrides
+        if config_dir and override.is_add() and (config_dir / override.key_or_group).is_dir()
+    ]
     with _own_hydra():
         primary = _primary(names[-1], config_dir) if names else "config"
         chosen = (*search, *(str(choice.input_line) for choice in choices))
@@ -115,20 +122,21 @@ def _compose(words: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
 
 
 def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
-    """The file of each option of each group."""
+    """Give the file of each option of each group."""
     if config_dir and not config_dir.is_dir():
         raise InputError(f"The config folder {config_dir} does not exist.")
     options = {group: {file.stem: file for file in sorted((CONFIG_ROOT / group).glob("*.yaml"))} for group in GROUPS}
-    for group in GROUPS if config_dir else ():
-        for file in sorted(Path(config_dir or "", group).glob("*.yaml")):
-            if file.stem in options[group]:
-                raise InputError(f"{file} has a packaged option's name, so Hydra would ignore it. Rename it.")
-            options[group][file.stem] = file
+    if config_dir:
+        for group in GROUPS:
+            for file in sorted(Path(config_dir or "", group).glob("*.yaml")):
+                if file.stem in options[group]:
+                    raise InputError(f"{file} has a packaged option's name, so Hydra would ignore it. Rename it.")
+                options[group][file.stem] = file
     return options
 
 
 def fit_to_save(config: Any) -> Any:
-    """With no credentials in its URLs, and with text for the numbers that JSON lacks."""
+    """Give the config with no credentials in its URLs, and with text for the numbers that JSON lacks."""
     if isinstance(config, dict):
         return {key: fit_to_save(value) for key, value in config.items()}
     if isinstance(config, list):
@@ -168,7 +176,7 @@ def _quoted_list(value: str) -> str:
     entries = (entry.strip() for entry in re.split(r",(?![^{\[]*[}\]])", value[1:-1]))
     if value.startswith("[["):
         entries = (entry.strip() for entry in re.split(r"(?<=\])\s*,\s*(?=\[)", value[1:-1]))
-    quoted = (_quoted_list(one) if _is_list(one) else _quoted_path(one) for one in entries)
+    quoted = (_quoted_list(entry) if _is_list(entry) else _quoted_path(entry) for entry in entries)
     return f"[{','.join(quoted)}]"
 
 
@@ -189,7 +197,8 @@ def _quoted(text: str) -> str:
 @contextmanager
 def _own_hydra() -> Iterator[None]:
     """Hydra is a singleton, and the caller may be a Hydra app: set its instance aside."""
-    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().hydra = None
     try:
         with hydra.initialize_config_dir(str(CONFIG_ROOT), version_base="1.3"):
             yield
@@ -198,7 +207,7 @@ def _own_hydra() -> Iterator[None]:
 
 
 def _primary(name: str, config_dir: Path | None) -> str:
-    """A config that is the packaged one, and then the user's."""
+    """Name a config that is the packaged one, and then the user's."""
     name = name.removesuffix(".yaml")
     if config_dir is None or not (file := config_dir / f"{name}.yaml").is_file():
         raise InputError(f"--config-name {name} needs a --config-dir that holds {name}.yaml.")
@@ -208,7 +217,7 @@ def _primary(name: str, config_dir: Path | None) -> str:
         own = OmegaConf.to_container(OmegaConf.load(file))
     except (OSError, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise InputError(f"{file} is not a valid config: {error}") from None
-    has_base = isinstance(own, dict) and any(one in ("config", "/config") for one in own.get("defaults") or ())
+    has_base = isinstance(own, dict) and any(default in ("config", "/config") for default in own.get("defaults") or ())
     ConfigStore.instance().store("_audiobench_", {"defaults": ["_self_", *([] if has_base else ["config"]), name]})
     return "_audiobench_"
 
@@ -219,7 +228,10 @@ def _resolve(primary: str, overrides: list[str], *, resolve: bool) -> dict[str, 
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        hint = [r"If ${ is part of a name, write it \${, in single quotes."] * any("${" in one for one in overrides)
+        if any("${" in word for word in overrides):
+            hint = [r"If ${ is part of a name, write it \${, in single quotes."]
+        else:
+            hint = []
         raise InputError("The config cannot be composed: " + "\n".join(lines[:4] + hint)) from None
 
 

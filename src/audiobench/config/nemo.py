@@ -19,21 +19,23 @@ _HARMLESS = {
 
 
 def is_its_key(recipe: Recipe, key: str) -> bool:
-    """Whether an override is one of the recipe's own, as in model.train_ds.num_workers=6."""
+    """Tell whether an override is one of the recipe's own, as in model.train_ds.num_workers=6."""
     top, _, rest = key.partition(".")
     if top == "model":
-        return (name := rest.partition(".")[0]) not in _OWN_MODEL_KEYS and recipe.has(f"model.{name}")
+        name = rest.partition(".")[0]
+        return name not in _OWN_MODEL_KEYS and recipe.has(f"model.{name}")
     return recipe.has(top) and top not in ("data", "loader", "pipeline", "backend", "seed", "device", "output_dir")
 
 
 def read_nemo(recipe: Recipe, given: dict[str, Any]) -> tuple[dict[str, Any], RecipeReading]:
-    """Our settings, by key, and the account of them. `given` are the user's own, which they make way for."""
+    """Give our settings, by key, and the account of them. `given` are the user's own, which they make way for."""
     model = next((prefix for prefix in ("model.", "") if recipe.names(f"{prefix}train_ds")), None)
     if model is None:
         composed = " It is composed of other files: save the whole of it with --cfg job." * recipe.has("defaults")
         raise InputError(f"{recipe.path} has no model.train_ds, so it is not a NeMo training config.{composed}")
     section = f"{model}train_ds"
-    loading, stages = Loading(recipe, section, given), Stages(recipe, model, section)
+    loading = Loading(recipe, section, given)
+    stages = Stages(recipe, model, section)
     recipe.settings["backend"] = "torch_device"  # as NeMo runs it: workers decode, and the GPU makes the features
     loading.read()
     if "pipeline" in given:

@@ -10,7 +10,8 @@ from audiobench.config.recipe import Recipe, load_yaml
 from audiobench.errors import InputError
 from audiobench.result.recipe import NEMO_ALIASES, RecipeKey
 
-LHOTSE_BUCKETS, LHOTSE_BUFFER_CLIPS = 30, 10_000
+LHOTSE_BUCKETS = 30
+LHOTSE_BUFFER_CLIPS = 10_000
 MOST_BUFFER_CLIPS = 2048
 MAX_GROUP_DEPTH = 8
 _INPUT_KEYS = {
@@ -28,7 +29,9 @@ Source = tuple[str, str | None, float | None]  # a path, the manifest of its tar
 class Loading:
     def __init__(self, recipe: Recipe, section: str, given: dict[str, Any]) -> None:
         """`given` are the user's own overrides, which win."""
-        self._recipe, self._section, self._given = recipe, section, given
+        self._recipe = recipe
+        self._section = section
+        self._given = given
         self.is_lhotse = bool(self._get("use_lhotse", bool, False))
         self.is_tarred = False
 
@@ -44,16 +47,20 @@ class Loading:
         for name, ours in (("min_duration", "loader.min_seconds"), ("max_duration", "loader.max_seconds")):
             if not self._is_given(name, ours) and 0 < (seconds := self._get(name, float, fills=ours) or 0) < math.inf:
                 self._take(name, {ours: seconds})
-        self._lhotse_batches() if self.is_lhotse else self._classic_batches(entries)
+        if self.is_lhotse:
+            self._lhotse_batches()
+        else:
+            self._classic_batches(entries)
         if self._get("use_dali", bool, False) and not self.is_lhotse:
             self._take("use_dali", {"backend": "dali"}, NEMO_ALIASES)
 
     def _data(self) -> int:
-        """Returns how many entries there are."""
+        """Map the data's keys, and return how many entries there are."""
         if "data.path" in self._given:
             self._recipe.say(self._keys(_SOURCE_KEYS), "mapped", "data.path takes their place")
             self.is_tarred = bool(self._get("is_tarred", bool, False))
-            return len(path) if isinstance(path := self._given["data.path"], list) else 1
+            path = self._given["data.path"]
+            return len(path) if isinstance(path, list) else 1
         names = [name for name in _SOURCE_KEYS if self._recipe.has(f"{self._section}.{name}")]
         sources = list(self._sources())
         if not sources:
@@ -68,11 +75,9 @@ class Loading:
         settings: dict[str, Any] = {"data.path": paths} | ({"data.manifest": manifests} if manifests[0] else {})
         self.is_tarred |= bool(manifests[0])
         is_weighted = weights[0] is not None and len(weights) > 1
-        self._take(
-            names or ["manifest_filepath"],
-            settings | ({"data.weights": weights} if is_weighted else {}),
-            _MIXING * is_weighted,
-        )
+        if is_weighted:
+            settings |= {"data.weights": weights}
+        self._take(names or ["manifest_filepath"], settings, _MIXING if is_weighted else "")
         return len(sources)
 
     def _sources(self) -> Iterator[Source]:
@@ -93,30 +98,32 @@ class Loading:
             manifests = self._given.get("data.manifest") or get("manifest_filepath")
             if tars and not self.is_lhotse:  # only a list of lists makes buckets
                 manifests, tars = (
-                    [one] if isinstance(one, list) and all(isinstance(part, str) for part in one) else one
-                    for one in (manifests, tars)
+                    [paths] if isinstance(paths, list) and all(isinstance(part, str) for part in paths) else paths
+                    for paths in (manifests, tars)
                 )
             yield from _paired(manifests, tars)
 
     def _inputs(self, inputs: Any, weight: float | None, depth: int) -> Iterator[Source]:
         """A group's weight is shared among its members."""
         inputs = load_yaml(inputs) if isinstance(inputs, str) else inputs
-        if depth > MAX_GROUP_DEPTH or not (isinstance(inputs, list) and all(isinstance(one, dict) for one in inputs)):
+        if depth > MAX_GROUP_DEPTH or not (
+            isinstance(inputs, list) and all(isinstance(entry, dict) for entry in inputs)
+        ):
             raise InputError(
                 f"{self._section}.input_cfg must be a list of inputs, at most {MAX_GROUP_DEPTH} groups deep."
             )
-        shares = [_weight(one.get("weight")) for one in inputs]
+        shares = [_weight(entry.get("weight")) for entry in inputs]
         if weight is not None and not any(shares) and len(inputs) > 1:
             self._recipe.say(f"{self._section}.input_cfg", "approximated", "a group with no weights is shared evenly")
         shares = [1.0] * len(inputs) if weight is not None and not any(shares) else shares
-        for one, share in zip(inputs, shares, strict=True):
+        for entry, share in zip(inputs, shares, strict=True):
             share = share and (weight or 1) * share / sum(filter(None, shares))
-            if (kind := one.get("type")) == "group":
-                yield from self._inputs(one.get("input_cfg"), share, depth + 1)
-            elif kind in _INPUT_KEYS and (path := one.get(_INPUT_KEYS[kind])):
+            if (kind := entry.get("type")) == "group":
+                yield from self._inputs(entry.get("input_cfg"), share, depth + 1)
+            elif kind in _INPUT_KEYS and (path := entry.get(_INPUT_KEYS[kind])):
                 self.is_tarred |= kind == "lhotse_shar"
                 own = list(
-                    _paired(one.get("manifest_filepath"), path) if kind == "nemo_tarred" else _paired(path, None)
+                    _paired(entry.get("manifest_filepath"), path) if kind == "nemo_tarred" else _paired(path, None)
                 )
                 inner = [part or 1.0 for *_, part in own]
                 if not share and any(part for *_, part in own):
@@ -125,7 +132,7 @@ class Loading:
                     share = 1.0
                 for (path, manifest, _), part in zip(own, inner, strict=True):
                     yield path, manifest, share and share * part / sum(inner)
-                if rest := [key for key in one if key not in ("type", "weight", "tags", *_INPUT_KEYS.values())]:
+                if rest := [key for key in entry if key not in ("type", "weight", "tags", *_INPUT_KEYS.values())]:
                     self._recipe.keys.append(RecipeKey(f"input_cfg: {', '.join(rest)}", "left out", "of one input"))
             else:
                 raise InputError(
@@ -195,17 +202,22 @@ class Loading:
         buffers = ["shuffle_buffer_size", "bucket_buffer_size"]
         clips = max(self._get(name, NonNegativeInt, LHOTSE_BUFFER_CLIPS) or 1 for name in buffers)
         if self.is_tarred:
-            how = f"a worker holds at most {MOST_BUFFER_CLIPS:,} clips, and not {clips:,}" * (clips > MOST_BUFFER_CLIPS)
+            how = (
+                f"a worker holds at most {MOST_BUFFER_CLIPS:,} clips, and not {clips:,}"
+                if clips > MOST_BUFFER_CLIPS
+                else ""
+            )
             self._take(buffers, {"loader.shuffle_clips": min(clips, MOST_BUFFER_CLIPS)}, how)
         else:
             self._take(buffers, {}, "files are shuffled and bucketed over a whole epoch")
 
     def _lhotse_buckets(self, bins: list[Any] | None, sizes: list[int] | None) -> None:
-        names, settings = ["use_bucketing", "num_buckets", "bucket_duration_bins"], self._recipe.settings
+        names = ["use_bucketing", "num_buckets", "bucket_duration_bins"]
+        settings = self._recipe.settings
         count = self._get("num_buckets", PositiveInt, LHOTSE_BUCKETS) or LHOTSE_BUCKETS
         if bins:
-            how = "buckets go by duration alone, and not by the count of tokens" * isinstance(bins[0], tuple)
-            durations = [one[0] if isinstance(one, tuple) else one for one in bins]
+            how = "buckets go by duration alone, and not by the count of tokens" if isinstance(bins[0], tuple) else ""
+            durations = [edge[0] if isinstance(edge, tuple) else edge for edge in bins]
             if sizes and len(sizes) != len(bins):
                 raise InputError(f"{self._section}.bucket_batch_size has {len(sizes)} entries, for {len(bins)} bins.")
             by_duration = dict(zip(durations, sizes or durations, strict=True))
@@ -213,7 +225,8 @@ class Loading:
             if sizes:  # NeMo leaves out what is longer than the last bin
                 longest = min(durations[-1], settings.get("loader.max_seconds", math.inf))
                 own |= {"loader.bucket_sizes": list(by_duration.values()), "loader.max_seconds": longest}
-            self._take([*names, *["bucket_batch_size", "batch_size", "batch_duration"] * bool(sizes)], own, how)
+            sizing_names = ["bucket_batch_size", "batch_size", "batch_duration"] if sizes else []
+            self._take([*names, *sizing_names], own, how)
         elif self._get("use_bucketing", bool, False) and count > 1:
             low, high = (
                 self._given.get(key, settings.get(key)) for key in ("loader.min_seconds", "loader.max_seconds")
@@ -244,7 +257,8 @@ def _paired(manifests: Any, tars: Any) -> Iterator[Source]:
     if tars is None:
         yield from ((path, None, weight) for path, weight in _entries(manifests))
         return
-    lists, shards = _entries(manifests), _entries(tars)
+    lists = _entries(manifests)
+    shards = _entries(tars)
     if not lists:
         raise InputError("The recipe's tars have no manifest_filepath. Fill it, or give data.manifest=...")
     if len(lists) != len(shards):
@@ -256,12 +270,14 @@ def _paired(manifests: Any, tars: Any) -> Iterator[Source]:
 
 def _entries(value: Any) -> list[tuple[str, float | None]]:
     entries = []
-    for entry in value if isinstance(value, list) else [value] if value else []:
-        parts = entry if isinstance(entry, list) else [entry]
-        names = [part for part in parts if isinstance(part, str)]
-        if not names or len(parts) - len(names) > 1:
-            raise InputError(f"In the recipe, {entry!r:.80} is not a path, or a path with a weight.")
-        entries.append((",".join(names), _weight(next((part for part in parts if part not in names), None))))
+    listed = value if isinstance(value, list) else [value]
+    if value:
+        for entry in listed:
+            parts = entry if isinstance(entry, list) else [entry]
+            names = [part for part in parts if isinstance(part, str)]
+            if not names or len(parts) - len(names) > 1:
+                raise InputError(f"In the recipe, {entry!r:.80} is not a path, or a path with a weight.")
+            entries.append((",".join(names), _weight(next((part for part in parts if part not in names), None))))
     return entries
 
 

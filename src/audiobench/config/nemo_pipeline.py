@@ -18,16 +18,22 @@ _PREPROCESSOR_DEFAULTS = {"frame_splicing": 1, "mag_power": 2.0, "mel_norm": "sl
 class Stages:
     def __init__(self, recipe: Recipe, model: str, loader: str) -> None:
         """`model` is the prefix of its model's keys, and `loader` the path of its train_ds."""
-        self._recipe, self._model, self._loader = recipe, model, loader
+        self._recipe = recipe
+        self._model = model
+        self._loader = loader
         self.on_gpu: list[str] = []
 
     def read(self, *, is_lhotse: bool) -> None:
         keys = [f"{self._loader}.sample_rate", f"{self._model}preprocessor.sample_rate"]
         rate_hz = next(filter(None, [self._recipe.get(key, PositiveInt) for key in keys]), 16_000)
         self._recipe.take(keys, {"pipeline.resample.rate_hz": rate_hz})
-        self._lhotse_augmentation() if is_lhotse else self._augmentors(f"{self._loader}.augmentor")
+        if is_lhotse:
+            self._lhotse_augmentation()
+        else:
+            self._augmentors(f"{self._loader}.augmentor")
         in_workers = set(self._recipe.settings)
-        if self._recipe.names(section := f"{self._model}preprocessor"):
+        section = f"{self._model}preprocessor"
+        if self._recipe.names(section):
             multiple = self._preprocessor(section, rate_hz)
             self._spec_augment(f"{self._model}spec_augment")
             if multiple:
@@ -36,27 +42,21 @@ class Stages:
         self.on_gpu = list(dict.fromkeys(key.split(".")[1] for key in self._recipe.settings if key not in in_workers))
 
     def _lhotse_augmentation(self) -> None:
-        get, loader = self._getter(self._loader), self._loader
+        get = self._getter(self._loader)
+        loader = self._loader
         if get("perturb_speed", bool):
             how = "each clip takes one speed, after it is bucketed, where NeMo has it at all three"
             self._stage(loader, ["perturb_speed"], "speed", {"factors": [0.9, 1.0, 1.1]}, how)
         if get("rir_enabled", bool):
             keys = {"path": get("rir_path", str), "probability": get("rir_prob", float, 0.5)}
-            how = "it comes before any noise, and in NeMo after" + "; stored responses stand for made ones" * (
-                not keys["path"]
-            )
+            how = "it comes before any noise, and in NeMo after"
+            if not keys["path"]:
+                how += "; stored responses stand for made ones"
             self._stage(loader, ["rir_enabled", "rir_path", "rir_prob"], "reverb", keys, how)
         if path := get("noise_path", str | dict[str, Any]):
-            path = (
-                path
-                if isinstance(path, str)
-                else next(
-                    filter(
-                        None, map(path.get, ("tarred_audio_filepaths", "shar_path", "cuts_path", "manifest_filepath"))
-                    ),
-                    None,
-                )
-            )
+            if not isinstance(path, str):
+                path_keys = ("tarred_audio_filepaths", "shar_path", "cuts_path", "manifest_filepath")
+                path = next(filter(None, map(path.get, path_keys)), None)
             if not isinstance(path, str):
                 raise InputError(f"{loader}.noise_path names no one corpus. Give {loader}.noise_path=<its path>.")
             low, high = get("noise_snr", tuple[float, float], (10, 20))
@@ -67,18 +67,17 @@ class Stages:
         if names := self._recipe.names(parent):
             self._recipe.say(parent, "mapped", "see its parts")
         for name in names:
-            get = self._getter(section := f"{parent}.{name}")
+            section = f"{parent}.{name}"
+            get = self._getter(section)
             if name not in ("speed", "gain", "white_noise", "noise", "noise_norm", "impulse"):
                 self._recipe.say(section, "left out", "audiobench has no such stage")
                 continue
             keys: dict[str, Any] = {"probability": get("prob", float, 1.0)}
             how = ""
             if name == "speed":  # its rate is that of the length
-                low, high, count = (
-                    get("min_speed_rate", PositiveFloat, 0.9),
-                    get("max_speed_rate", PositiveFloat, 1.1),
-                    get("num_rates", int, 5),
-                )
+                low = get("min_speed_rate", PositiveFloat, 0.9)
+                high = get("max_speed_rate", PositiveFloat, 1.1)
+                count = get("num_rates", int, 5)
                 count = count if count > 0 else UNIFORM_SPEEDS
                 keys["factors"] = [round(1 / (low + (high - low) * at / max(1, count - 1)), 2) for at in range(count)]
                 how = "factors are rounded, and NeMo resamples with librosa, which may cost far more"
@@ -104,11 +103,10 @@ class Stages:
             self._recipe.take(section, _settings(ours.get(name, name), keys), how)
 
     def _preprocessor(self, section: str, rate_hz: int) -> int:
-        """Returns the multiple that it pads to."""
+        """Map the preprocessor's keys, and return the multiple that it pads to."""
         get = self._getter(section)
-        if not (target := get("_target_", str) or "AudioToMelSpectrogramPreprocessor").endswith(
-            "MelSpectrogramPreprocessor"
-        ):
+        target = get("_target_", str) or "AudioToMelSpectrogramPreprocessor"
+        if not target.endswith("MelSpectrogramPreprocessor"):
             raise InputError(
                 f"{section} is {target}, and only the mel spectrogram is mapped. Choose a pipeline=..., which wins."
             )
@@ -121,10 +119,8 @@ class Stages:
             or int((get(f"window_{name}", PositiveFloat, default) or default) * rate_hz)
             for name, default in (("size", 0.02), ("stride", 0.01))
         )
-        n_fft, window = (
-            get("n_fft", PositiveInt) or 2 ** math.ceil(math.log2(max(2, width))),
-            get("window", str, "hann"),
-        )
+        n_fft = get("n_fft", PositiveInt) or 2 ** math.ceil(math.log2(max(2, width)))
+        window = get("window", str, "hann")
         frames = {
             "n_fft": n_fft,
             "win_length": width,
@@ -137,7 +133,7 @@ class Stages:
             names,
             "spectrogram",
             frames | {"padding": "zero"},
-            "the window is Hann's" * (window not in _WINDOWS),
+            "the window is Hann's" if window not in _WINDOWS else "",
         )
         bands = {
             "n_mels": get("features", PositiveInt, 64),
@@ -152,7 +148,7 @@ class Stages:
                 section, ["log", "log_zero_guard_type", "log_zero_guard_value"], "log", {key: _GUARDS.get(guard, guard)}
             )
         if (kind := get("normalize", Any, "per_feature")) in ("per_feature", "all_features") or isinstance(kind, dict):
-            how = "each bin is normalised by itself" * (kind != "per_feature")
+            how = "each bin is normalised by itself" if kind != "per_feature" else ""
             self._stage(section, ["normalize"], "normalise", {"epsilon": 1e-5}, how)
         if (multiple := get("pad_to", NonNegativeInt | str, 16)) and isinstance(multiple, str):
             self._recipe.say(f"{section}.pad_to", "left out", "a batch is padded to its longest clip")
@@ -167,7 +163,8 @@ class Stages:
             self._recipe.say(section, "left out", "audiobench has no such stage")
             return
         # NeMo draws a width below the one that it is given.
-        bins, width = get("freq_width", NonNegativeInt, 10), get("time_width", NonNegativeInt | float, 10)
+        bins = get("freq_width", NonNegativeInt, 10)
+        width = get("time_width", NonNegativeInt | float, 10)
         keys = {"frequency_masks": get("freq_masks", NonNegativeInt, 0), "frequency_bins": max(0, bins - 1)}
         keys |= {"time_masks": get("time_masks", NonNegativeInt, 0)}
         keys |= {"time_share": width} if isinstance(width, float) else {"time_frames": max(1, width - 1)}

@@ -16,8 +16,10 @@ from audiobench.schema import parse
 
 Outcome = Literal["mapped", "approximated", "left out"]
 
-MAX_BYTES, MAX_VALUES = 2**22, 200_000  # the second with its aliases written out
-MAX_RESOLVED_CHARACTERS, INTERPOLATION_CHARACTERS = 2**24, 2**11  # each of which takes as long as so many
+MAX_BYTES = 2**22
+MAX_VALUES = 200_000  # with the aliases written out
+MAX_RESOLVED_CHARACTERS = 2**24
+INTERPOLATION_CHARACTERS = 2**11  # resolving an interpolation takes as long as reading so many
 _NAMES = re.compile(r"([\w-]+)\]?\s*[,}]")  # the last of each interpolation's key
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # a number to OmegaConf, and text to PyYAML
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select)\s*:)([\w.]+)\s*:")  # the caller's own, such as eval, could run it
@@ -38,27 +40,23 @@ def load_yaml(path: str) -> Any:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     except InputError:
         raise
-    except (
-        yaml.YAMLError,
-        RecursionError,
-        ValueError,
-        KeyError,
-        AttributeError,
-    ) as error:  # the last for a bad date or tag
+    except (yaml.YAMLError, RecursionError, ValueError, KeyError, AttributeError) as error:  # as for a bad date or tag
         raise InputError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _count_nodes(node: yaml.Node | None, budget: Iterator[int]) -> None:
     if next(budget, None) is None:
         raise InputError(f"The recipe is over the limit of {MAX_VALUES:,} values, with its aliases written out.")
-    for part in node.value if isinstance(node, yaml.CollectionNode) else ():
-        for one in part if isinstance(part, tuple) else [part]:
-            _count_nodes(one, budget)
+    if isinstance(node, yaml.CollectionNode):
+        for part in node.value:
+            for child in part if isinstance(part, tuple) else [part]:
+                _count_nodes(child, budget)
 
 
 def _resolved_size(content: Any) -> int:
-    """In characters, at most. An interpolation is taken for the largest value whose key ends as its own does."""
-    by_name, sizes = dict[str, list[Any]](), dict[str, int]()
+    """Bound its characters. An interpolation is taken for the largest value whose key ends as its own does."""
+    by_name = dict[str, list[Any]]()
+    sizes = dict[str, int]()
 
     def index(value: Any) -> None:
         for key, part in _parts(value):
@@ -80,7 +78,9 @@ def _resolved_size(content: Any) -> int:
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
 
 
 def _inert(value: Any) -> Any:
@@ -99,10 +99,13 @@ class Recipe:
     """Values are resolved only as they are asked for, so a `???` that nothing needs is no fault."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.keys, self.settings = path, list[RecipeKey](), dict[str, Any]()
+        self.path = path
+        self.keys = list[RecipeKey]()
+        self.settings = dict[str, Any]()
         self._asked: set[str] = set()
         self._unwritten: set[str] = set()  # keys that an override brought in without a +
-        if not isinstance(content := load_yaml(path), dict):
+        content = load_yaml(path)
+        if not isinstance(content, dict):
             raise InputError(f"The recipe {path} is not a mapping of keys.")
         with self._blaming("it"):
             self._config = OmegaConf.create(content)
@@ -112,11 +115,8 @@ class Recipe:
         *parents, name = key.split(".")
         with self._blaming(key):
             for parent in parents:
-                node = (
-                    node.get(parent)
-                    if isinstance(node, DictConfig) and not OmegaConf.is_missing(node, parent)
-                    else None
-                )
+                is_mapping = isinstance(node, DictConfig) and not OmegaConf.is_missing(node, parent)
+                node = node.get(parent) if is_mapping else None
         return isinstance(node, DictConfig) and name in node.keys()  # noqa: SIM118 - `in` would resolve it
 
     def change(self, key: str, value: Any, *, may_add: bool) -> None:
@@ -126,17 +126,14 @@ class Recipe:
             OmegaConf.update(self._config, key, _inert(value), merge=False)
 
     def get(self, key: str, kind: Any, default: Any = None, fills: str = "") -> Any:
-        """As a `kind`. `fills` is our own key that would take its place."""
+        """Read a key as a `kind`. `fills` is our own key that would take its place."""
         self._asked.add(key)
         if not self.has(key):
             return default
         with self._blaming(key, fills):
             value = OmegaConf.select(self._config, key, throw_on_missing=True)
-            value = (
-                OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-                if OmegaConf.is_config(value)
-                else value
-            )
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         return None if value is None else parse(kind, value, f"{self.path}: {key}")
 
     def names(self, section: str) -> list[str]:
@@ -157,7 +154,7 @@ class Recipe:
         self.keys.append(RecipeKey(redact(", ".join(written) or f"{keys[0]} (NeMo's default)"), outcome, redact(how)))
 
     def leave_rest(self, section: str, harmless: Mapping[str, object]) -> None:
-        """Each key that nothing has asked for, unless it is off or has its `harmless` value."""
+        """Report each key that nothing has asked for, unless it is off or has its `harmless` value."""
         for name in self.names(section):
             if (key := f"{section}.{name}") not in self._asked and name != "_target_":
                 if key in self._unwritten and name not in harmless:
@@ -167,7 +164,7 @@ class Recipe:
                     self.say(key, "left out", "audiobench has nothing like it")
 
     def _unknown(self, section: str, key: str) -> InputError:
-        known = {one for one in self._asked if one.rpartition(".")[0] == section}
+        known = {asked for asked in self._asked if asked.rpartition(".")[0] == section}
         known |= {f"{section}.{name}" for name in self.names(section)}
         return InputError(
             f"{key} is not in {self.path}, and audiobench does not read it. To add it anyway, write +{key}.\n"
@@ -189,7 +186,8 @@ class Recipe:
                 cause = f"{key} is ??? in {self.path}"
             else:
                 cause = f"{self.path}: {key} cannot be resolved ({cause})"
-            raise InputError(f"{cause}. Fill it with {key}=...{f', or {fills}=...' * bool(fills)}") from None
+            alternative = f", or {fills}=..." if fills else ""
+            raise InputError(f"{cause}. Fill it with {key}=...{alternative}") from None
 
 
 def _short(value: object) -> str:

@@ -41,7 +41,7 @@ class BackendSettings(Section):
     @property
     def label(self) -> str:
         """What follows `backend=` in the overrides that choose it."""
-        return self.name + " backend.features=device" * (self.features == "device")
+        return f"{self.name} backend.features=device" if self.features == "device" else self.name
 
 
 class DataSettings(Section):
@@ -144,7 +144,10 @@ class Settings(Section):
     recipe_reading: RecipeReading | None = None  # which `compose` adds
 
     def changed(self, changes: Mapping[str, object]) -> "Settings":
-        """With these values, which are taken on trust, at keys such as `loader.workers`. Hydra takes far longer."""
+        """Give a copy with these values, which are taken on trust, at keys such as `loader.workers`.
+
+        Hydra takes far longer.
+        """
         settings = self
         for key, value in changes.items():
             group, _, name = key.rpartition(".")

@@ -25,12 +25,12 @@ class Variant:
 
 
 def split_sweeps(words: Sequence[str]) -> dict[str, list[str]]:
-    """For each key, the overrides that it takes in turn. A later word for a key replaces an earlier."""
+    """List, for each key, the overrides that it takes in turn. A later word for a key replaces an earlier."""
     return {word.partition("=")[0]: _values(word) for word in words}
 
 
 def expand(axes: Mapping[str, list[str]], config_dir: Path | None) -> list[Variant]:
-    """Every combination. A key such as backend.pool applies to those options of a swept group that have it."""
+    """List every combination. A key such as backend.pool applies to those options of a swept group that have it."""
     if (size := math.prod(map(len, axes.values()))) > MAX_SETUPS:
         raise InputError(f"These lists make {size:,} setups, and a comparison takes at most {MAX_SETUPS}.")
     swept = [key for key, values in axes.items() if len(values) > 1]
@@ -67,7 +67,7 @@ def _values(word: str) -> list[str]:
     if not override.is_sweep_override():
         return [word]
     try:
-        values = [f"{key}={one}" for one in islice(override.sweep_string_iterator(), MAX_SETUPS + 1)]
+        values = [f"{key}={value}" for value in islice(override.sweep_string_iterator(), MAX_SETUPS + 1)]
     except (HydraException, AssertionError):
         values = []
     if not values:

@@ -27,13 +27,14 @@ class Target:
         return str(self.config["_target_"])
 
     def build(self) -> Callable[..., Any]:
-        """The callable that Hydra instantiates. A function that wants more arguments is left uncalled."""
-        if not callable(built := self.instantiate()):
+        """Build the callable that Hydra instantiates. A function that wants more arguments is left uncalled."""
+        built = self.instantiate()
+        if not callable(built):
             raise InputError(f"{self.key}._target_={self.path} gave a {type(built).__name__}, which is not callable.")
         return cast(Callable[..., Any], built)
 
     def instantiate(self, *first: object) -> Any:
-        """The object, given `first` before the config's own arguments."""
+        """Build the object, with `first` before the config's own arguments."""
         try:
             partial = instantiate(self.config, _partial_=True, _convert_="all")
             is_function = inspect.isfunction(partial.func) or inspect.isbuiltin(partial.func)
@@ -54,4 +55,7 @@ def _wants_more(function: Any) -> bool:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # a built-in with no signature, such as torch.tanh
         return inspect.isbuiltin(function.func)
-    return any(one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters)
+    return any(
+        parameter.default is parameter.empty and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        for parameter in parameters
+    )

@@ -45,7 +45,7 @@ class Header:
 
 
 def read(clip: Clip) -> bytes | None:
-    """The clip's encoded recording; None for a segment outside a shard, which `decode` reads by seeking."""
+    """Give the clip's encoded recording; None for a segment outside a shard, which `decode` reads by seeking."""
     return None if clip.is_segment and not clip.source.in_shard else read_recording(clip)
 
 
@@ -55,25 +55,27 @@ def read_recording(clip: Clip) -> bytes:
 
 
 def read_many(clips: Iterable[Clip], *, streamed: bool = False) -> Iterator[tuple[Clip, bytes | None]]:
-    """Each clip with its `read`. A shard stays open between its clips; if `streamed`, it is read as training does.
+    """Give each clip with its `read`. A shard stays open between its clips; if `streamed`, it is read as training does.
 
     A clip whose transcript is stored with its recording has it from here on.
     """
     for _, group in groupby(clips, lambda clip: clip.source.path):
         together = list(group)
-        if not (first := together[0].source).in_shard:
+        first = together[0].source
+        if not first.in_shard:
             yield from ((clip, read(clip)) for clip in together)
             continue
         with _blame(together[0]):
             reader = first.stream if streamed else first.read_many
             for clip, got in zip(together, reader([clip.source for clip in together]), strict=True):
                 if isinstance(got, Transcribed):  # a window of it has an empty one, and keeps that
-                    clip, got = clip if clip.text == "" else clip._replace(text=got.text), got.recording
+                    clip = clip if clip.text == "" else clip._replace(text=got.text)
+                    got = got.recording
                 yield clip, got
 
 
 def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples:
-    """Samples as [frames, channels], and their rate. The dtype "quick" is int16 for 16-bit audio, else float32.
+    """Give samples as [frames, channels], and their rate. The dtype "quick" is int16 for 16-bit audio, else float32.
 
     Audio that libsndfile does not read as it is, and a perturbed clip, are float32 whatever is asked for. So are
     stored features, which come as [frames, bins], with their frame rate.
@@ -93,7 +95,10 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples
 
 
 def header(clip: Clip, encoded: bytes | None) -> Header:
-    """With no `encoded`, only the parts that this takes are read from storage. A file that is cut short is found."""
+    """Read the header.
+
+    With no `encoded`, only the parts that this takes are read from storage. A file that is cut short is found.
+    """
     if clip.frame_rate_hz:
         values, rate_hz = decode(clip, encoded)
         return Header("FEATURES", f"of {values.shape[1]} bins", rate_hz, 1, 0, len(values), len(values), False)
@@ -104,7 +109,7 @@ def header(clip: Clip, encoded: bytes | None) -> Header:
 
 
 def ordinary_header(clip: Clip, encoded: bytes | None) -> Header | None:
-    """On its word alone; None unless libsndfile reads the clip as it is."""
+    """Take the header at its word. Give None unless libsndfile reads the clip as it is."""
     with _blame(clip), _Recording(clip, encoded) as recording:
         sound = recording.ordinary(_span(clip))
         return None if sound is None else _stated(sound, _span(clip))
@@ -123,7 +128,8 @@ class _Recording:
     """A clip's recording, whose files are opened as they are needed."""
 
     def __init__(self, clip: Clip, encoded: bytes | None) -> None:
-        self._clip, self._encoded = clip, encoded
+        self._clip = clip
+        self._encoded = encoded
         self._path = clip.source.local_file if encoded is None else None
         self._stored: FileBytes | None = None
         self._to_close: list[Any] = []  # an ExitStack would add a fiftieth to a short WAV's cost
@@ -139,15 +145,17 @@ class _Recording:
                 self.__exit__(*error)
 
     def ordinary(self, span: Span) -> soundfile.SoundFile | None:
-        """libsndfile's file, if that gives the span rightly. What follows the span need not be sound."""
+        """Open libsndfile's file, if that gives the span rightly. What follows the span need not be sound."""
         data = self._data()
         try:
             # Not by path, or it would go by the extension where it does not know the content.
             file = _descriptor(data.file) if isinstance(data, FileBytes) and self._path else self._file()
-            self._to_close.append(sound := soundfile.SoundFile(file))
+            sound = soundfile.SoundFile(file)
+            self._to_close.append(sound)
         except soundfile.LibsndfileError:
             return None
-        spare = (length := sound.frames) - span.frames(sound.samplerate)[1]
+        length = sound.frames
+        spare = length - span.frames(sound.samplerate)[1]
         is_inside = spare > 0 or (spare == 0 and sound.format == "FLAC")  # whose decoder finds a cut by itself
         return sound if length < ENDLESS and (is_inside or containers.is_one_stream(data)) else None
 
@@ -172,19 +180,22 @@ class _Recording:
 
     def header(self, span: Span) -> Header:
         if (sound := self.ordinary(span)) is not None:
-            last = (stated := _stated(sound, span)).start + stated.frames - 1
+            stated = _stated(sound, span)
+            last = stated.start + stated.frames - 1
             if sound.format == "FLAC":
                 sound.seek(last)
             elif sound.format == "MP3" and not (sound.seek(last) and len(sound.read(1))):
                 frames = len(self.samples(span, "float32")[0])  # its header overstates
                 return replace(stated, frames=frames, recording_frames=stated.start + frames)
             return stated
-        (first, *more), kind = self._streams(), containers.kind_of(self._data()) or "other"
+        first, *more = self._streams()
+        kind = containers.kind_of(self._data()) or "other"
         codec, rate_hz, channels, length = ffmpeg.facts_of(self._file(first.start))
         if more or not (length and first.is_sized and kind == "m4a"):
             samples, rate_hz = self._unusual(span)
             start, stop = span.frames(rate_hz)
-            frames, length = len(samples), start + len(samples) if start + len(samples) < stop else None
+            frames = len(samples)
+            length = start + len(samples) if start + len(samples) < stop else None
         else:
             start, frames = span.within(rate_hz, length)
         return Header(kind.upper(), codec.upper(), rate_hz, channels, start, frames, length, is_ordinary=False)
@@ -225,15 +236,17 @@ class _Recording:
         return self._stored
 
     def _file(self, start: int = 0) -> BinaryIO:
-        """A new one for each decoder, with a position of its own, and with no name to go by."""
-        if isinstance(data := self._data(), bytes):
+        """Open a new file for each decoder, with a position of its own, and with no name to go by."""
+        data = self._data()
+        if isinstance(data, bytes):
             return _InMemory(data[start:])
-        self._to_close.append(guarded := _Guarded(data.file, start, len(data) - start))
+        guarded = _Guarded(data.file, start, len(data) - start)
+        self._to_close.append(guarded)
         return cast(BinaryIO, guarded)
 
 
 def _descriptor(file: BinaryIO) -> int:
-    """A copy, which libsndfile closes. It takes the position for the start of the audio."""
+    """Give a copy of the descriptor, which libsndfile closes. It takes the position for the start of the audio."""
     file.seek(0)
     return os.dup(file.fileno())
 
@@ -305,6 +318,7 @@ class _Guarded(Window):
             return 0
 
     def close(self) -> None:
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error:
             raise error

@@ -50,7 +50,7 @@ class Clip(NamedTuple):
         return self.offset_seconds > 0 or self.duration_seconds is not None or self.channel is not None
 
     def without_text(self) -> "Clip":
-        """Equal for a listed clip and the same one once it is read, which may bring its transcript."""
+        """Give a clip that is equal for a listed one and the same once it is read, which may bring its transcript."""
         return self._replace(text=None)
 
 
@@ -58,11 +58,15 @@ class Clips(Sequence[Clip]):
     """Clips in a few flat arrays. As a list, a million would take a gigabyte, which each forked worker would copy."""
 
     def __init__(self, records: bytearray, types: list[type[Source]], rows: NDArray[Any]) -> None:
-        self._records, self._types, self._rows = records, types, rows
+        self._records = records
+        self._types = types
+        self._rows = rows
 
     @classmethod
     def of(cls, clips: Iterable[Clip]) -> "Clips":
-        records, numbers, seconds = bytearray(), array("q"), array("d")
+        records = bytearray()
+        numbers = array("q")
+        seconds = array("d")
         types: dict[type[Source], int] = {}
         shards: dict[object, int] = {}
         kinds: dict[tuple[object, ...], int] = {}
@@ -70,7 +74,9 @@ class Clips(Sequence[Clip]):
             if clip.text and len(clip.text) > MAX_TRANSCRIPT_CHARACTERS:
                 limit = f"{MAX_TRANSCRIPT_CHARACTERS:,} characters"
                 raise InputError(f"The transcript of {clip.id[:200]} is longer than the limit of {limit}.")
-            start, source, path = len(records), clip.source, clip.source.path
+            start = len(records)
+            source = clip.source
+            path = clip.source.path
             stored = (types.setdefault(type(source), len(types)), *vars(source).values())
             records += marshal.dumps((clip.id, stored, *clip[2:]))
             url = "://" in path and (path.partition(":")[0], remote.is_plain(path))
@@ -107,14 +113,14 @@ class Clips(Sequence[Clip]):
         return Clips(self._records, self._types, self._rows[np.asarray(positions, int)])
 
     def joined(self, parts: Iterable["Clips"]) -> "Clips":
-        """`parts`, which are all parts of these clips, one after another."""
+        """Join `parts`, which are all parts of these clips, one after another."""
         return Clips(self._records, self._types, np.concatenate([self._rows[:0], *(part._rows for part in parts)]))
 
     def is_part_of(self, whole: "Clips") -> bool:
         return self._records is whole._records
 
     def detached(self) -> "Clips":
-        """Small enough to send to a process that has the whole that they are part of. There they are `attached`."""
+        """Make them small enough to send to a process that has their whole. There they are `attached`."""
         return Clips(bytearray(), [], self._rows)
 
     def attached(self, whole: "Clips") -> "Clips":
@@ -146,11 +152,11 @@ class Clips(Sequence[Clip]):
         return self._rows["recording"]
 
     def longest(self, count: int) -> NDArray[np.intp]:
-        """Their positions, in order. Sizes stand in where durations are not known."""
+        """Give their positions, in order. Sizes stand in where durations are not known."""
         return np.sort(np.argsort(self.seconds if self.seconds.all() else self.sizes, kind="stable")[-count:])
 
     def by_shard(self) -> Iterator["Clips"]:
-        """The clips, split wherever the next is in another shard."""
+        """Give the clips, split wherever the next is in another shard."""
         edges = [0, *(np.flatnonzero(np.diff(self._rows["shard"])) + 1).tolist(), len(self)]
         return (self[start:end] for start, end in pairwise(edges) if end > start)
 
@@ -158,15 +164,15 @@ class Clips(Sequence[Clip]):
         return set(np.unique(self._rows["shard"]).tolist())
 
     def kinds(self) -> list[int]:
-        """The position of one clip for each format, and for each way of storing or cutting it."""
+        """Give the position of one clip for each format, and for each way of storing or cutting it."""
         return sorted(np.unique(self._rows["kind"], return_index=True)[1].tolist())
 
     def recordings(self) -> "Clips":
-        """One clip of each recording."""
+        """Give one clip of each recording."""
         return self.take(np.sort(np.unique(self._rows["recording"], return_index=True)[1]))
 
     def stored_bytes(self) -> int:
-        """Estimated, if there are many files of unknown size."""
+        """Give their size in storage. It is estimated if there are many files of unknown size."""
         recordings = self.recordings()
         unknown = np.flatnonzero(recordings.sizes == UNKNOWN).tolist()
         sample = random.Random(0).sample(unknown, min(len(unknown), SIZED_FILES))
@@ -228,7 +234,7 @@ class Catalog:
         return any(clip.source.is_sequential for clip in self.examples)
 
     def fingerprint(self) -> str:
-        """Equal for the same clips in the same order, wherever they are mounted."""
+        """Give a digest that is equal for the same clips in the same order, wherever they are mounted."""
         digest = hashlib.sha256()
         for clip in self.clips:
             digest.update(ascii((clip.id, *list(vars(clip.source).values())[1:], clip.duration_seconds)).encode())
@@ -242,7 +248,7 @@ def format_of(name: str) -> str:
 
 
 def is_audio(name: str) -> bool:
-    """Judged by name. macOS leaves a `._` file of metadata beside each real one."""
+    """Judge a file by its name. macOS leaves a `._` file of metadata beside each real one."""
     return format_of(name) in AUDIO_FORMATS and not name.rpartition("/")[2].startswith("._")
 
 
@@ -256,7 +262,8 @@ class BadClipError(InputError):
     def __init__(self, clip: Clip, cause: str) -> None:
         remedy = "Repair it, remove it from the corpus, or set data.on_error=skip."
         super().__init__(f"Cannot read the clip {clip.source.location}: {cause}.\n{remedy}")
-        self.clip, self.cause = clip, cause
+        self.clip = clip
+        self.cause = cause
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BadClipError, (self.clip, self.cause)

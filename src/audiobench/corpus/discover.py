@@ -12,14 +12,16 @@ from audiobench.corpus.formats.base import Found, Listing, Wanted
 from audiobench.corpus.formats.lists import Lists
 from audiobench.corpus.patterns import EXPECTED, expand
 from audiobench.corpus.storage import columnar, paths
-from audiobench.errors import InputError, unspaced
+from audiobench.debug import log
+from audiobench.errors import InputError, redact, unspaced
 
 FORMAT_MODULES = ("lhotse", "kaldi")  # in formats/. Of their FORMATS the first that fits is taken; else it is a table
-_FORMATS = [one for name in FORMAT_MODULES for one in import_module(f"audiobench.corpus.formats.{name}").FORMATS]
+_FORMATS = [form for name in FORMAT_MODULES for form in import_module(f"audiobench.corpus.formats.{name}").FORMATS]
 
 
 def discover(path: str | Sequence[str], wanted: Wanted = Wanted()) -> Catalog:  # noqa: B008 - it is immutable
-    shown, listing = ", ".join(map(unspaced, [path] if isinstance(path, str) else path)), Listing(wanted)
+    shown = ", ".join(map(unspaced, [path] if isinstance(path, str) else path))
+    listing = Listing(wanted)
     try:
         lists = Lists(_FORMATS, listing)
         parts = _recognise([Entry(matches, lists) for matches in expand(path)], lists, shown)
@@ -28,12 +30,15 @@ def discover(path: str | Sequence[str], wanted: Wanted = Wanted()) -> Catalog:  
         raise InputError(f"Cannot read {error.filename or shown}: {error.strerror}.") from None
     reading = listing.account()
     if not clips:
-        causes = "".join(f" Left out: {one.example} ({one.why})." for one in reading.left_out)
+        causes = "".join(f" Left out: {kind.example} ({kind.why})." for kind in reading.left_out)
         raise InputError(f"{shown} holds no audio clips.{causes}\n{EXPECTED}")
-    if len(layouts := {part.layout for part in parts}) > 1:
+    layouts = {part.layout for part in parts}
+    if len(layouts) > 1:
         what = "loose files with shards" if "local" in layouts else " with ".join(sorted(layouts)) + " shards"
         raise InputError(f"{shown} mixes {what}. Time them apart, or pack them.")
-    source, unread = " and ".join(dict.fromkeys(part.source for part in parts)), sum(one.unread_shards for one in parts)
+    source = " and ".join(dict.fromkeys(part.source for part in parts))
+    unread = sum(part.unread_shards for part in parts)
+    log.debug("%s is read as %s, in the layout %s, with %s", redact(shown), source, *layouts, redact(str(reading)))
     catalog = Catalog(layouts.pop(), clips, source, unread_shards=unread, reading=reading, features=listing.features)
     if len({bool(clip.frame_rate_hz) for clip in catalog.examples}) > 1:
         raise InputError(f"{shown} mixes stored features with audio. Time them apart.")
@@ -41,21 +46,22 @@ def discover(path: str | Sequence[str], wanted: Wanted = Wanted()) -> Catalog:  
 
 
 def columnar_layout(path: str | Sequence[str], wanted: Wanted) -> str | None:
-    """Parquet's or Arrow's, if the audio is inside such files. No clip is listed, and no fault is raised."""
+    """Name Parquet's or Arrow's layout, if the audio is inside such files.
+
+    No clip is listed, and no fault is raised.
+    """
     with suppress(InputError, OSError):
         files = Entry(expand(path)[0], Lists(_FORMATS, Listing(wanted))).columnar
         return next(
-            (columnar.kind_of(one) for one in files[:2] + files[-1:] if hugging_face.holds_audio(one, wanted)), None
+            (columnar.kind_of(file) for file in files[:2] + files[-1:] if hugging_face.holds_audio(file, wanted)), None
         )
     return None
 
 
 def _recognise(entries: list[Entry], lists: Lists, shown: str) -> list[Found]:
     """Entries that name lists are read together, since one list may need another."""
-    named, others = (
-        [one.named_lists for one in entries if one.named_lists],
-        [one for one in entries if not one.named_lists],
-    )
+    named = [entry.named_lists for entry in entries if entry.named_lists]
+    others = [entry for entry in entries if not entry.named_lists]
     if manifest := lists.listing.wanted.manifest:
         if named or not all(entry.tars for entry in others):
             raise InputError(
@@ -73,25 +79,32 @@ def _recognise(entries: list[Entry], lists: Lists, shown: str) -> list[Found]:
     ):
         return [_tarred_sets(named, others, lists)]
     for entry in entries:  # splits give their files the same names
-        entry.columnar_root = shared_folder(one.root for one in entries if one.columnar) if entry.columnar else ""
+        entry.columnar_root = shared_folder(entry.root for entry in entries if entry.columnar) if entry.columnar else ""
     first = next((entry for entry in entries if entry.named_lists), None)
-    return [lists.read(files) if one is first else one.read(shown) for one in entries if one is first or one in others]
+    return [
+        lists.read(files) if entry is first else entry.read(shown)
+        for entry in entries
+        if entry is first or entry in others
+    ]
 
 
 def _manifests(matches: list[str], lists: Lists) -> list[str]:
-    found = (filter(lists.may_be_one, paths.files_in(one)) if paths.is_folder(one) else [one] for one in matches)
+    found = (
+        filter(lists.may_be_one, paths.files_in(match)) if paths.is_folder(match) else [match] for match in matches
+    )
     if not (manifests := list(chain.from_iterable(found))):
         raise InputError(f"data.manifest: {matches[0]} holds no manifest.")
     return manifests
 
 
 def _tarred_sets(manifests: list[list[str]], entries: list[Entry], lists: Lists) -> Found:
-    """As NeMo pairs its buckets: the first manifest with the first folder of tars, and so on."""
+    """Pair them as NeMo pairs its buckets: the first manifest with the first folder of tars, and so on."""
     tars = [tar for entry in entries for tar in entry.tars]
-    buckets, every = [list(group) for _, group in groupby(tars, paths.folder_of)], list(chain.from_iterable(manifests))
-    manifests = (
-        [list(group) for _, group in groupby(every, paths.folder_of)] if len(manifests) != len(buckets) else manifests
-    )
-    manifests = [[one] for one in every] if len(manifests) != len(buckets) else manifests
+    buckets = [list(group) for _, group in groupby(tars, paths.folder_of)]
+    every = list(chain.from_iterable(manifests))
+    if len(manifests) != len(buckets):
+        manifests = [list(group) for _, group in groupby(every, paths.folder_of)]
+    if len(manifests) != len(buckets):
+        manifests = [[manifest] for manifest in every]
     sets = list(zip(manifests, buckets, strict=True)) if len(manifests) == len(buckets) else [(every, tars)]
     return tarred.read_sets(sets, lists.listing, whole=not any(entry.named for entry in entries))

@@ -36,13 +36,14 @@ class Entry:
     """Files that were named, and those under folders that were."""
 
     def __init__(self, matches: list[str], lists: Lists) -> None:
-        self._lists, self._listing = lists, lists.listing
+        self._lists = lists
+        self._listing = lists.listing
         # MLS's list names no files, and only gives the transcripts of those below it.
-        matches = [paths.folder_of(one) if paths.name_of(one) == "transcripts.txt" else one for one in matches]
+        matches = [paths.folder_of(match) if paths.name_of(match) == "transcripts.txt" else match for match in matches]
         is_file = (is_tar(match) or is_audio(match) or not paths.is_folder(match) for match in matches)
         self.named = [match for match, is_so in zip(matches, is_file, strict=True) if is_so]
         self.folders = sorted(set(matches) - set(self.named), key=matches.index)
-        self.files = [*self.named, *(file for one in self.folders for file in paths.files_under(one))]
+        self.files = [*self.named, *(file for folder in self.folders for file in paths.files_under(folder))]
         self._others = [file for file in self.files if not is_audio(file)]
         self.columnar_root = ""  # that the ids of their rows start from, if other entries have such files too
         self.tars = list(filter(is_tar, self._others))
@@ -79,9 +80,10 @@ class Entry:
             if self.tars and not self.recordings and self._is_metadata(lists[0]):  # it names their members
                 return tarred.read_sets([(lists, self.tars)], self._listing, whole=True)
             return self._read_lists(lists)
-        for file in self._others if not self.recordings else ():
-            if ".tar." in paths.name_of(file):
-                self._refuse(file)
+        if not self.recordings:
+            for file in self._others:
+                if ".tar." in paths.name_of(file):
+                    self._refuse(file)
         if self.tars and self.recordings and layout not in ("local", "tarred"):
             raise InputError(f"{shown} holds both audio files and tars. Choose with data=local or data=tarred.")
         if self.tars and not (self.recordings and layout == "local"):
@@ -149,12 +151,12 @@ class Entry:
         return self._one_of(lists) if len(lists) > 1 else lists
 
     def _only_lists(self, shown: str) -> list[str]:
-        """Of a folder that holds no audio."""
+        """Read the lists of a folder that holds no audio."""
         opened = islice(filter(self._lists.may_be_one, self._others), OPENED_LISTS)
         # One that cannot be read is an error, since it may be the one that is meant.
         lists = [file for file in opened if self._lists.format_of(file, self._lists.first_row(file))]
         if len(lists) == 2:
-            names = {one.name for file in lists if (one := self._lists.format_of(file, self._lists.first_row(file)))}
+            names = {form.name for file in lists if (form := self._lists.format_of(file, self._lists.first_row(file)))}
             if names == {lhotse.RECORDINGS, lhotse.SUPERVISIONS}:
                 return lists
         if lists:
@@ -172,7 +174,7 @@ class Entry:
         raise InputError(f"There are {len(lists)} lists here, which may overlap. Point data.path at one of: {named}")
 
     def _counting_the_rest(self, found: Found, why: str, used: Iterable[str] = ()) -> Found:
-        """Once its clips are listed. `why` is said of audio files that none of them is in."""
+        """Count what is left once its clips are listed. `why` is said of audio files that none of them is in."""
 
         def clips() -> Iterator[Clip]:
             read = set(used)
@@ -186,7 +188,8 @@ class Entry:
         return replace(found, clips=clips())
 
     def _count(self, rest: list[str], why: str) -> None:
-        listing, recordings = self._listing, set(self.recordings)
+        listing = self._listing
+        recordings = set(self.recordings)
         listing.leave_out("audio file", why, (file for file in rest if file in recordings))
         listing.leave_out("tar", "the other files are read in its place", filter(is_tar, rest))
         rest = [file for file in rest if not (file in recordings or is_tar(file))]
@@ -236,7 +239,7 @@ class Entry:
 
 
 def shared_folder(folders: Iterable[str]) -> str:
-    parents = [one.rstrip("/").split("/") for one in folders]
+    parents = [folder.rstrip("/").split("/") for folder in folders]
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))
     return "/".join(parts[0] for parts in shared)
 

@@ -32,11 +32,16 @@ def warm(clips: Clips) -> None:
     long_files = {clip.source.path for clip in of_long_files}
     with ThreadPoolExecutor(paths.THREADS) as pool:
         list(pool.map(decode, of_long_files))
-        list(pool.map(lambda stretch: read(*stretch), {one for one in _stretches(clips) if one[0] not in long_files}))
+        list(
+            pool.map(
+                lambda stretch: read(*stretch),
+                {stretch for stretch in _stretches(clips) if stretch[0] not in long_files},
+            )
+        )
 
 
 def evict(clips: Clips) -> bool:
-    """Whether it worked: whether reading some of them then went to storage."""
+    """Evict the clips, and tell whether reading some of them then went to storage."""
     stretches = list(dict.fromkeys(_stretches(clips)))
     for stretch in stretches:
         _drop(*stretch)
@@ -52,7 +57,10 @@ def evict(clips: Clips) -> bool:
 
 
 def _stretches(clips: Clips) -> Iterator[tuple[str, int, int]]:
-    """Each path, start and size. Of a shard only these clips' part is taken: another rank may be reading the rest."""
+    """Give each path, start and size.
+
+    Of a shard only these clips' part is taken: another rank may be reading the rest.
+    """
     for path, group in groupby((clip.source for clip in clips), lambda source: source.path):
         sources = list(group)
         yield from ((path, *stretch) for stretch in sources[0].stored_ranges(sources))

@@ -19,7 +19,7 @@ EXPECTED = "Point data.path at audio files, a manifest or table of them, .tar sh
 
 
 def expand(given: str | Sequence[str], key: str = "data.path") -> list[list[str]]:
-    """What each entry matches, once. Entries that are all shards, or all audio files, are taken together."""
+    """List what each entry matches, once. Entries that are all shards, or all audio files, are taken together."""
     entries: list[list[str]] = []
     patterns = map(unspaced, [given] if isinstance(given, str) else given)
     for pattern in (part for whole in patterns for part in _entries(whole)):
@@ -29,12 +29,13 @@ def expand(given: str | Sequence[str], key: str = "data.path") -> list[list[str]
         pattern = os.path.expanduser(pattern)  # noqa: PTH111 - a pattern is not yet a path
         if pattern.startswith("pipe:"):
             raise InputError(f"{key} is a command, and commands are never run. Give the URL itself.")
-        for one in [pattern] if os.path.lexists(pattern) else _alternatives(pattern, key):
-            if not (found := paths.matches(one)):
-                raise InputError(f"{key}: {one} does not exist (the working folder is {os.getcwd()}).")  # noqa: PTH109
+        for alternative in [pattern] if os.path.lexists(pattern) else _alternatives(pattern, key):
+            if not (found := paths.matches(alternative)):
+                raise InputError(f"{key}: {alternative} does not exist (the working folder is {os.getcwd()}).")  # noqa: PTH109
             matches += found
         entries.append([match if paths.is_remote(match) else os.path.normpath(match) for match in matches])
-    everything, seen = {match for entry in entries for match in entry}, set()
+    everything = {match for entry in entries for match in entry}
+    seen = set()
 
     def is_new(match: str) -> bool:
         parts = match.split("/")
@@ -53,7 +54,7 @@ def _entries(pattern: str) -> list[str]:
 
 
 def _alternatives(pattern: str, key: str) -> list[str]:
-    """Of its braces, in NeMo's spelling too."""
+    """Expand its braces, in NeMo's spelling too."""
     braced = pattern.replace("_OP_", "{").replace("_CL_", "}")
     if count_alternatives(braced) > MAX_PATTERN_PATHS:
         raise InputError(f"{key} stands for more than the limit of {MAX_PATTERN_PATHS:,} paths.")
@@ -64,7 +65,7 @@ def _alternatives(pattern: str, key: str) -> list[str]:
 
 
 def count_alternatives(pattern: str) -> float:
-    """Without listing them, as braceexpand does with each range before it gives the first path."""
+    """Count them without listing them, as braceexpand does with each range before it gives the first path."""
     levels = [[0.0, 1.0]]  # of each open brace: the paths of its earlier alternatives, and of the one being read
     for token in _TOKENS.finditer(pattern):
         if token["first"]:

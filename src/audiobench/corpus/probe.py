@@ -21,7 +21,7 @@ Progress = Callable[[float], object]
 
 
 @dataclass(frozen=True)
-class Header:
+class ProbedClip:
     seconds: float
     rate_hz: int
     channels: int
@@ -31,21 +31,26 @@ class Header:
 
 def headers(
     clips: Clips, progress: Progress = lambda share: None, *, decodes: bool = False
-) -> Iterator[Header | BadClipError]:
-    """One for each clip. Its last sample is read too, which finds a file that was cut short; all, if it `decodes`."""
+) -> Iterator[ProbedClip | BadClipError]:
+    """Read each clip's header.
+
+    Its last sample is read too, which finds a file that was cut short; all, if it `decodes`.
+    """
     shards = (clip.source for clip in clips.take(clips.kinds()) if clip.source.in_shard)
     is_streamed = any(paths.is_remote(source.path) or source.is_sequential for source in shards)
     in_parts = (clips[at : at + CLIPS_PER_TASK] for at in range(0, len(clips), CLIPS_PER_TASK))
     tasks = clips.by_shard() if is_streamed else in_parts
-    pending: deque[Future[list[Header | BadClipError]]] = deque()
-    pool, done = ThreadPoolExecutor(paths.THREADS), 0
+    pending: deque[Future[list[ProbedClip | BadClipError]]] = deque()
+    pool = ThreadPoolExecutor(paths.THREADS)
+    done = 0
     try:
         while True:
             while len(pending) < 2 * paths.THREADS and (task := next(tasks, None)):
                 pending.append(pool.submit(_headers, task, is_streamed, decodes))
             if not pending:
                 return
-            yield from (found := pending.popleft().result())
+            found = pending.popleft().result()
+            yield from found
             done += len(found)
             progress(done / len(clips))
     finally:
@@ -54,16 +59,20 @@ def headers(
 
 def without_bad_clips(catalog: Catalog, progress: Progress = lambda share: None, *, decodes: bool = False) -> Catalog:
     """It also notes what the headers said of the rest."""
-    stated, actual, bad, transcripts = catalog.clips.seconds, np.zeros(len(catalog.clips)), [], 0
+    stated = catalog.clips.seconds
+    actual = np.zeros(len(catalog.clips))
+    bad = []
+    transcripts = 0
     kinds = Counter[tuple[str, int, int]]()
     for at, header in enumerate(headers(catalog.clips, progress, decodes=decodes)):
-        if isinstance(header, Header):
+        if isinstance(header, ProbedClip):
             actual[at] = header.seconds
             transcripts += header.has_text
             kinds[header.codec, header.rate_hz, header.channels] += 1
         else:
             bad.append(bad_clip(header))
-    if not len(sound := np.flatnonzero(actual)):
+    sound = np.flatnonzero(actual)
+    if not len(sound):
         raise InputError(f"No clip can be read. The first is {bad[0].location}: {bad[0].cause}.")
     clips = catalog.clips.with_seconds(np.where(stated > 0, stated, actual)).take(sound)
     contents = Contents(
@@ -78,7 +87,8 @@ def without_bad_clips(catalog: Catalog, progress: Progress = lambda share: None,
 
 def with_true_sizes(catalog: Catalog) -> Clips:
     """A footer gives only the mean size of a row group's clips. So the first of them are read, up to a limit."""
-    clips, sizes = catalog.clips, catalog.clips.sizes.copy()
+    clips = catalog.clips
+    sizes = catalog.clips.sizes.copy()
     sized = clips[: int(np.searchsorted(np.cumsum(sizes), SIZED_BYTES))] if catalog.has_row_groups else clips[:0]
     sizes[: len(sized)] = [len(encoded or b"") for _, encoded in audio.read_many(sized)]
     return clips.with_sizes(sizes)
@@ -99,14 +109,14 @@ def with_durations(catalog: Catalog) -> Catalog:
     return replace(catalog, clips=catalog.clips.with_seconds(seconds))
 
 
-def _headers(clips: Clips, is_streamed: bool, decodes: bool) -> list[Header | BadClipError]:
+def _headers(clips: Clips, is_streamed: bool, decodes: bool) -> list[ProbedClip | BadClipError]:
     return [
         _header(*pair, decodes)
         for pair in (audio.read_many(clips) if is_streamed else ((clip, None) for clip in clips))
     ]
 
 
-def _header(clip: Clip, encoded: bytes | None, decodes: bool) -> Header | BadClipError:
+def _header(clip: Clip, encoded: bytes | None, decodes: bool) -> ProbedClip | BadClipError:
     try:
         found = audio.header(clip, encoded)
         if decodes:
@@ -120,4 +130,4 @@ def _header(clip: Clip, encoded: bytes | None, decodes: bool) -> Header | BadCli
     else:
         codec = f"{found.container.replace('WAVEX', 'WAV')} {found.codec}"
     seconds = found.frames / found.rate_hz / (clip.perturbation[0] if clip.perturbation else 1)
-    return Header(seconds, round(found.rate_hz), found.channels, codec, bool(clip.text))
+    return ProbedClip(seconds, round(found.rate_hz), found.channels, codec, bool(clip.text))

@@ -9,7 +9,7 @@ import numpy as np
 
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips, segment_id
-from audiobench.corpus.probe import Header, headers
+from audiobench.corpus.probe import ProbedClip, headers
 from audiobench.errors import InputError
 
 MAX_WINDOWS = 2 * 10**7
@@ -21,7 +21,7 @@ def in_windows(catalog: Catalog, seconds: float) -> Catalog:
     lengths = catalog.clips.seconds.copy()
     unknown = np.flatnonzero((lengths == 0) | (lengths > seconds))  # a stated length may lie past the end
     for at, header in zip(unknown.tolist(), headers(catalog.clips.take(unknown)), strict=True):
-        lengths[at] = header.seconds if isinstance(header, Header) else _length_past_the_limit(header.clip)
+        lengths[at] = header.seconds if isinstance(header, ProbedClip) else _length_past_the_limit(header.clip)
     if (total := np.ceil(lengths / seconds).sum()) > MAX_WINDOWS:
         raise InputError(f"data.window_seconds={seconds:g} makes {total:,.0f} clips, and the limit is {MAX_WINDOWS:,}.")
     clips = Clips.of(window for clip in catalog.clips.with_seconds(lengths) for window in _windows(clip, seconds))
@@ -45,8 +45,10 @@ def _windows(clip: Clip, seconds: float) -> Iterator[Clip]:
         yield clip
         return
     for number in range(math.ceil((clip.seconds - LEAST_REST_SECONDS) / seconds)):
-        start, length = number * seconds, min(seconds, clip.seconds - number * seconds)
-        offset, duration = clip.offset_seconds + start * _speed(clip), length * _speed(clip)
+        start = number * seconds
+        length = min(seconds, clip.seconds - number * seconds)
+        offset = clip.offset_seconds + start * _speed(clip)
+        duration = length * _speed(clip)
         yield clip._replace(
             id=segment_id(clip.id, start), offset_seconds=offset, duration_seconds=duration, seconds=length, text=""
         )

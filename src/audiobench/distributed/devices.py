@@ -8,14 +8,15 @@ from audiobench.host.compatibility import unusable_gpu
 
 
 def wants_gpu(choice: str) -> bool:
-    """For a launcher, which must not start CUDA itself."""
+    """Tell a launcher, which must not start CUDA itself, whether its ranks will use a GPU."""
     return choice != "cpu" and (_has_gpu() or rank_device(choice).type == "cuda")
 
 
 def rank_device(choice: str) -> torch.device:
-    """The device that `choice` (auto, cpu, cuda or cuda:N) means for this process."""
+    """Find the device that `choice` (auto, cpu, cuda or cuda:N) means for this process."""
     try:
-        device = torch.device(("cuda" if _has_gpu() else "cpu") if choice == "auto" else choice)
+        usual = "cuda" if choice == "auto" and _has_gpu() else "cpu"
+        device = torch.device(usual if choice == "auto" else choice)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):

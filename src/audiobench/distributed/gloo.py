@@ -9,13 +9,15 @@ import psutil
 
 from audiobench.errors import InputError
 
-GLOO_VARIABLE, NCCL_VARIABLE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
+NCCL_VARIABLE = "NCCL_SOCKET_IFNAME"
 
 
 @contextmanager
 def connecting_gloo() -> Iterator[None]:
     """Start a gloo group inside it. Unless told otherwise, the group takes the interface that NCCL was told to."""
-    own, usable = os.environ.get(GLOO_VARIABLE), _usable_interfaces()
+    own = os.environ.get(GLOO_VARIABLE)
+    usable = _usable_interfaces()
     followed = None if own else nccl_interface(os.environ.get(NCCL_VARIABLE, ""), usable)
     if followed:
         os.environ[GLOO_VARIABLE] = followed
@@ -34,16 +36,25 @@ def connecting_gloo() -> Iterator[None]:
 
 
 def nccl_interface(pattern: str, interfaces: Sequence[str]) -> str | None:
-    """The first that NCCL's `pattern` admits. It lists prefixes; after `=`, whole names; after `^`, exclusions."""
-    names, is_exact = [name for name in pattern.lstrip("^=").split(",") if name], "=" in pattern[:2]
-    listed = [one for name in names for one in interfaces if one == name or (not is_exact and one.startswith(name))]
-    admitted = [one for one in interfaces if one not in listed] if pattern.startswith("^") else listed
+    """Find the first that NCCL's `pattern` admits. It lists prefixes; after `=`, whole names; after `^`, exclusions."""
+    names = [name for name in pattern.lstrip("^=").split(",") if name]
+    is_exact = "=" in pattern[:2]
+    listed = [
+        interface
+        for name in names
+        for interface in interfaces
+        if interface == name or (not is_exact and interface.startswith(name))
+    ]
+    admitted = [interface for interface in interfaces if interface not in listed] if pattern.startswith("^") else listed
     return next(iter(admitted), None)
 
 
 def _usable_interfaces() -> list[str]:
-    """Those that are up and have an address, with the ones that lead to no other host last."""
-    up, families = {name for name, state in psutil.net_if_stats().items() if state.isup}, {AF_INET, AF_INET6}
+    """List those that are up and have an address, with the ones that lead to no other host last."""
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    families = {AF_INET, AF_INET6}
     addresses = psutil.net_if_addrs()
-    names = [name for name in addresses if name in up and any(one.family in families for one in addresses[name])]
+    names = [
+        name for name in addresses if name in up and any(address.family in families for address in addresses[name])
+    ]
     return sorted(names, key=lambda name: name.startswith(("lo", "docker", "virbr", "veth")))

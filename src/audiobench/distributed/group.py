@@ -32,16 +32,24 @@ class RankGroup:
     _seats: Sequence[Seat] = ()  # of the ranks on this host
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in rank order. All ranks must call it, so it is also a barrier."""
+        """Give every rank's `value`, in rank order. All ranks must call it, so it is also a barrier."""
         return [value]
 
     def gather_all(self, values: list[T]) -> list[T]:
-        """Every rank's `values` in one list."""
+        """Give every rank's `values` in one list."""
         return [value for some in self.gather(values) for value in some]
+
+    def collectives(self) -> int:
+        """Count the collectives that this rank has entered, in any of its process groups."""
+        return collectives_entered() if self.size > 1 else 0
 
     def budget(self) -> Budget:
         """This rank's share of its host."""
         return rank_budget(self._seats)
+
+    def least_budget(self) -> Budget:
+        """Give the budget of the rank with the fewest cores. Every rank calls it."""
+        return min(self.gather(self.budget()), key=lambda budget: budget.cores)
 
     def neighbours(self) -> list[int]:
         """List the ranks that may use this one's cores, this one too. It is empty if some are outside the group."""
@@ -53,7 +61,9 @@ class RankGroup:
 class _TorchGroup(RankGroup):
     def __init__(self, group: Any) -> None:
         place = find_place()
-        self._group, self.rank, self.size = group, place.rank, place.world_size
+        self._group = group
+        self.rank = place.rank
+        self.size = place.world_size
         own = own_seat(self.rank)
         self._seats = [seat for seat in self.gather(own) if seat.host == own.host]
         note_other_ranks(seat.process for seat in self._seats if seat.rank != self.rank)
@@ -68,7 +78,7 @@ class _TorchGroup(RankGroup):
 
 @contextmanager
 def current_group(timeout: timedelta = TORCH_TIMEOUT) -> Iterator[RankGroup]:
-    """All ranks of the job. If the caller has started no process group, one is started for the while."""
+    """Give all ranks of the job. If the caller has started no process group, one is started for the while."""
     place = find_place()
     if place.launcher == "Lightning" and place.world_size > 1 and not place.in_group:
         # Its first process ran this line alone, before it started the others.
@@ -96,7 +106,10 @@ def current_group(timeout: timedelta = TORCH_TIMEOUT) -> Iterator[RankGroup]:
 
 
 def separate_group() -> RankGroup:
-    """All ranks of the process group that is up, for messages that must not mix with its own. All must call this."""
+    """Give all ranks of the process group that is up, for messages that must not mix with its own.
+
+    All must call this.
+    """
     import torch.distributed as dist
 
     with connecting_gloo():
@@ -104,7 +117,7 @@ def separate_group() -> RankGroup:
 
 
 def meet(place: Place, timeout: timedelta) -> Any:
-    """The job's store, once every rank has reached it. The error names any rank that does not."""
+    """Give the job's store, once every rank has reached it. The error names any rank that does not."""
     import torch.distributed as dist
 
     host, port = meeting_point()
@@ -117,7 +130,8 @@ def meet(place: Place, timeout: timedelta) -> Any:
             "Every rank must run this, and reach that port. MASTER_ADDR and MASTER_PORT choose another.",
             1,
         ) from None
-    roll, names = fresh_prefix(store, "roll"), [str(rank) for rank in range(place.world_size)]
+    roll = fresh_prefix(store, "roll")
+    names = [str(rank) for rank in range(place.world_size)]
     roll.set(str(place.rank), "")
     try:
         roll.wait(names, timeout)
@@ -128,9 +142,16 @@ def meet(place: Place, timeout: timedelta) -> Any:
 
 
 def fresh_prefix(store: Any, purpose: str) -> Any:
-    """A part of the launcher's store, which outlives process groups and restarts, that none of them has used."""
+    """Name a part of the launcher's store, which outlives process groups and restarts, that none of them has used."""
     import torch.distributed as dist
 
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     trial = os.environ.get(TRIAL_VARIABLE, "")
     return dist.PrefixStore(f"audiobench/{purpose}/{attempt}/{trial}/{next(_groups_started)}", store)
+
+
+def collectives_entered() -> int:
+    """Sum the numbers that torch gives each group's collectives. That counts DDP's too, and adds nothing to a step."""
+    import torch.distributed as dist
+
+    return sum(group._get_sequence_number_for_group() for group in list(dist.distributed_c10d._world.pg_map))  # type: ignore[attr-defined]

@@ -23,7 +23,8 @@ MIN_JOIN_SECONDS = 120  # importing torch from a network file system can take th
 @contextmanager
 def joined_job(device_choice: str, timeout_s: float) -> Iterator[tuple[RankGroup, torch.device]]:
     place = find_place()
-    rank, world_size = place.rank, place.world_size
+    rank = place.rank
+    world_size = place.world_size
     if world_size == 1:
         yield RankGroup(), _take_device(device_choice)
         return
@@ -35,7 +36,8 @@ def joined_job(device_choice: str, timeout_s: float) -> Iterator[tuple[RankGroup
         device = _take_device(device_choice)
         backstop = timedelta(seconds=2 * timeout_s + 30)  # the watchdog comes first, since it can name the rank
         with nullcontext() if device.type == "cuda" else connecting_gloo():
-            backend, prefixed = "nccl" if device.type == "cuda" else "gloo", fresh_prefix(store, "group")
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            prefixed = fresh_prefix(store, "group")
             dist.init_process_group(backend, store=prefixed, rank=rank, world_size=world_size, timeout=backstop)
         with current_group(backstop) as group:
             yield group, device

@@ -20,7 +20,9 @@ RANK_VARIABLES: dict[Launcher, str] = {
     "srun": "SLURM_PROCID",
 }
 LOOPBACK = "127.0.0.1"
-FIRST_PORT, PORTS = 15_000, 15_000  # for a job that names no port: below those that Linux hands out by itself
+# for a job that names no port: below those that Linux hands out by itself
+FIRST_PORT = 15_000
+PORTS = 15_000
 STEPS_PER_JOB = 100  # so that the steps of one Slurm job take other ports than those of the next
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and salloc's shell from here
 
@@ -44,7 +46,7 @@ class Place:
 
 
 def find_place() -> Place:
-    """The launcher's word, with the process group's rank and world size if there is a group."""
+    """Find the launcher's word, with the process group's rank and world size if there is a group."""
     try:
         place = launched_place(os.environ)
     except (ValueError, LookupError) as error:
@@ -60,7 +62,8 @@ def find_place() -> Place:
 def launched_place(variables: Variables) -> Place:
     """The innermost launcher wins: srun may start torchrun or mpirun, whose ranks inherit Slurm's variables."""
     outer = _mpi_place(variables) or _slurm_place(variables)
-    world_size, local_rank = _number(variables, "WORLD_SIZE"), _number(variables, "LOCAL_RANK")
+    world_size = _number(variables, "WORLD_SIZE")
+    local_rank = _number(variables, "LOCAL_RANK")
     if "RANK" in variables:
         place = Place(
             int(variables["RANK"]), world_size or 1, local_rank, _number(variables, "LOCAL_WORLD_SIZE"), "torchrun"
@@ -79,8 +82,10 @@ def launched_place(variables: Variables) -> Place:
 
 
 def meeting_point(variables: Variables = os.environ) -> tuple[str, int]:
-    """The host and port of the job's store: MASTER_ADDR and MASTER_PORT, or else what the launcher implies."""
-    place, host, port = launched_place(variables), variables.get("MASTER_ADDR"), _number(variables, "MASTER_PORT")
+    """Give the host and port of the job's store: MASTER_ADDR and MASTER_PORT, or else what the launcher implies."""
+    place = launched_place(variables)
+    host = variables.get("MASTER_ADDR")
+    port = _number(variables, "MASTER_PORT")
     if place.launcher in ("srun", "mpirun") and place.local_size == place.world_size:
         host = host or LOOPBACK
     if place.launcher == "srun":
@@ -96,7 +101,7 @@ def meeting_point(variables: Variables = os.environ) -> tuple[str, int]:
 
 
 def first_node(node_list: str) -> str:
-    """Of a list in Slurm's notation: `gpu[07-09,12],cpu1` gives `gpu07`."""
+    """Give the first node of a list in Slurm's notation: `gpu[07-09,12],cpu1` gives `gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
@@ -124,5 +129,5 @@ def _mpi_place(variables: Variables) -> Place | None:
 
 
 def _number(variables: Variables, *names: str) -> int | None:
-    """The first of them that is set."""
+    """Find the first of them that is set."""
     return next((int(variables[name]) for name in names if variables.get(name)), None)

@@ -10,8 +10,8 @@ from dataclasses import asdict, astuple, dataclass
 from typing import Any, ClassVar
 
 import psutil
-import torch.distributed as dist
 
+from audiobench.distributed.group import collectives_entered
 from audiobench.distributed.launcher import find_place
 from audiobench.distributed.liveness import Beat, Liveness
 from audiobench.errors import JobError
@@ -39,7 +39,9 @@ class Watchdog:
     last_words: ClassVar[Callable[[JobError], object]] = print
 
     def __init__(self, store: Any, rank: int, world_size: int, timeout_s: float) -> None:
-        self._store, self._rank, self._timeout_s = store, rank, timeout_s
+        self._store = store
+        self._rank = rank
+        self._timeout_s = timeout_s
         self._keys = [f"beat/{other}" for other in range(world_size)]
         self._liveness = Liveness(world_size, time.monotonic())
         self._beats = self._collectives = 0
@@ -80,7 +82,10 @@ class Watchdog:
         return Failure(**json.loads(self._store.get(_FAILURE_KEY))) if self._store.check([_FAILURE_KEY]) else None
 
     def error_for(self, failure: Failure) -> JobError:
-        """The error with which this rank ends. Only one on each node has the message, so that its log has it once."""
+        """Make the error with which this rank ends.
+
+        Only one on each node has the message, so that its log has it once.
+        """
         if failure.reporter == self._rank or (failure.node != _node() and not find_place().local_rank):
             return JobError(failure.message, failure.status, failure.traceback)
         return JobError("", failure.status)
@@ -105,8 +110,10 @@ class Watchdog:
     def _look(self) -> Failure | None:
         self._beat(leaving=False)
         self._liveness.hear([Beat(*json.loads(beat)) for beat in self._store.multi_get(self._keys)], time.monotonic())
-        now_s, limit = time.monotonic(), f"{self._timeout_s:g} s (timeout_seconds)"
-        silent, stuck = self._liveness.silent(now_s, self._timeout_s), self._liveness.stuck(now_s, self._timeout_s)
+        now_s = time.monotonic()
+        limit = f"{self._timeout_s:g} s (timeout_seconds)"
+        silent = self._liveness.silent(now_s, self._timeout_s)
+        stuck = self._liveness.stuck(now_s, self._timeout_s)
         if silent:
             return self.report(f"{_ranks(silent)} has given no sign of life for {limit}: frozen, or killed.", 1)
         if stuck:
@@ -115,16 +122,11 @@ class Watchdog:
 
     def _beat(self, leaving: bool) -> None:
         self._beats += 1
-        self._collectives = max(self._collectives, _collectives_entered())
+        self._collectives = max(self._collectives, collectives_entered())
         self._store.set(self._keys[self._rank], json.dumps(astuple(Beat(self._beats, self._collectives, leaving))))
 
     def _store_lost(self) -> Failure:
         return Failure("the node of rank 0 has gone, and the job's store with it. Its log says why.", 1, -1, "")
-
-
-def _collectives_entered() -> int:
-    """torch numbers each group's collectives. That counts DDP's too, with nothing added to the step."""
-    return sum(group._get_sequence_number_for_group() for group in list(dist.distributed_c10d._world.pg_map))  # type: ignore[attr-defined]
 
 
 def _node() -> str:

@@ -5,7 +5,7 @@ from functools import partial
 
 from audiobench.checks.coverage import audit_epoch
 from audiobench.config.settings import Settings
-from audiobench.experiments.trial import Progress, open_trial
+from audiobench.experiments.rig import Progress, open_rig
 from audiobench.findings import checks
 from audiobench.host.environment import environment
 from audiobench.report.results import CheckResult
@@ -13,22 +13,29 @@ from audiobench.result.checks import Split
 
 
 def check(settings: Settings, progress: Progress) -> CheckResult | None:
-    """The result on rank 0, and None on the other ranks. It skips bad clips whatever data.on_error is, to list them."""
-    with open_trial(settings.changed({"data.on_error": "skip"}), progress, "never", saves=True) as trial:
-        loader, job, split_by = trial.loader, trial.loader.job, trial.split_by
+    """Give the result on rank 0, and None on the other ranks.
+
+    It skips bad clips whatever data.on_error is, to list them.
+    """
+    with open_rig(settings.changed({"data.on_error": "skip"}), progress, "never", saves=True) as rig:
+        loader = rig.loader
+        job = rig.loader.job
+        split_by = rig.split_by
         workers = 0 if loader.backend.traits.native_threads else job.workers  # such threads share each batch
 
         def expected_ids() -> Counter[str]:
-            met_bad = trial.with_skipped().bad[len(trial.corpus.bad) :]
+            met_bad = rig.with_skipped().bad[len(rig.corpus.bad) :]
             return Counter(clip.id for clip in job.catalog.clips) - Counter(clip.id for clip in met_bad)
 
-        epoch, reading = ((batch.ids, batch.seconds) for batch in loader), partial(trial.progress, "Reading one epoch")
-        coverage = audit_epoch(epoch, len(job.catalog.clips), expected_ids, workers, trial.group, reading)
-        trial.progress("Checking placement", 1.0)
-        placement = trial.first_step()
-        trial.progress("Checking parity", 1.0)
-        parity, corpus = trial.parity(), trial.with_skipped()
-    if trial.group.rank != 0:
+        epoch = ((batch.ids, batch.seconds) for batch in loader)
+        reading = partial(rig.progress, "Reading one epoch")
+        coverage = audit_epoch(epoch, len(job.catalog.clips), expected_ids, workers, rig.group, reading)
+        rig.progress("Checking placement", 1.0)
+        placement = rig.first_step()
+        rig.progress("Checking parity", 1.0)
+        parity = rig.parity()
+        corpus = rig.with_skipped()
+    if rig.group.rank != 0:
         return None
     shard_clips = list(map(len, job.catalog.clips.by_shard())) if job.catalog.layout == "tarred" else []
     split = Split(split_by, settings.loader.uneven, workers, job.batching.size, shard_clips, job.batching.seconds)

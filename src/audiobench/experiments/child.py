@@ -59,7 +59,8 @@ def run_task(
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
     def leave(outcome: Outcome) -> None:
-        (partial_file := file.with_suffix(f".{threading.get_ident()}")).write_bytes(pickle.dumps(outcome))
+        partial_file = file.with_suffix(f".{threading.get_ident()}")
+        partial_file.write_bytes(pickle.dumps(outcome))
         partial_file.rename(file)
 
     with catching_interrupts():
@@ -68,8 +69,11 @@ def run_task(
 
             Watchdog.last_words = lambda error: leave(_failure(error))
             task = pickle.loads(pickled)  # from our own parent
-            task = task if turns is None else partial(task, _turns(turns))
-            leave(Outcome(task() if progress is None else task(lambda *news: progress.send(news))))
+            if turns:
+                task = partial(task, _turns(turns))
+            if progress:
+                task = partial(task, lambda *news: progress.send(news))
+            leave(Outcome(task()))
         except (Exception, KeyboardInterrupt) as error:
             leave(_failure(error))
 

@@ -1,7 +1,7 @@
 """`audiobench.compare`: loaders of the user's own, in turns under one step."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ from audiobench.report.results import CompareResult, conclude_comparison
 from audiobench.result.rows import Row
 from audiobench.result.timings import Timings
 from audiobench.timing.clock import Clock, clock_for
+from audiobench.timing.race import AIMED_RACE_ROUNDS, LEAST_RACE_ROUNDS, race
 from audiobench.timing.turns import BRIEF_SHARE, TurnTaker
 
-MIN_ROUNDS, AIMED_ROUNDS = 3, 8
 Feeds = Mapping[str, Callable[[], Feed]]  # each gives a feed whose workers have yet to start
 
 
@@ -48,7 +48,7 @@ def compare_own(
 
 
 def _weighed(feed: Feed, describe: Describe | None) -> Feed:
-    """The feed, counting the audio of every batch if it can be described; and otherwise of none, as all must."""
+    """Give the feed, counting the audio of every batch if it can be described; and otherwise of none, as all must."""
 
     def weigh(batch: Any) -> tuple[float, float]:
         assert describe
@@ -61,26 +61,25 @@ def _weighed(feed: Feed, describe: Describe | None) -> Feed:
 def time_rounds(
     feeds: Feeds, step: Callable[[Any], object], seconds: float, find_clock: Callable[[], Clock], group: RankGroup
 ) -> dict[str, list[Timings]]:
-    """Each round starts every loader afresh, since two starts of one loader differ by more than two of its turns."""
-    clock, repeats = find_clock(), {name: list[Timings]() for name in feeds}
-    start_ms, rounds = clock.now_ms(), 0
+    """Race the feeds in rounds, and give each one's timings for each round."""
+    clock = find_clock()
+    start_ms = clock.now_ms()
+    repeats: dict[str, list[Timings]] = {name: [] for name in feeds}
+    turn_seconds = seconds * BRIEF_SHARE / len(feeds)
+    rounds = 0
 
-    def has_time(until_s: float) -> bool:
-        return group.gather(clock.now_ms() - start_ms < 1e3 * until_s)[0]
+    def has_time(until_share: float) -> bool:
+        return group.gather(clock.now_ms() - start_ms < 1e3 * seconds * until_share)[0]
 
-    while rounds < MIN_ROUNDS or has_time(seconds * rounds / (rounds + 1)):
+    while rounds < LEAST_RACE_ROUNDS or has_time(rounds / (rounds + 1)):
         with ExitStack() as stack:
             takers = {}
             for name, feed in feeds.items():
-                earlier = repeats[name][-1] if rounds else None
-                takers[name] = TurnTaker(feed(), step, seconds * BRIEF_SHARE / len(feeds), find_clock, group)
-                stack.callback(takers[name].close)
-                takers[name].prepare(earlier)
-            turns = 0
-            while not turns or has_time(seconds * (rounds + 1) / AIMED_ROUNDS):
-                for taker in list(takers.values())[:: -1 if (rounds + turns) % 2 else 1]:
-                    taker.take_turn()
-                turns += 1
+                takers[name] = stack.enter_context(closing(TurnTaker(feed(), step, turn_seconds, find_clock, group)))
+                takers[name].prepare(repeats[name][-1] if rounds else None)
+            for _ in race(list(takers.values()), starts_backwards=rounds % 2 == 1):
+                if not has_time((rounds + 1) / AIMED_RACE_ROUNDS):
+                    break
             for name, taker in takers.items():
                 try:
                     repeats[name].append(taker.finish())

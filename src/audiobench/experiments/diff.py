@@ -22,15 +22,19 @@ class DiffSettings(Section):
 
 
 def diff(before_path: str, after_path: str, settings: DiffSettings) -> DiffResult:
-    before, after = open_run(before_path, "diff"), open_run(after_path, "diff")
+    before = open_run(before_path, "diff")
+    after = open_run(after_path, "diff")
     unlike = differences(before, after)
     slowdown = find_slowdown(
         Analysis(before.timings, before.setup),
         Analysis(after.timings, after.setup),
-        is_like_host=not any(one.name in REFERENCE_NEEDS for one in unlike),
-        is_same_data=not any(one.area == "data" or one.name.startswith(BATCHING_KEYS) for one in unlike),
+        is_like_host=not any(difference.name in REFERENCE_NEEDS for difference in unlike),
+        is_same_data=not any(
+            difference.area == "data" or difference.name.startswith(BATCHING_KEYS) for difference in unlike
+        ),
     )
-    ratio, most = slowdown.ratio, settings.max_slowdown
+    ratio = slowdown.ratio
+    most = settings.max_slowdown
     loader = Change("loader_ms", before.summary.loader_ms, after.summary.loader_ms, ratio.value, ratio.interval)
     outcome = None if most is None else outcome_of(ratio.interval, 1 + most)
     return DiffResult(

@@ -19,7 +19,8 @@ def tidy_up(folder: Path, output_dir: str | None, locks: list[int]) -> None:
     from audiobench.script.files.strangers import StrangerWatch
 
     exchange = Exchange(folder)
-    journal = Journal(Path(name)) if (name := exchange.options().journal) else None
+    name = exchange.options().journal
+    journal = Journal(Path(name)) if name else None
     if journal:
         ask_to_end(exchange, [process.pid for process in family_of(exchange)[:1]])
         await_family(exchange, StrangerWatch(journal).look_if_due)

@@ -18,7 +18,7 @@ from audiobench.result.timings import Timings
 from audiobench.timing.clock import clock_for
 from audiobench.timing.measurement import Listener, Measurement
 from audiobench.timing.reference import Reference
-from audiobench.timing.sampling import Sampling, phase_seconds
+from audiobench.timing.sampling import LoaderSampling, phase_seconds
 from audiobench.timing.stream import ExhaustedError
 
 OVERRUN = 1.5  # of the budget, beyond which the user is told
@@ -37,7 +37,7 @@ def measure_feed(
             )
 
     check_arguments(step, seconds)
-    with current_group() as group, Sampling() as sampling, ExitStack() as stack:
+    with current_group() as group, LoaderSampling() as sampling, ExitStack() as stack:
         measurement = None
         try:
             measurement = Measurement(feed, step, seconds, partial(clock_for, device), group)
@@ -56,13 +56,16 @@ def measure_feed(
             raise
 
 
-def _find_hotspots(measurement: Measurement, sampling: Sampling, timings: Timings) -> list[Hotspot]:
+def _find_hotspots(measurement: Measurement, sampling: LoaderSampling, timings: Timings) -> list[Hotspot]:
     """Give those of the slowest rank's loader."""
     group = measurement.group
+    analysis = Analysis(timings)
+    if group.size > 1 and not analysis.has_loader_alone:  # the ranks may meet inside it
+        return []
     with suppress(ExhaustedError):
         sampling.run_phase(measurement.stream.pull, phase_seconds(timings.budget_seconds))
     everyone = group.gather(sampling.hotspots(works_ahead=timings.ranks[group.rank].read_ahead.capacity > 0))
-    return everyone[Analysis(timings).straggler.rank if group.size > 1 else 0]
+    return everyone[analysis.straggler.rank]
 
 
 def check_arguments(step: object, seconds: object) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -41,26 +42,29 @@ def save_new(result: AnyResult, output_dir: str | None) -> Path:
         if not output_dir:
             raise
         print(printable(str(error)), file=sys.stderr)
-        result.save(folder := _new_folder())
+        folder = _new_folder()
+        result.save(folder)
     return folder
 
 
 def _new_folder() -> Path:
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for number in count(1):
-        folder = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}_{number}")
-        try:
+    folder = DEFAULT_PARENT / stamp
+    for number in count(2):
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+            break
+        folder = DEFAULT_PARENT / f"{stamp}_{number}"
     return folder
 
 
 def refuse_inside_corpus(path: str | Sequence[str] | None, folder: Path, key: str) -> None:
     """Nothing is written into a folder that is read as a corpus."""
-    for one in [path] if isinstance(path, str) else path or ():
-        corpus, inside = Path(one.partition("**")[0] or ".").expanduser().resolve(), folder.resolve()
+    for pattern in [path] if isinstance(path, str) else path or ():
+        corpus = Path(pattern.partition("**")[0] or ".").expanduser().resolve()
+        inside = folder.resolve()
         is_read = inside.is_relative_to(corpus) and not any(part[0] == "." for part in inside.relative_to(corpus).parts)
         if is_read and corpus.is_dir():
-            raise InputError(f"{key} lies inside the corpus {one}, which is never written to. Choose another {key}.")
+            raise InputError(
+                f"{key} lies inside the corpus {pattern}, which is never written to. Choose another {key}."
+            )

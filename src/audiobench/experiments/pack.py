@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from audiobench.config.settings import Settings
-from audiobench.corpus.packing.pack import Recipe, pack, remove_unfinished, require_empty_folder
+from audiobench.corpus.packing.pack import PackOptions, pack, remove_unfinished, require_empty_folder
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError
 from audiobench.experiments.output import refuse_inside_corpus
@@ -37,16 +37,17 @@ def pack_corpus(settings: Settings, progress: Callable[[str, float], object]) ->
     # As for a sample in that store: where cuts have features too, it is their audio that is converted.
     settings = settings.changed({"data.store": "auto" if wanted.format == "keep" else wanted.format})
     catalog = open_corpus(settings, progress=partial(progress, "Reading headers"))
-    skip_bad, threads = settings.data.on_error == "skip", math.ceil(usable_cores()) + 1
+    skip_bad = settings.data.on_error == "skip"
+    threads = math.ceil(usable_cores()) + 1
     pipeline = pipeline_from(settings.pipeline)
     store = store_named(wanted.format, catalog, pipeline, wanted.rate_hz)
-    recipe = Recipe(wanted.shards, store, settings.seed, skip_bad, threads)
+    recipe = PackOptions(wanted.shards, store, settings.seed, skip_bad, threads)
     packed = pack(catalog, folder, recipe, partial(progress, "Packing"))
     lines = [
         f"Packed {count(packed.clips, 'clip')} ({duration(packed.seconds)}) into {count(packed.shards, 'shard')}, "
         f"{size(packed.size_bytes)}."
     ]
-    lines += [f"Removed {one}, the unfinished shards of a pack that was killed." for one in removed]
+    lines += [f"Removed {leftover}, the unfinished shards of a pack that was killed." for leftover in removed]
     lines += reading_labels(catalog.reading)
     if store.features and (ruled_out := on_stored(pipeline, store.features).ruled_out):
         lines.append(ruled_out_label(ruled_out))

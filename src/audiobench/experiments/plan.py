@@ -22,61 +22,73 @@ from audiobench.report.results import conclude_plan
 from audiobench.result.answer import CorpusFacts
 from audiobench.result.plans import Cost, Evidence, Recorded
 
-BUDGETS, STEP_SHARE = 4.5, 0.2  # of measure.seconds: for all the costs, and for the step
-LEAST_TURNS, MOST_TURNS = 2, 12
+BUDGETS = 4.5  # of measure.seconds, for all the costs
+STEP_SHARE = 0.2  # and for the step
+LEAST_TURNS = 2
+MOST_TURNS = 12
 OTHER_BACKENDS = (BackendSettings(name="torch_fast"), BackendSettings(name="dali"))
 GPU_BACKENDS = (BackendSettings(name="torch_fast", features="device"),)
 
 
 def plan(runner: Runner, start: StartingPoint) -> None:
-    settings, given, recorded = runner.settings, start.given, start.recorded
+    """Measure what `start` has not recorded, and save the options."""
     if find_place().world_size > 1:
         raise InputError("plan measures one worker at a time. Run it without a launcher, and give what_if.ranks.")
-    if settings.data.store != "auto":
+    if runner.settings.data.store != "auto":
         raise InputError("plan tries every store. Leave data.store out.")
-    given, model = replace(given, ranks=given.ranks or settings.ranks), settings.model
-    workers = None if settings.loader.workers == "auto" else settings.loader.workers
-    settings = settings.changed({"ranks": None})
+    given = replace(start.given, ranks=start.given.ranks or runner.settings.ranks)
+    settings = runner.settings.changed({"ranks": None})
+    recorded = start.recorded
     with runner.joined(settings):
-        found, costs, unread = None, list[Cost](), ""
-        try:
-            found, costs = _measure_costs(runner, settings, recorded) if start.has_data else (None, [])
-        except JobError as error:
-            if not (error.status == 2 and start.is_data_saved and recorded and recorded.gives_loader):
-                raise
-            unread = f"The recorded data cannot be read here: {error}"
-        if found and recorded and recorded.setup and not _is_same(recorded.setup.corpus, found.survey.setup.corpus):
-            recorded = replace(recorded, gives_loader=False)
+        found, costs, unread = _costs_if_readable(runner, settings, start)
         step_cpu_share = None
-        if not recorded and model.name == "emulated" and found:
-            step_ms = model.step_ms + model.ms_per_audio_second * found.survey.batch_seconds
-            given, step_cpu_share = replace(given, step_ms=given.step_ms or step_ms or None), model.host_share
-        if not (recorded or given.step_ms) and found:
-            runner.progress("Timing the step", 1.0)
-            timings = runner.run(partial(time_block, share=STEP_SHARE), settings).unwrap().timings
-            recorded = Recorded(None, False, timings, None, found.environment["cpu"], found.environment["gpu"])
+        if found and recorded:
+            if recorded.setup and not _is_same(recorded.setup.corpus, found.survey.setup.corpus):
+                recorded = replace(recorded, gives_loader=False)
+        elif found:
+            model = settings.model
+            if model.name == "emulated":
+                step_ms = model.step_ms + model.ms_per_audio_second * found.survey.batch_seconds
+                given = replace(given, step_ms=given.step_ms or step_ms or None)
+                step_cpu_share = model.host_share
+            if not given.step_ms:
+                runner.progress("Timing the step", 1.0)
+                timings = runner.run(partial(time_block, share=STEP_SHARE), settings).unwrap().timings
+                recorded = Recorded(None, False, timings, None, found.environment["cpu"], found.environment["gpu"])
+
+        workers = None if settings.loader.workers == "auto" else settings.loader.workers
         if recorded:
             load = Analysis(recorded.timings, recorded.setup).load
             step_cpu_share = min(1.0, load.step_cpu_share)
-            workers = load.workers if workers is None and recorded.path else workers
+            if workers is None and recorded.path:
+                workers = load.workers
         host = found.environment if found else environment()
+        survey = found.survey if found else None
         evidence = Evidence(
-            found.survey if found else None,
-            costs,
-            recorded,
-            workers,
-            step_cpu_share,
-            host["cores"],
-            host["memory_bytes"],
-            unread,
+            survey, costs, recorded, workers, step_cpu_share, host["cores"], host["memory_bytes"], unread
         )
         runner.save(conclude_plan(evidence, given, list(map(redact, start.loader_words)), host))
+
+
+def _costs_if_readable(
+    runner: Runner, settings: Settings, start: StartingPoint
+) -> tuple[Surveyed | None, list[Cost], str]:
+    """Measure the costs, or say why not. Data that only a saved result names may be on another machine."""
+    if not start.has_data:
+        return None, [], ""
+    try:
+        return *_measure_costs(runner, settings, start.recorded), ""
+    except JobError as error:
+        if error.status == 2 and start.is_data_saved and start.recorded and start.recorded.gives_loader:
+            return None, [], f"The recorded data cannot be read here: {error}"
+        raise
 
 
 def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None) -> tuple[Surveyed, list[Cost]]:
     """Each backend has a process, so that one which crashes takes no other with it."""
     start_s = time.monotonic()
-    has_gpu, is_recorded = wants_gpu(settings.device), bool(recorded and recorded.gives_loader)
+    has_gpu = wants_gpu(settings.device)
+    is_recorded = bool(recorded and recorded.gives_loader)
     kind = backend_class(settings.backend)
     if not (kind.has_cpu_form or has_gpu or settings.recipe_reading):
         if not is_recorded:
@@ -89,12 +101,14 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
     runner.progress("Converting a sample to each store", 0.0)
     found: Surveyed = runner.run(survey_corpus, settings).unwrap()
     backends = {settings.backend.label: settings.backend}
-    for other in (*OTHER_BACKENDS, *GPU_BACKENDS * has_gpu):
+    for other in OTHER_BACKENDS + GPU_BACKENDS if has_gpu else OTHER_BACKENDS:
         backends.setdefault(other.label, other)
-    wanted = {label: list(_wanted(settings.changed({"backend": one}), found)) for label, one in backends.items()}
+    wanted = {
+        label: list(_wanted(settings.changed({"backend": backend}), found)) for label, backend in backends.items()
+    }
 
     def goes_on(end_share: float, turns: int, spent_s: float) -> bool:
-        share = (time.monotonic() - start_s + spent_s / max(1, turns)) / (BUDGETS * settings.measure.seconds)
+        share = (time.monotonic() - start_s + spent_s / turns) / (BUDGETS * settings.measure.seconds)
         runner.progress("Timing each backend on each store", min(1.0, share))
         return turns < LEAST_TURNS or (turns < MOST_TURNS and share < end_share)
 
@@ -106,11 +120,9 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
     outcomes: dict[str, Outcome] = {}
     for number, group in enumerate(groups, 1):
         outcomes |= runner.run_in_turns(group, partial(goes_on, number / len(groups)))
-    costs = [
-        cost
-        for name, own in wanted.items()
-        for cost in outcomes[name].value or [replace(one, reason=outcomes[name].reason) for one, _ in own]
-    ]
+    costs: list[Cost] = []
+    for name, own in wanted.items():
+        costs += outcomes[name].value or [replace(cost, reason=outcomes[name].reason) for cost, _ in own]
     if not (costs[0].laps or is_recorded):
         first = outcomes[settings.backend.label]
         raise JobError(costs[0].reason or "", first.status or (1 if costs[0].parity else 2), first.traceback)
@@ -118,13 +130,14 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
 
 
 def _is_same(first: CorpusFacts, second: CorpusFacts) -> bool:
-    """Wherever it lies."""
+    """Tell whether two corpora are the same, wherever they lie."""
     return (first.layout, first.clips, first.formats) == (second.layout, second.clips, second.formats)
 
 
 def _wanted(settings: Settings, found: Surveyed) -> Iterator[Wanted]:
-    """The corpus as it is, and then the sample in each store."""
-    corpus, warm = found.survey.setup.corpus, {"data.cache": "warm"}
+    """Give the corpus as it is, and then the sample in each store."""
+    corpus = found.survey.setup.corpus
+    warm = {"data.cache": "warm"}
     backend = settings.backend.label
     yield Cost(backend, "auto", False), settings.changed(found.as_it_is | warm)
     for store, changes in found.packed.items():

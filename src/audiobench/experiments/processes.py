@@ -27,7 +27,7 @@ from audiobench.distributed.group import TRIAL_VARIABLE
 from audiobench.distributed.launcher import LOOPBACK, find_place, meeting_point
 from audiobench.errors import InputError
 from audiobench.experiments.child import Outcome, run_task, start_server
-from audiobench.experiments.trial import Progress, silent
+from audiobench.experiments.rig import Progress, silent
 from audiobench.findings.units import size
 from audiobench.host.resources import total_memory_bytes
 from audiobench.host.signals import holding_interrupts
@@ -42,7 +42,7 @@ _trials = itertools.count()
 def run_fresh(
     task: Callable[..., Any], ranks: int, device_choice: str, limit_s: float, progress: Progress | None = None
 ) -> Outcome:
-    """The outcome of `task`, which must pickle, on the first rank here; or the first failure of any.
+    """Give the outcome of `task`, which must pickle, on the first rank here; or the first failure of any.
 
     Under a launcher every rank calls this, and their children form the job. Otherwise it starts `ranks` of them.
     With `progress`, this is the command's only job: its ranks keep their output, and `task` is given a `Progress`.
@@ -66,22 +66,27 @@ class FreshJob:
             pipe.send(goes_on)
 
     def wait(self, limit_s: float) -> Outcome:
-        """Until it ends, or waits for a turn. A process may hang on its way out, so its outcome is what counts."""
-        deadline, outcomes, ranks = time.monotonic() + limit_s, dict[int, Outcome](), len(self.processes)
-        while len(outcomes) < ranks and time.monotonic() < deadline:
-            ends = [one.sentinel for at, one in enumerate(self.processes.values()) if at not in outcomes]
-            wait([self.news, *self.turns, *ends], POLL_SECONDS)
+        """Wait until it ends, or wants a turn. A process may hang on its way out, so its outcome is what counts."""
+        deadline_s = time.monotonic() + limit_s
+        outcomes: dict[int, Outcome] = {}
+        pending = dict(enumerate(self.processes.values()))
+        while pending and time.monotonic() < deadline_s:
+            wait([self.news, *self.turns, *(process.sentinel for process in pending.values())], POLL_SECONDS)
             while self.news.poll():
                 self.progress(*self.news.recv())
-            outcomes |= {rank: one for rank in range(ranks) if rank not in outcomes and (one := self._outcome(rank))}
+            for rank in list(pending):
+                if outcome := self._outcome(rank):
+                    outcomes[rank] = outcome
+                    del pending[rank]
             if failure := first_failure(outcomes.values()):  # another rank may yet say why
-                deadline = min(deadline, time.monotonic() + (0 if failure.reason else GRACE_SECONDS))
+                deadline_s = min(deadline_s, time.monotonic() + (0 if failure.reason else GRACE_SECONDS))
         if failure := first_failure(outcomes.values()):
             return failure
-        if len(outcomes) < ranks:
+        if pending:
             return Outcome(None, 1, f"It had not ended after {limit_s:.0f} s: frozen, or very slow (timeout_seconds).")
-        for process in () if outcomes[0].is_waiting else self.processes.values():
-            process.join(GRACE_SECONDS)
+        if not outcomes[0].is_waiting:
+            for process in self.processes.values():
+                process.join(GRACE_SECONDS)
         return outcomes[0]
 
     def _outcome(self, rank: int) -> Outcome | None:
@@ -106,14 +111,16 @@ def started(
     *,
     in_turns: bool = False,
 ) -> Iterator[FreshJob]:
-    """As for `run_fresh`. A task that runs `in_turns` is given an iterator of them."""
+    """Start a job, as `run_fresh` does. A task that runs `in_turns` is given an iterator of them."""
     context = multiprocessing.get_context("spawn") if progress else _forking_context()
     with TemporaryDirectory(prefix="audiobench-") as scratch, _places(ranks, device_choice) as places:
-        (news, sender), processes = context.Pipe(duplex=False), dict[Path, BaseProcess]()
+        news, sender = context.Pipe(duplex=False)
+        processes = dict[Path, BaseProcess]()
         pipes = [context.Pipe() for _ in places if in_turns]  # both ends stay open here, so a death breaks none
         try:
             for number, place in enumerate(places):
-                file, turns = Path(scratch, str(number)), pipes[number][1] if in_turns else None
+                file = Path(scratch, str(number))
+                turns = pipes[number][1] if in_turns else None
                 arguments = (pickle.dumps(task), os.environ | place, file, sender if progress else None, turns)
                 process = context.Process(target=run_task, args=arguments)
                 # A spawned child reads some variables as it imports. One that is half started would die noisily.
@@ -126,13 +133,15 @@ def started(
 
 
 def first_failure(outcomes: Iterable[Outcome]) -> Outcome | None:
-    """The failure, among those of a job's ranks, that says why."""
-    return min((one for one in outcomes if one.status), key=lambda one: not one.reason, default=None)
+    """Give the failure, among those of a job's ranks, that says why."""
+    return min(
+        (outcome for outcome in outcomes if outcome.status), key=lambda failure: not failure.reason, default=None
+    )
 
 
 @cache
 def _forking_context() -> Any:
-    """Forks of a server, unless one of its imports has started CUDA's driver, after which a fork cannot use it."""
+    """Use forks of a server, unless one of its imports has started CUDA's driver, after which a fork cannot use it."""
     start_server()
     context = multiprocessing.get_context("forkserver")
     if not torch.cuda.is_available():
@@ -165,7 +174,7 @@ def _variables(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _places(ranks: int, device_choice: str) -> Iterator[list[dict[str, str]]]:
-    """The variables of each child: for several, those that torchrun would set."""
+    """Give the variables of each child: for several, those that torchrun would set."""
     shared = {TRIAL_VARIABLE: str(next(_trials)), "TORCHELASTIC_USE_AGENT_STORE": "True"}  # a store is running
     if find_place().world_size > 1:
         host, port = meeting_point()
@@ -204,7 +213,7 @@ def _end(processes: list[BaseProcess]) -> None:
         with suppress(psutil.Error):
             own = psutil.Process(process.pid)
             family += [own, *own.children(recursive=True)]
-            own.kill() if own.status() == psutil.STATUS_STOPPED else own.terminate()
+            own.send_signal(signal.SIGKILL if own.status() == psutil.STATUS_STOPPED else signal.SIGTERM)
     deadline = time.monotonic() + GRACE_SECONDS
     for process in processes:
         process.join(max(0.0, deadline - time.monotonic()))

@@ -36,14 +36,17 @@ from audiobench.script.files.journal import Journal
 from audiobench.script.files.strangers import StrangerWatch
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PROGRAM_HINTS = {
+    "python": " Leave the interpreter out.",
+    "torchrun": " Put it first: torchrun ... -m audiobench profile train.py",
+}
 
 
 def check_script(words: Sequence[str]) -> None:
     if not words or words == ["-m"]:
         raise InputError("profile takes your script, and then its own arguments: audiobench profile train.py --lr 1e-4")
     if words[0] != "-m" and not Path(words[0]).exists():
-        hint = " Leave the interpreter out." if words[0].startswith("python") else ""
-        hint = " Put it first: torchrun ... -m audiobench profile train.py" if words[0] == "torchrun" else hint
+        hint = next((hint for program, hint in PROGRAM_HINTS.items() if words[0].startswith(program)), "")
         raise InputError(f"The script {words[0]} does not exist.{hint}")
 
 
@@ -62,7 +65,8 @@ def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, Ca
             _await(script, exchange, signals, job.journal if job else None)
             if job or script.returncode:  # what a script that was only watched leaves running, it means to
                 kill_family(exchange)
-            snapshots, noted = exchange.snapshots(), exchange.ending()
+            snapshots = exchange.snapshots()
+            noted = exchange.ending()
             if job:
                 files = job.undo(find_folder)
             shutil.rmtree(exchange.folder, ignore_errors=True)

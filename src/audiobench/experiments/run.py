@@ -8,7 +8,7 @@ from typing import Any
 
 from audiobench.checks.placement import raise_on_fault
 from audiobench.config.settings import Settings
-from audiobench.experiments.trial import Progress, Trial, open_trial
+from audiobench.experiments.rig import Progress, Rig, open_rig
 from audiobench.findings.requirements import stall_findings
 from audiobench.host.environment import environment
 from audiobench.report.results import Result, conclude
@@ -20,29 +20,33 @@ from audiobench.timing.reference import Reference
 
 
 def run(settings: Settings, progress: Progress) -> Result | None:
-    """The result on rank 0, and None on the other ranks."""
-    with open_trial(settings, progress, saves=True) as trial:
-        timings, placement = _measure(trial)
-        placement, clips_read, corpus = trial.group.gather_all(placement), trial.clips_read(), trial.with_skipped()
-    if trial.group.rank != 0:
+    """Give the result on rank 0, and None on the other ranks."""
+    with open_rig(settings, progress, saves=True) as rig:
+        timings, placement = _measure(rig)
+        placement = rig.group.gather_all(placement)
+        clips_read = rig.clips_read()
+        corpus = rig.with_skipped()
+    if rig.group.rank != 0:
         return None
     concluding = partial(conclude, timings, environment(), placement=placement)
-    trial.progress("Timing the stages", 1.0, partial(concluding, trial.describe(clips_read, with_costs=False)))
-    setup = replace(trial.describe(clips_read), corpus=corpus)
-    result = concluding(setup, hotspots=own_hotspots(trial.loader, settings.measure.seconds))
+    rig.progress("Timing the stages", 1.0, partial(concluding, rig.describe(clips_read, with_costs=False)))
+    setup = replace(rig.describe(clips_read), corpus=corpus)
+    result = concluding(setup, hotspots=own_hotspots(rig.loader, settings.measure.seconds))
     return replace(result, findings=[*stall_findings(result.summary, settings.require.max_stall), *result.findings])
 
 
-def _measure(trial: Trial) -> tuple[Timings, list[Placement]]:
-    """The experiment, whose first step also checks placement. Its progress carries the result so far."""
-    placement, doing, facts = list[Placement](), "Warming up", environment()
+def _measure(rig: Rig) -> tuple[Timings, list[Placement]]:
+    """Run the experiment, whose first step also checks placement. Its progress carries the result so far."""
+    placement = list[Placement]()
+    doing = "Warming up"
+    facts = environment()
     passed_on: Timings | None = None
 
     def step(batch: Any) -> None:
         if placement:
-            trial.trainer.step(batch)
+            rig.trainer.step(batch)
             return
-        placement.extend(trial.checked_step(batch))
+        placement.extend(rig.checked_step(batch))
         raise_on_fault(placement)
 
     def announce(seconds: float) -> None:
@@ -52,13 +56,15 @@ def _measure(trial: Trial) -> tuple[Timings, list[Placement]]:
     def progress(share: float) -> None:
         nonlocal passed_on
         if measurement.so_far is passed_on or not measurement.so_far:
-            trial.progress(doing, share)
+            rig.progress(doing, share)
             return
-        passed_on, setup = measurement.so_far, trial.describe(trial.own_reads(), with_costs=False)
-        trial.progress(doing, share, partial(conclude, passed_on, facts, setup, placement))
+        passed_on = measurement.so_far
+        setup = rig.describe(rig.own_reads(), with_costs=False)
+        rig.progress(doing, share, partial(conclude, passed_on, facts, setup, placement))
 
-    trial.progress(doing, 0.0)
-    feed, seconds = trial.epoch_feed(), trial.settings.measure.seconds
-    with closing(Measurement(feed, step, seconds, trial.clock, trial.group)) as measurement:
+    rig.progress(doing, 0.0)
+    feed = rig.epoch_feed()
+    seconds = rig.settings.measure.seconds
+    with closing(Measurement(feed, step, seconds, rig.clock, rig.group)) as measurement:
         timings = measurement.run(Listener(progress, announce), Reference())
     return timings, placement

@@ -18,12 +18,13 @@ from audiobench.errors import InputError, redact
 from audiobench.experiments.child import Outcome
 from audiobench.experiments.output import check_output_dir, save_new
 from audiobench.experiments.processes import FreshJob, first_failure, run_fresh, started
-from audiobench.experiments.trial import Progress, silent
+from audiobench.experiments.rig import Progress, silent
 from audiobench.host import gpus
 from audiobench.host.signals import signal_behind
 from audiobench.masking import masked
 from audiobench.report.results import AnyResult
 from audiobench.result.files import write_record
+from audiobench.timing.race import Contestant, race
 
 K = TypeVar("K")
 
@@ -31,8 +32,30 @@ START_SECONDS = 20  # for a fresh process to import and to build its model
 
 
 def limit_seconds(settings: Settings) -> float:
-    """The time after which one fresh process is taken for frozen."""
+    """Give the time after which one fresh process is taken for frozen."""
     return 4 * settings.timeout_seconds + 2 * settings.measure.seconds + START_SECONDS
+
+
+@dataclass
+class _JobInTurns(Contestant):
+    """A fresh job that works only when it is told to."""
+
+    fresh: FreshJob
+    ending: ExitStack
+    limit_s: float
+    agree_on: Callable[[Outcome], Outcome]
+    outcome: Outcome = field(init=False)
+
+    def take_turn(self) -> None:
+        self.fresh.tell(goes_on=True)
+        self.await_outcome()
+
+    def await_outcome(self) -> None:
+        """Wait until the job wants its next turn, or has ended."""
+        self.outcome = self.agree_on(self.fresh.wait(self.limit_s))
+        self.is_running = self.outcome.is_waiting
+        if not self.is_running:
+            self.ending.close()  # now, or what is left of a failed job would disturb the others
 
 
 @dataclass
@@ -52,10 +75,13 @@ class Runner:
 
         If it is interrupted, the last result that it gave to its `Progress` is saved.
         """
-        place, ranks, kept = find_place(), self.settings.ranks, list[Callable[[], AnyResult]]()
+        place = find_place()
+        ranks = self.settings.ranks
+        conclude_so_far: Callable[[], AnyResult] | None = None
 
         def progress(doing: str, share: float, so_far: Callable[[], AnyResult] | None = None, /) -> None:
-            kept[:] = [so_far] if so_far else kept
+            nonlocal conclude_so_far
+            conclude_so_far = so_far or conclude_so_far
             self.progress(doing, share)
 
         try:
@@ -64,32 +90,35 @@ class Runner:
             elif place.launcher:
                 raise InputError(f"ranks={ranks}, but the launcher started {place.world_size}. Leave ranks out.")
             else:
-                result = run_fresh(
-                    partial(task, self.settings), ranks, self.settings.device, math.inf, progress
-                ).unwrap()
+                outcome = run_fresh(partial(task, self.settings), ranks, self.settings.device, math.inf, progress)
+                result = outcome.unwrap()
         except BaseException as error:
-            if kept and signal_behind(error):
+            if conclude_so_far and signal_behind(error):
                 with suppress(InputError):  # no block has steps that count yet
-                    self.save(kept[0]())
+                    self.save(conclude_so_far())
             raise
         if result:
             self.save(result)
 
     @contextmanager
     def joined(self, *settings: Settings) -> Iterator[None]:
-        """The context in which to `run` tasks with these settings. However it ends, what was saved gets its report."""
+        """Give the context in which to `run` tasks with these settings.
+
+        However it ends, what was saved gets its report.
+        """
         try:
             outlasting_s = max(map(limit_seconds, settings)) + 3 * START_SECONDS
             with joined_job("cpu", outlasting_s) as (self._group, _):
-                for one in settings if self._group.rank == 0 else ():
-                    check_output_dir(one.output_dir, one.data.path)
+                if self._group.rank == 0:
+                    for setup in settings:
+                        check_output_dir(setup.output_dir, setup.data.path)
                 yield
         finally:
             if self.saved:
                 self.saved[0].save(self.saved[1])
 
     def run(self, task: Callable[..., Any], settings: Settings) -> Outcome:
-        """What `task(settings)` gives on rank 0 of a fresh job, or why it failed."""
+        """Give what `task(settings)` gives on rank 0 of a fresh job, or why it failed."""
         try:
             own = run_fresh(partial(task, settings), self._ranks(settings), settings.device, limit_seconds(settings))
         except InputError as error:
@@ -99,37 +128,28 @@ class Runner:
     def run_in_turns(
         self, tasks: Mapping[K, tuple[Callable[..., Any], Settings]], goes_on: Callable[[int, float], bool]
     ) -> dict[K, Outcome]:
-        """What each `task(settings, turns)` gives. Their fresh jobs start together, and then work one at a time.
+        """Race fresh jobs, and give what each `task(settings, turns)` returned.
 
         They take turns for as long as rank 0's `goes_on`, which is told how many each has had, and in what seconds.
         """
-        outcomes, jobs = dict[K, Outcome](), dict[K, tuple[FreshJob, ExitStack]]()
-
-        def settle(key: K) -> None:
-            job, ending = jobs[key]
-            if not (outcome := self._agreed(job.wait(limit_seconds(tasks[key][1])))).is_waiting:
-                outcomes[key] = outcome
-                del jobs[key]
-                ending.close()  # now, or what is left of a failed job would disturb the others
-
         with ExitStack() as stack:
+            jobs: dict[K, _JobInTurns] = {}
             for key, (task, settings) in tasks.items():
                 ending = stack.enter_context(ExitStack())
-                job = started(partial(task, settings), self._ranks(settings), settings.device, in_turns=True)
-                jobs[key] = ending.enter_context(job), ending
-            for key in tasks:
-                settle(key)
-            turns, start_s = 0, time.monotonic()
-            while jobs and self.agree(goes_on(turns, time.monotonic() - start_s)):
-                for key in list(jobs)[:: -1 if turns % 2 else 1]:  # there and back, so that a drift favours none
-                    jobs[key][0].tell(True)
-                    settle(key)
-                turns += 1
-            for running, _ in jobs.values():
-                running.tell(False)
-            for key in list(jobs):
-                settle(key)
-        return outcomes
+                starting = started(partial(task, settings), self._ranks(settings), settings.device, in_turns=True)
+                jobs[key] = _JobInTurns(ending.enter_context(starting), ending, limit_seconds(settings), self._agreed)
+            for job in jobs.values():
+                job.await_outcome()
+            start_s = time.monotonic()
+            for turns in race(list(jobs.values())):
+                if not self.agree(goes_on(turns, time.monotonic() - start_s)):
+                    break
+            running = [job for job in jobs.values() if job.is_running]
+            for job in running:
+                job.fresh.tell(goes_on=False)
+            for job in running:
+                job.await_outcome()
+        return {key: job.outcome for key, job in jobs.items()}
 
     def can_share_device(self, *settings: Settings) -> bool:
         """Ask whether jobs with these settings may be alive together, as `run_in_turns` has them."""
@@ -149,15 +169,18 @@ class Runner:
         return replace(failure, reason=redact(failure.reason) or "It was interrupted.")
 
     def agree(self, choice: bool) -> bool:
-        """Rank 0's choice."""
+        """Give rank 0's choice."""
         return self._group.gather(choice)[0]
 
     def save(self, result: AnyResult) -> None:
-        """The report is drawn at the first save and at the end of `joined`, since its plots take a second."""
+        """Save the result so far. Plots take a second, so the report is drawn only at first and at the end."""
         if self._group.rank != 0:
             return
         tracebacks = list(filter(None, self._tracebacks))
         result = masked(replace(result, command=self.command, config=self.config, tracebacks=tracebacks), self.command)
         if self.saved:
-            write_record(result, self.saved[1], replaces=True)
-        self.saved = result, self.saved[1] if self.saved else save_new(result, self.settings.output_dir)
+            folder = self.saved[1]
+            write_record(result, folder, replaces=True)
+        else:
+            folder = save_new(result, self.settings.output_dir)
+        self.saved = (result, folder)

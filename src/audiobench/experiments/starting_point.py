@@ -44,7 +44,7 @@ class StartingPoint:
     def loader_words(self) -> list[str]:
         """With which another command builds the same loader."""
         own = [word for word in self.words if LOADER_WORD.match(word) or not OTHER_WORD.match(word)]
-        return own + [f"--config-dir={self.config_dir}"] * bool(self.config_dir)
+        return [*own, f"--config-dir={self.config_dir}"] if self.config_dir else own
 
 
 def starting_point(words: Sequence[str], config_dir: Path | None, given: Conditions) -> StartingPoint:
@@ -60,17 +60,18 @@ def starting_point(words: Sequence[str], config_dir: Path | None, given: Conditi
     names_data = any(word.startswith(("data.path=", "recipe=", "--config-name=")) for word in own)
     recorded = Recorded(paths[0], True, run.timings, run.setup, run.environment["cpu"], run.environment["gpu"])
     if (saved := _saved_words(run, own)) is None:  # the user's own loader, which cannot be built here
+        names_batch = any(word.startswith(("loader.batch_", "recipe=", "--")) for word in own)
         if not names_data:
             require_known_reads(given)
-        elif run.summary.padding_share is None and not any(
-            word.startswith(("loader.batch_", "recipe=", "--")) for word in own
-        ):
+        elif run.summary.padding_share is None and not names_batch:
             raise InputError(
                 f"{paths[0]} does not say how much audio a batch holds. Give its "
                 "loader.batch_size or loader.batch_seconds."
             )
         return StartingPoint(own, given, replace(recorded, setup=None), names_data, config_dir)
-    then, now = run.config or {}, fit_to_save(compose(own := [*saved, *own], config_dir))
+    own = [*saved, *own]
+    then = run.config or {}
+    now = fit_to_save(compose(own, config_dir))
     if any(then["loader"].get(key) != now["loader"].get(key) for key in BATCH_KEYS) and not given.step_ms:
         raise InputError(f"The step in {paths[0]} is that of another batch size. Give what_if.step_ms for this one.")
     recorded = replace(recorded, gives_loader=_work(then, now) == _work(now, then))
@@ -78,10 +79,14 @@ def starting_point(words: Sequence[str], config_dir: Path | None, given: Conditi
 
 
 def _saved_words(run: RunRecord, own: Sequence[str]) -> list[str] | None:
-    """Those of its loader that `own` do not replace. None if it names code, which a saved file never gets to run."""
+    """List those of its loader that `own` do not replace.
+
+    None if it names code, which a saved file never gets to run.
+    """
     if not (run.setup and run.config and run.command) or "--config-" in run.command:
         return None
-    replaced, words = {word.partition("=")[0].lstrip("+~") for word in own}, None
+    replaced = {word.partition("=")[0].lstrip("+~") for word in own}
+    words = None
     with suppress(ValueError):
         words = [word for word in shlex.split(run.command) if LOADER_WORD.match(word)]
     if words is None or any("_target_" in word or "${" in word or "\\" in word for word in words):
@@ -100,7 +105,7 @@ def _saved_words(run: RunRecord, own: Sequence[str]) -> list[str] | None:
 
 
 def _work(config: dict[str, Any], other: dict[str, Any]) -> list[Any]:
-    """What decides a loader's work, among the keys that both know."""
+    """List what decides a loader's work, among the keys that both know."""
     groups = ((group, config.get(group, {})) for group in ("backend", "data", "loader"))
     shared = [
         {

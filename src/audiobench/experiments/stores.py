@@ -31,7 +31,8 @@ def store_named(name: Any, catalog: Catalog, pipeline: Pipeline, rate_hz: int | 
         raise InputError(
             "Features are made at the pipeline's rate. Set pipeline.resample.rate_hz, and not pack.rate_hz."
         )
-    made, compute = features_of(pipeline), _computing(catalog, pipeline)
+    made = features_of(pipeline)
+    compute = _computing(catalog, pipeline)
 
     def encode(clip: Clip, encoded: bytes | None) -> tuple[str, bytes, float]:
         values = compute(clip, encoded)
@@ -41,18 +42,17 @@ def store_named(name: Any, catalog: Catalog, pipeline: Pipeline, rate_hz: int | 
 
 
 def feature_error(store: Store, catalog: Catalog, pipeline: Pipeline) -> float | None:
-    """The mean absolute change that the store makes in the pipeline's features, over their deviation."""
+    """Give the mean absolute change that the store makes in the pipeline's features, over their deviation."""
     if catalog.features:
         return None
-    compute, errors, reach = (
-        _computing(catalog, pipeline),
-        [],
-        JUDGED_CLIPS if catalog.is_sequential else len(catalog.clips),
-    )
+    compute = _computing(catalog, pipeline)
+    errors = []
+    reach = JUDGED_CLIPS if catalog.is_sequential else len(catalog.clips)
     drawn = random.Random(0).sample(range(min(reach, len(catalog.clips))), min(JUDGED_CLIPS, len(catalog.clips)))
     for clip, encoded in audio.read_many(catalog.clips.take(sorted(drawn))):
         with suppress(BadClipError):
-            before, data = compute(clip, encoded), store.encode(clip, encoded)[1]
+            before = compute(clip, encoded)
+            data = store.encode(clip, encoded)[1]
             copy = Clip(clip.id, clip.source, frame_rate_hz=store.features.frame_rate_hz if store.features else None)
             after = audio.decode(copy, data)[0] if store.features else compute(copy, data)
             frames = min(len(before), len(after))
@@ -61,7 +61,7 @@ def feature_error(store: Store, catalog: Catalog, pipeline: Pipeline) -> float |
 
 
 def _computing(catalog: Catalog, pipeline: Pipeline) -> Callable[[Clip, bytes | None], NDArray[np.float32]]:
-    """A clip's features as [frames, bins], as `backend=torch` gives them."""
+    """Give a clip's features as [frames, bins], as `backend=torch` gives them."""
     job = Job(
         BackendSettings(name="torch"), catalog, stored_part(pipeline), torch.device("cpu"), Batching(1, False), 0, 1
     )

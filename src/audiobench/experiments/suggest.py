@@ -30,7 +30,9 @@ class OwnLoader:
     def __init__(self, loader: Any, step: Callable[[Any], object], device: Any, to_device: Any, seconds: float) -> None:
         self._loader, self._to_device = unwrapped(loader, to_device)
         check_arguments(step, seconds)
-        self._step, self._seconds, self._clock = step, seconds, partial(clock_for, device)
+        self._step = step
+        self._seconds = seconds
+        self._clock = partial(clock_for, device)
 
     def workers(self) -> int:
         start = Setting(max(1, self._loader.num_workers), "process", self._loader.prefetch_factor or 2)
@@ -52,15 +54,16 @@ class OwnLoader:
             return timings
 
         with _undisturbed() as group:
-            budget = min(group.gather(group.budget()), key=lambda one: one.cores)
-            best = Search(start, Space(budget, least_workers=1, pools=False, prefetch=False), attempt).run()
+            space = Space(group.least_budget(), least_workers=1, pools=False, prefetch=False)
+            best = Search(start, space, attempt).run()
         if best is None:
             raise errors[0]
         return best.workers
 
     def batch_size(self) -> int:
         with _undisturbed() as group:
-            batches, on_host = sized_batches(self._loader), self._clock().device == "cpu"
+            batches = sized_batches(self._loader)
+            on_host = self._clock().device == "cpu"
             trials = search_sizes(batches.start, lambda size: self._probe(int(size), batches, group), on_host=on_host)
         if (size := knee(trials)) is None:
             raise InputError(
@@ -82,13 +85,16 @@ class OwnLoader:
             worst = map(to_device, map(batches.worst, [size]))
             own = probe_size(size, step, ordinary, worst, self._clock(), RankGroup(), 1e3 * self._seconds)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(reason := f"{type(error).__name__}: {error}"):
+            reason = f"{type(error).__name__}: {error}"
+            if not is_out_of_memory(reason):
                 raise
             own = BatchTrial(size, "out_of_memory", reason)
         gc.collect()
         torch.cuda.empty_cache()
         everyone = group.gather(own)
-        return replace(min(everyone, key=lambda one: one.rate), memory_share=max(one.memory_share for one in everyone))
+        return replace(
+            min(everyone, key=lambda trial: trial.rate), memory_share=max(trial.memory_share for trial in everyone)
+        )
 
 
 def _say(setting: str, group: RankGroup) -> None:

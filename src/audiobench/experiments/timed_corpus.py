@@ -18,7 +18,8 @@ from audiobench.experiments.stores import feature_error, store_named
 from audiobench.loader.opening import open_corpus, wanted_of
 from audiobench.pipeline.pipeline import pipeline_from
 
-LOCAL_SHARDS, REMOTE_SHARDS = 32, 8  # that a timed run looks into; a remote one has to be fetched whole for that
+LOCAL_SHARDS = 32  # that a timed run looks into
+REMOTE_SHARDS = 8  # which have to be fetched whole for that
 ENTRY_SLACK_SECONDS = 0.02  # a sample's clips have their true lengths, which a manifest rounds
 # Whether a sample may stand in for data.path. The built-in corpus comes in both layouts, but in only one store.
 Sampling = Literal["never", "if needed", "every layout", "every store"]
@@ -36,12 +37,13 @@ class Sample:
 def open_timed_corpus(
     settings: Settings, group: RankGroup, progress: Callable[[str, float], object], sampling: Sampling
 ) -> tuple[Catalog, Catalog, Sample | None]:
-    """The user's corpus; the one to read; and what makes that a sample, if it is one."""
+    """Give the user's corpus; the one to read; and what makes that a sample, if it is one."""
     data = settings.data
     progress("Reading the corpus" if data.path else "Preparing the built-in corpus", 0.0)
     is_staged = sampling == "every store" or (sampling == "every layout" and data.path is not None)
     usual_shards = max(REMOTE_SHARDS if "://" in str(data.path) else LOCAL_SHARDS, 2 * group.size)
-    most_shards = None if sampling == "never" else usual_shards if data.sample_shards == "auto" else data.sample_shards
+    timed_shards = usual_shards if data.sample_shards == "auto" else data.sample_shards
+    most_shards = None if sampling == "never" else timed_shards
     # Where a path holds both layouts, both samples come from the same one.
     own = settings
     if is_staged and data.path is not None:
@@ -51,14 +53,14 @@ def open_timed_corpus(
     layout = source.layout if data.layout == "auto" else data.layout
     if sampling == "never" or (layout == source.layout and data.store == "auto" and not is_staged):
         return source, source, None
-    pipeline, store = pipeline_from(settings.pipeline), None
-    if data.store != "auto":
-        store = store_named(data.store, source, pipeline)
+    pipeline = pipeline_from(settings.pipeline)
+    store = None if data.store == "auto" else store_named(data.store, source, pipeline)
     if (source.features or data.store == "features") and layout in ("parquet", "arrow"):
         if data.layout != "auto":
             raise InputError(f"Stored features are timed as files or shards, and not as data={layout}.")
         layout = "tarred"
-    progress(f"Converting a sample to data={layout}" + f" data.store={data.store}" * bool(store), 0.0)
+    form = f"data={layout} data.store={data.store}" if store else f"data={layout}"
+    progress(f"Converting a sample to {form}", 0.0)
     refuse_inside_corpus(data.path, cache_root(data.cache_dir), "data.cache_dir")
     skip_bad = data.on_error == "skip"
     folder = convert_sample(source, layout, data.sample_clips, settings.seed, data.cache_dir, skip_bad, store)
@@ -69,7 +71,7 @@ def open_timed_corpus(
 
 
 def sample_changes(settings: Settings, source: Catalog, folder: Path, layout: str) -> dict[str, object]:
-    """To the settings, with which the sample in `folder` is read in place of `source`."""
+    """Give the changes to the settings with which the sample in `folder` is read in place of `source`."""
     # What the user said of their own manifests, columns and entries does not hold for a sample.
     own_keys = ("manifest", "audio_column", "text_column", "weights", "repeats", "window_seconds")
     changes: dict[str, object] = {f"data.{key}": None for key in own_keys}

@@ -28,7 +28,8 @@ class Trials:
     """Fresh jobs on one setup, each with a few settings changed. All read the clips that its inspection found."""
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        self.runner, self.settings = runner, settings
+        self.runner = runner
+        self.settings = settings
         runner.progress("Timing the stages", 0.0)
         self.found: Inspection = runner.run(inspect_setup, settings).unwrap()
         setup = self.found.setup
@@ -36,30 +37,35 @@ class Trials:
         self.reasons: dict[Setting, str] = {}  # of those that failed
         self.clips_read = 0
         self._latest: dict[Setting, Timings] = {}
-        self._started, self._turn_seeds = itertools.count(1), itertools.count(FIRST_TURN_SEED)
+        self._started = itertools.count(1)
+        self._turn_seeds = itertools.count(FIRST_TURN_SEED)
 
     def run(self, doing: str, task: Callable[..., Any], changes: dict[str, object], seed: int) -> Outcome:
-        number, what = next(self._started), " ".join(f"{key}={value}" for key, value in changes.items())
+        number = next(self._started)
+        what = " ".join(f"{key}={value}" for key, value in changes.items())
         self.runner.progress(f"{doing} {what}".strip(), number / max(USUAL_JOBS, number + 4))
         same = self.found.same_reading | {"seed": (self.settings.seed + seed) % 2**31}
         return self.runner.run(task, self.settings.changed(changes | same))
 
     def time(self, setting: Setting, seed: int = 0) -> Timings | None:
-        """One block of `setting`; None if it failed."""
+        """Time one block of `setting`; None if it failed."""
         task = partial(time_block, share=TRIAL_SHARE, earlier=self._latest.get(setting))
-        doing = "Trying" if (changes := self.start.changes_to(setting)) else "Trying the setting that you gave"
-        if (outcome := self.run(doing, task, changes, seed)).status:
+        changes = self.start.changes_to(setting)
+        doing = "Trying" if changes else "Trying the setting that you gave"
+        outcome = self.run(doing, task, changes, seed)
+        if outcome.status:
             self.reasons[setting] = outcome.reason
             return None
-        self._latest[setting], self.clips_read = outcome.value.timings, self.clips_read + outcome.value.clips_read
+        self._latest[setting] = outcome.value.timings
+        self.clips_read = self.clips_read + outcome.value.clips_read
         return self._latest[setting]
 
     def in_turns(self, settings: list[Setting], judge: Judge[Any], usual_seconds: float) -> Any:
-        """`judge`'s answer from brief turns. None where turns would be long, or cold loaders would warm each other."""
+        """Judge brief turns. Give None where turns would be long, or cold loaders would warm each other."""
         longest_s = max(LONG_TRIAL_SECONDS, 2 * TRIAL_SHARE * self.settings.measure.seconds)
-        if self.found.setup.is_cold or any(self._latest[one].elapsed_seconds > longest_s for one in settings):
+        if self.found.setup.is_cold or any(self._latest[setting].elapsed_seconds > longest_s for setting in settings):
             return None
-        entrants = [(self.start.changes_to(one), self._latest[one]) for one in settings]
+        entrants = [(self.start.changes_to(setting), self._latest[setting]) for setting in settings]
         task = partial(judge_in_turns, entrants=entrants, usual_seconds=usual_seconds, judge=judge)
         return self.run(f"Timing {len(settings)} settings in turns", task, {}, next(self._turn_seeds)).value
 
@@ -87,14 +93,15 @@ def tune(runner: Runner) -> None:
 
 
 def _tune_batch(trials: Trials, result: TuneResult) -> tuple[TuneResult, dict[str, object]]:
-    """The result so far, and the change to make, if any."""
+    """Give the result so far, and the change to make, if any."""
     loader = trials.settings.loader
     key = "loader.batch_seconds" if loader.batch_seconds else "loader.batch_size"
     start = loader.batch_seconds or loader.batch_size
 
     def probe(size: float, seed: int = 0) -> BatchTrial:
         task = partial(probe_batch, size=size, with_memory=not seed)
-        if (outcome := trials.run("Confirming:" if seed else "Trying", task, {key: size}, seed)).status:
+        outcome = trials.run("Confirming:" if seed else "Trying", task, {key: size}, seed)
+        if outcome.status:
             return BatchTrial(size, "out_of_memory" if is_out_of_memory(outcome.reason) else "failed", outcome.reason)
         return cast(BatchTrial, outcome.value)
 
@@ -103,12 +110,13 @@ def _tune_batch(trials: Trials, result: TuneResult) -> tuple[TuneResult, dict[st
         return lambda: probe(size, next(seeds)).rate
 
     sizes = search_sizes(start, probe, on_host=result.environment["gpu"] is None)
-    trials.runner.save(result := replace(result, batch_trials=sizes))
+    result = replace(result, batch_trials=sizes)
+    trials.runner.save(result)
     if (size := knee(sizes)) is None or size == start or sizes[0].status == "failed":
         return result, {}
     words = [f"{key}={size:g}"]
     if fits(sizes[0]):  # a change of optimisation has to earn itself by speed
-        if (gain := next(one.rate for one in sizes if one.size == size) / sizes[0].rate) < KNEE:
+        if (gain := next(trial.rate for trial in sizes if trial.size == size) / sizes[0].rate) < KNEE:
             return result, {}
         pair = [rate_at(start), rate_at(size)]
         confirmation = confirm(pair, 0, overrides=words, predicted_gain=gain, is_cheaper=False)
@@ -119,7 +127,9 @@ def _tune_batch(trials: Trials, result: TuneResult) -> tuple[TuneResult, dict[st
 
 
 def _tune_loader(trials: Trials, result: TuneResult) -> None:
-    setup, start, is_native = trials.found.setup, trials.start, trials.found.setup.traits.native_threads
+    setup = trials.found.setup
+    start = trials.start
+    is_native = trials.found.setup.traits.native_threads
 
     def save(result: TuneResult) -> None:
         distinct = min(trials.clips_read, setup.corpus.clips)
@@ -137,8 +147,10 @@ def _tune_loader(trials: Trials, result: TuneResult) -> None:
         save(result)
         return trials.in_turns(settings, judge, search.usual_seconds())
 
-    search = Search(start, Space(trials.found.budget, int(is_native), pools=not is_native), attempt, setup, in_turns)
-    words = start.overrides_to(best) if (best := search.run()) else []
+    space = Space(trials.found.budget, least_workers=1 if is_native else 0, pools=not is_native)
+    search = Search(start, space, attempt, setup, in_turns)
+    best = search.run()
+    words = start.overrides_to(best) if best else []
     if best and words and start in search.readings:
         gain = search.readings[start].pace_ms / search.readings[best].pace_ms
         judge = partial(

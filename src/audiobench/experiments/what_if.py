@@ -46,21 +46,17 @@ class WhatIf(Section):
 
 
 def with_prediction(result: AnyResult, what_if: WhatIf) -> AnyResult:
+    """Give the result with a prediction for these conditions, in place of any that it had."""
     given = what_if.conditions()
-    result = replace(result, unknown=[one for one in result.unknown if one[0][0] not in ("prediction", "options")])
+    unknown = [(path, value) for path, value in result.unknown if path[0] not in ("prediction", "options")]
+    result = replace(result, unknown=unknown)
     match result:
-        case PlanResult():
-            if not (result.evidence.survey or (result.evidence.recorded and result.evidence.recorded.setup)):
+        case PlanResult(evidence=evidence):
+            if not (evidence.survey or (evidence.recorded and evidence.recorded.setup)):
                 require_known_reads(given)
-            again = conclude_plan(
-                result.evidence, what_if.conditions(result.conditions), result.words, result.environment
-            )
+            again = conclude_plan(evidence, what_if.conditions(result.conditions), result.words, result.environment)
             return replace(
-                again,
-                command=result.command,
-                config=result.config,
-                tracebacks=result.tracebacks,
-                unknown=result.unknown,
+                again, command=result.command, config=result.config, tracebacks=result.tracebacks, unknown=unknown
             )
         case CompareResult() if any(row.summary for row in result.rows):
             return _for_each_row(result, given)
@@ -79,7 +75,7 @@ def with_prediction(result: AnyResult, what_if: WhatIf) -> AnyResult:
 
 
 def require_known_reads(given: Conditions) -> None:
-    """For a loader of the user's own, whose reading was not seen."""
+    """Refuse the storage's keys for a loader of the user's own, whose reading was not seen."""
     for key in (key for key in STORAGE_KEYS if getattr(given, key) is not None):
         raise InputError(
             f"what_if.{key} needs to know what a batch reads, which this result does not say.\n"
@@ -88,7 +84,8 @@ def require_known_reads(given: Conditions) -> None:
 
 
 def _predicted(analysis: Analysis, given: Conditions) -> Prediction:
-    way, machine = way_of(analysis), machine_like(analysis, given)
+    way = way_of(analysis)
+    machine = machine_like(analysis, given)
     if given.workers == 0 and analysis.setup and analysis.setup.traits.native_threads:
         raise InputError("what_if.workers must be 1 or more for DALI: they are its CPU threads.")
     if not way.size_bytes:
@@ -97,17 +94,18 @@ def _predicted(analysis: Analysis, given: Conditions) -> Prediction:
 
 
 def _for_each_row(result: CompareResult, given: Conditions) -> CompareResult:
-    """The best is one of those that do the baseline's work."""
-    options, (baseline, others) = dict[int, Option](), rivals(result.rows)
-    for at, row in enumerate(result.rows):
-        if row.summary:
-            prediction = _predicted(Analysis(pooled(row.repeats), row.setup), given)
-            words = [word for word in row.overrides if not word.startswith("loader.workers=")]
-            words += [f"loader.workers={prediction.workers}"] * bool(row.setup)
-            options[at] = Option(**vars(prediction), name=row.name, overrides=words)
-    first = baseline or result.rows[min(options)]
-    ranked = [
-        (result.rows[at], one) for at, one in options.items() if any(result.rows[at] is row for row in (first, *others))
-    ]
-    best = least_change([(len(set(row.overrides) - set(first.overrides)), one) for row, one in ranked])
-    return replace(result, prediction=best, options=list(options.values()))
+    """Predict each measured row. The best is one of those that do the baseline's work."""
+    measured = [row for row in result.rows if row.summary]
+    baseline, others = rivals(result.rows)
+    baseline = baseline or measured[0]
+    options = []
+    ranked = []
+    for row in measured:
+        prediction = _predicted(Analysis(pooled(row.repeats), row.setup), given)
+        words = [word for word in row.overrides if not word.startswith("loader.workers=")]
+        if row.setup:
+            words.append(f"loader.workers={prediction.workers}")
+        options.append(Option(**vars(prediction), name=row.name, overrides=words))
+        if any(row is rival for rival in (baseline, *others)):
+            ranked.append((len(set(row.overrides) - set(baseline.overrides)), options[-1]))
+    return replace(result, prediction=least_change(ranked), options=options)

@@ -1,88 +1,73 @@
-"""Causes of a stall, in the order of their size, and what to try for each."""
+"""All the findings of one measurement: its causes by their cost, cheaper ways to work, and its caveats."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.load import SATURATED
 from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.findings.cause import Cause, Lost, ranked_findings
 from audiobench.findings.checks import bad_clip_findings, placement_findings
-from audiobench.findings.crowding import NEED_IDLE_CORES, crowding_finding
-from audiobench.findings.doubts import find_doubts
+from audiobench.findings.crowding import crowding_finding
+from audiobench.findings.doubts import find_doubts, interruption
 from audiobench.findings.limits import costly_hand_over
+from audiobench.findings.script import other_loaders, reads_costlier_loader, terms_of
 from audiobench.findings.units import count, ms, percent, predicted, times
 from audiobench.findings.waiting import explain_waiting
 from audiobench.findings.warnings import find_warnings
-from audiobench.result.answer import Finding, Setup
+from audiobench.findings.work import cheaper_work
+from audiobench.result.answer import Finding
 from audiobench.result.checks import Placement
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.timings import Timings
+from audiobench.result.script import ScriptFacts
 
 NOTABLE_SHARE = 0.03  # of the end-to-end time
-OTHER_THAN_FEATURES = ("read", "decode", "downmix", "resample", "speed", "reverb", "mix_noise", "collate", "copy")
-TUNED_STAGES = (
-    "resample",
-    "speed",
-    "preemphasis",
-    "spectrogram",
-    "kaldi_spectrogram",
-    "mel",
-    "log",
-    "normalise",
-    "dynamic_range",
-)
-COMPRESSED_FORMATS = {"flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "webm", "wma"}
-TUNABLE_SHARE = 0.3  # of preprocessing: with less in the tuned stages, another backend is not worth the change
-_NO_WORKERS = " More workers will not help."
-_CHEAPER_COPIES = "Copy from pinned memory with non_blocking=True, and move fewer bytes."
+NOTABLE_PADDING = 0.1  # of the device's time
+SUGGESTED_BUCKETS = 10
 
 
 def run_findings(
     analysis: Analysis,
     placement: Sequence[Placement] = (),
     hotspots: Sequence[Hotspot] = (),
-    terms: Mapping[str, str] | None = None,
+    script: ScriptFacts | None = None,
 ) -> list[Finding]:
-    """All findings of one measurement: the causes of its stall, and then its warnings.
+    """List the findings. A loader of the user's own gets only the overrides that its `script` has names for."""
+    summary = analysis.summary
+    setup = analysis.setup
+    is_explained = analysis.has_loader_alone and summary.verdict != "compute_bound" and summary.stall_interval[0] > 0
+    causes = [*_slow_rank(analysis), *_restarts(analysis, script)]
+    if is_explained:
+        causes += _causes_of_stall(analysis, script)
+    if script:
+        causes += other_loaders(script, summary)
+    padding = list(_padding(analysis))
+    is_padding_free = bool(setup and setup.step_is_fixed)
+    findings = ranked_findings(causes if is_padding_free else causes + padding, analysis.epoch.end_to_end_ms)
 
-    Our keys mean nothing to a loader of the user's own. Its overrides are those that `terms` has the user's name for.
-    """
-    summary, setup = analysis.summary, analysis.setup
-    findings = _straggler(analysis)
-    if analysis.has_loader_alone and summary.verdict != "compute_bound" and summary.stall_interval[0] > 0:
-        is_open = summary.verdict == "inconclusive" and summary.headline[1] > STALL_LIMIT
-        causes = [
-            _EXPLANATIONS[cause](cost_ms, analysis)
-            for cause, cost_ms in sorted(summary.stall_ms.items(), key=lambda part: -part[1])
-            # However small, an unexplained part may be all that keeps the verdict open.
-            if cost_ms >= NOTABLE_SHARE * summary.end_to_end_ms or (cause == "unexplained" and is_open)
-        ]
-        if analysis.crowding:
-            causes = [cause for cause in causes if _holds_beside_other_programs(cause, analysis)]
-        if any(one.code in ("too_few_workers", "waiting_for_io", "near_balance") for one in causes):
-            causes = [_beside_more_workers(one) for one in causes]
-        findings += causes
-        if any(one.code == "cpu_limit" for one in causes):
-            findings += costly_hand_over(analysis.model, setup, hotspots)
-        if setup and setup.stage_ms and summary.verdict == "data_bound" and summary.stall_share > STALL_LIMIT:
-            findings += _costliest_work(setup, analysis.timings) + _faster_backend(setup)
-    restarts = list(_restarts(analysis))
-    is_first = analysis.epoch.share > 2 * summary.stall_share
-    findings = restarts + findings if is_first else findings + restarts
+    if any(cause.code == "cpu_limit" for cause in causes):
+        findings += costly_hand_over(analysis.model, setup, hotspots)
+    if (
+        is_explained
+        and setup
+        and setup.stage_ms
+        and summary.verdict == "data_bound"
+        and summary.stall_share > STALL_LIMIT
+    ):
+        findings += cheaper_work(setup, analysis.timings)
     if analysis.crowding:
         findings.insert(len(findings) if summary.verdict == "data_bound" else 0, crowding_finding(analysis.crowding))
-    findings += find_warnings(analysis) + find_doubts(analysis) + placement_findings(placement)
-    if summary.time_shares.get("padding", 0.0) > analysis.epoch.share and not (setup and setup.step_is_fixed):
-        findings.sort(key=lambda finding: finding.code not in ("padding", "other_programs"))  # it is the larger loss
-    if not setup:
-        return [_in_terms(one, terms or {}) for one in findings]
-    return findings + bad_clip_findings(setup.corpus.bad, allowed=True)
-
-
-def _holds_beside_other_programs(cause: Finding, analysis: Analysis) -> bool:
-    """A cause holds if training would wait on idle cores too, and if busy cores are not its evidence."""
-    counts_on_free_cores = cause.code == "too_few_workers" and analysis.load.workers > 0
-    return analysis.verdict == "data_bound" and cause.code not in NEED_IDLE_CORES and not counts_on_free_cores
+    findings += find_warnings(analysis)
+    if is_padding_free:
+        findings += [Finding(cause.code, cause.message, cause.overrides) for cause in padding]
+    if not script:  # a script's own findings say how it ended
+        findings += interruption(analysis)
+    findings += find_doubts(analysis) + placement_findings(placement)
+    if setup:
+        return findings + bad_clip_findings(setup.corpus.bad, allowed=True)
+    terms = terms_of(script) if script else {}
+    return [_in_terms(finding, terms) for finding in findings]
 
 
 def _in_terms(finding: Finding, terms: Mapping[str, str]) -> Finding:
@@ -90,26 +75,82 @@ def _in_terms(finding: Finding, terms: Mapping[str, str]) -> Finding:
     return replace(finding, overrides=[f"{terms[key]}={value}" for key, value in pairs if key in terms])
 
 
-def _beside_more_workers(finding: Finding) -> Finding:
-    """Another cause of a stall that more workers would mostly cure. Their predicted gain allows for it."""
-    if _NO_WORKERS not in finding.message:
-        return finding
-    overrides = [word for word in finding.overrides if not word.startswith("loader.workers")]
-    return replace(
-        finding,
-        message=finding.message.replace(_NO_WORKERS, " That part would remain with more workers."),
-        overrides=overrides,
+def _causes_of_stall(analysis: Analysis, script: ScriptFacts | None) -> Iterator[Cause]:
+    summary = analysis.summary
+    is_open = summary.verdict == "inconclusive" and summary.headline[1] > STALL_LIMIT
+    for lost, explain in _EXPLANATIONS.items():
+        cost_ms = summary.stall_ms[lost]
+        # However small, an unexplained part may be all that keeps the verdict open.
+        if cost_ms < NOTABLE_SHARE * summary.end_to_end_ms and not (lost == "unexplained" and is_open):
+            continue
+        if lost == "waiting" and script and reads_costlier_loader(analysis, script):
+            continue
+        cause = explain(cost_ms, analysis)
+        # Beside other programs, it holds if training would wait on idle cores too, and busy cores are not its evidence.
+        if not analysis.crowding or (analysis.verdict == "data_bound" and not cause.needs_idle_cores):
+            yield replace(cause, lost=lost, cost_ms=cost_ms)
+
+
+def _device(cost_ms: float, analysis: Analysis) -> Cause:
+    if in_workers := analysis.setup and analysis.setup.traits.features_in_workers:
+        return Cause(
+            "device_work",
+            f"Computing features on the training device costs {ms(cost_ms)} ms a step.",
+            "With cores to spare, workers could compute them instead.",
+            [in_workers],
+        )
+    return Cause(
+        "device_work",
+        f"Copying batches to the device and preprocessing them there costs {ms(cost_ms)} ms a step.",
+        "Copy from pinned memory with non_blocking=True, and move fewer bytes.",
     )
 
 
-def _restarts(analysis: Analysis) -> Iterator[Finding]:
-    stall, epoch, setup = analysis.stall, analysis.epoch, analysis.setup
-    rank = max(analysis.timings.ranks, key=lambda one: fmean(one.restart_ms or [0.0]))
+def _contention(cost_ms: float, analysis: Analysis) -> Cause:
+    workers = analysis.setup.workers if analysis.setup else 0
+    has_one_to_spare = workers > 1 and analysis.summary.loader_ms * workers / (workers - 1) < analysis.summary.step_ms
+    return Cause(
+        "contention",
+        f"The step itself is {ms(cost_ms)} ms slower while the loader runs: they compete for cores or for the GIL.",
+        "It takes more cores, or less work per batch.",
+        [f"loader.workers={workers - 1}"] if has_one_to_spare else [],
+        needs_idle_cores=True,
+    )
+
+
+def _unexplained(cost_ms: float, analysis: Analysis) -> Cause:
+    return Cause(
+        "unexplained",
+        f"The step is {ms(cost_ms)} ms slower end to end than alone, and nothing ties that to loading, so it does not "
+        "count towards the verdict.",
+        "Look for other jobs on this machine, or a step whose cost varies by itself.",
+        needs_idle_cores=True,
+    )
+
+
+_EXPLANATIONS: dict[Lost, Callable[[float, Analysis], Cause]] = {
+    "waiting": explain_waiting,
+    "device": _device,
+    "contention": _contention,
+    "unexplained": _unexplained,
+}
+
+
+def _restarts(analysis: Analysis, script: ScriptFacts | None) -> Iterator[Cause]:
+    stall = analysis.stall
+    epoch = analysis.epoch
+    rank = max(analysis.timings.ranks, key=lambda rank: fmean(rank.restart_ms or [0.0]))
     if not (rank.epoch and (batches := rank.epoch.cut_at or rank.epoch.batches)):
         return
     if not (rank.restart_ms or rank.epoch.cut_at) or epoch.share - stall.share < NOTABLE_SHARE:
         return
-    restart_ms, lost_ms = fmean(rank.restart_ms or [rank.first_batch_ms]), epoch.end_to_end_ms - stall.end_to_end_ms
+    restart_ms = fmean(rank.restart_ms or [rank.first_batch_ms])
+    lost_ms = epoch.end_to_end_ms - stall.end_to_end_ms
+    evidence = (
+        f"Starting an epoch of {count(batches, 'batch')} takes {ms(restart_ms)} ms, which is "
+        f"{percent(lost_ms / epoch.end_to_end_ms)} of its time; between restarts, training waits "
+        f"{percent(stall.share)}."
+    )
     # Workers that live on still have their first batches to make.
     saved_ms = min(lost_ms, (restart_ms - rank.read_ahead.burst * analysis.loader_ms) / batches)
     gain = epoch.end_to_end_ms / (epoch.end_to_end_ms - saved_ms)
@@ -117,101 +158,66 @@ def _restarts(analysis: Analysis) -> Iterator[Finding]:
     overrides = []
     if rank.epoch.keeps_workers is False and gain > 1 + NOTABLE_SHARE:
         cure = f"With persistent_workers=True, {predicted(gain)}"
-        overrides = [] if setup else ["loader.persistent_workers=True"]
-    to_threads = bool(setup and setup.gains_from_threads)
-    yield Finding(
-        "epoch_restart",
-        f"Starting an epoch of {count(batches, 'batch')} takes {ms(restart_ms)} ms, which is "
-        f"{percent(lost_ms / epoch.end_to_end_ms)} of its time; between restarts, training waits "
-        f"{percent(stall.share)}. {cure}{' Threads start sooner than processes.' * to_threads}",
-        ["backend.pool=thread"] if to_threads else overrides,
-    )
-
-
-def _device(cost_ms: float, analysis: Analysis) -> Finding:
-    in_workers = analysis.setup and analysis.setup.traits.features_in_workers
-    work, cure = (
-        ("Computing features on the training device", "With cores to spare, workers could compute them instead.")
-        if in_workers
-        else ("Copying batches to the device and preprocessing them there", _CHEAPER_COPIES)
-    )
-    message = f"{work} costs {ms(cost_ms)} ms a step.{_NO_WORKERS} {cure}"
-    return Finding("device_work", message, [in_workers] if in_workers else [])
-
-
-def _contention(cost_ms: float, analysis: Analysis) -> Finding:
-    summary, setup = analysis.summary, analysis.setup
-    fewer = setup and setup.workers > 1 and summary.loader_ms * setup.workers / (setup.workers - 1) < summary.step_ms
-    return Finding(
-        "contention",
-        f"The step itself is {ms(cost_ms)} ms slower while the loader runs: they compete for cores or for the GIL."
-        f"{_NO_WORKERS} It takes more cores, or less work per batch.",
-        [f"loader.workers={setup.workers - 1}"] if setup and fewer else [],
-    )
-
-
-def _unexplained(cost_ms: float, analysis: Analysis) -> Finding:
-    return Finding(
-        "unexplained",
-        f"The step is {ms(cost_ms)} ms slower end to end than alone, and nothing ties that to loading, so it does not "
-        "count towards the verdict. Look for other jobs on this machine, or a step whose cost varies by itself.",
-    )
-
-
-_EXPLANATIONS = {"waiting": explain_waiting, "device": _device, "contention": _contention, "unexplained": _unexplained}
-
-
-def _costliest_work(setup: Setup, timings: Timings) -> list[Finding]:
-    costs = {name: cost for name, cost in setup.stage_ms.items() if name in OTHER_THAN_FEATURES}
-    costs["features"] = sum(cost for name, cost in setup.stage_ms.items() if name not in OTHER_THAN_FEATURES)
-    name = max(costs, key=costs.__getitem__)
-    lead = f"{percent(costs[name] / sum(costs.values()))} of preprocessing is"
-    codecs = sorted(COMPRESSED_FORMATS.intersection(setup.corpus.formats))
-    if name == "decode" and ((quicker := setup.traits.quicker_decoder) or codecs):
-        names = " and ".join(codecs).upper()
-        what = f"decoding, and some clips are {names}" if "wav" in setup.corpus.formats else f"decoding {names}"
-        advice = "16-bit WAV, as from audiobench pack pack.format=wav, costs far less to decode, and takes more space."
-        if quicker:
-            what, advice = "decoding", "soundfile is often quicker than torchcodec, most of all on WAV."
-        return [Finding("costly_decode", f"{lead} {what}. {advice}", [quicker] if quicker else [])]
-    if name == "resample":
-        advice = "Store the audio at the rate that you train on, as audiobench pack does with pack.rate_hz."
-        return [Finding("costly_resample", f"{lead} resampling. {advice}")]
-    if name == "read" and setup.corpus.layout == "local":
-        return [Finding("costly_read", f"{lead} reading files. Shards need far fewer opens.", ["data=tarred"])]
-    if name == "features" and setup.features_on == "cpu":
-        has_gpu = timings.ranks[0].device != "cpu"
-        advice = (
-            "The GPU can do that." if has_gpu else "With a GPU, torch_fast's backend.features=device does that there."
+        overrides = [] if analysis.setup else ["loader.persistent_workers=True"]
+    if analysis.setup and analysis.setup.gains_from_threads:
+        cure += " Threads start sooner than processes."
+        overrides = ["backend.pool=thread"]
+    if script and script.between_epochs_at:
+        cure += (
+            f" Of a restart, {ms(script.between_epochs_ms)} ms is the script's own work, most of it in "
+            f"{script.between_epochs_at}. Do that once, or in the background during the epoch before."
         )
-        to_gpu = setup.traits.features_on_gpu.split() if has_gpu and setup.traits.features_on_gpu else []
-        return [Finding("costly_features", f"{lead} computing features. {advice}", to_gpu)]
-    return []
+    yield Cause("epoch_restart", evidence, cure, overrides, lost="restarts", cost_ms=lost_ms)
 
 
-def _faster_backend(setup: Setup) -> list[Finding]:
-    tunable_ms = sum(setup.stage_ms.get(name, 0.0) for name in TUNED_STAGES)
-    share = tunable_ms / max(1e-9, sum(setup.stage_ms.values()))
-    if not setup.traits.tuned_stages or setup.features_on != "cpu" or share < TUNABLE_SHARE:
-        return []
-    where = "stages for which torch_fast has tuned forms of the same features"
-    message = f"{percent(share)} of preprocessing is in {where}."
-    return [Finding("faster_backend", message, [setup.traits.tuned_stages])]
-
-
-def _straggler(analysis: Analysis) -> list[Finding]:
-    straggler, setup = analysis.straggler, analysis.setup
+def _slow_rank(analysis: Analysis) -> Iterator[Cause]:
+    straggler = analysis.straggler
+    summary = analysis.summary
     if straggler.cause == "loader":
-        message = (
+        yield Cause(
+            "slow_rank_loader",
             f"The other ranks wait for rank {straggler.rank}, whose loader is the cause: it spends "
             f"{ms(straggler.excess)} ms more of each step on loading than they do. On them this looks like a slow "
-            "model. Check that rank's cores and storage."
+            "model.",
+            "Check that rank's cores and storage.",
+            lost="ranks",
+            cost_ms=max(straggler.excess, summary.stall_ms["waiting"]),  # the job's wait is that rank's
         )
-        return [Finding("slow_rank_loader", message)]
-    if straggler.cause == "clips" and not (setup and setup.step_is_fixed):
-        message = (
+    elif straggler.cause == "clips" and not (analysis.setup and analysis.setup.step_is_fixed):
+        yield Cause(
+            "slow_rank_clips",
             f"The other ranks wait for rank {straggler.rank}, whose longer clips are the cause: its batches are "
-            f"{times(straggler.excess)} the size of theirs. Mix long and short clips across ranks and shards."
+            f"{times(straggler.excess)} the size of theirs.",
+            "Mix long and short clips across ranks and shards.",
+            lost="ranks",
+            cost_ms=summary.step_ms * (1 - 1 / straggler.excess),
         )
-        return [Finding("slow_rank_clips", message)]
-    return []
+
+
+def _padding(analysis: Analysis) -> Iterator[Cause]:
+    shares = analysis.summary.time_shares
+    setup = analysis.setup
+    if analysis.padding is None or shares["padding"] < max(NOTABLE_PADDING, shares["waiting_for_data"]):
+        return
+    if setup and setup.buckets > 1 and not setup.fixed_seconds:  # they are batched by length already
+        return
+    overrides = [f"loader.buckets={SUGGESTED_BUCKETS}"] if setup else []
+    cure = "Batching clips of like length recovers most of it."
+    if setup and setup.step_is_fixed:
+        cure = f"(The emulated step ignores it, unless you set model.ms_per_audio_second.) {cure}"
+    is_on_gpu = analysis.timings.ranks[0].device != "cpu"
+    if is_on_gpu and analysis.has_loader_alone and analysis.load.step_cpu_share >= SATURATED:
+        cure += (  # waiting for a GPU keeps a host busy too, so this is only a doubt
+            " But the host is busy throughout the step: if launching kernels sets its pace, padding costs little. "
+            "Compare before you change it."
+        )
+    if setup and setup.fixed_seconds:
+        cure = f"The pipeline pads each clip to {setup.fixed_seconds:g} s: join short clips."
+        overrides = []
+    evidence = (
+        f"{percent(analysis.padding)} of each batch is padding, which a model computes on like audio: a larger loss "
+        "than waiting for data."
+    )
+    yield Cause(
+        "padding", evidence, cure, overrides, lost="padding", cost_ms=shares["padding"] * analysis.stall.end_to_end_ms
+    )

@@ -23,8 +23,13 @@ def with_caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -
 
 
 def _caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -> Iterator[str]:
-    model, setup, summary, timings = analysis.model, analysis.setup, analysis.summary, analysis.timings
-    workers, ranks, (_, cores) = prediction.workers, prediction.ranks, measured_host(analysis)
+    model = analysis.model
+    setup = analysis.setup
+    summary = analysis.summary
+    timings = analysis.timings
+    workers = prediction.workers
+    ranks = prediction.ranks
+    _, cores = measured_host(analysis)
     if analysis.crowding:
         yield f"While it was measured, {describe_crowding(analysis.crowding)}. Measure again on idle cores."
     if min(len(rank.blocks) for rank in timings.ranks) < MIN_BLOCKS:

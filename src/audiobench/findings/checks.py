@@ -40,7 +40,8 @@ def parity_findings(parity: Parity) -> list[Finding]:
 
 def coverage_findings(coverage: Coverage, split: Split) -> list[Finding]:
     findings = []
-    ranks, steps = len(coverage.ranks), [rank.batches for rank in coverage.ranks]
+    ranks = len(coverage.ranks)
+    steps = [rank.batches for rank in coverage.ranks]
     # Evening out takes at most one clip a rank when batches have one size, and one rank always gets every clip once.
     for number, ids, policy, code, verb in (
         (coverage.missing, coverage.missing_ids, "drop", "clips_missing", "left out"),
@@ -68,7 +69,7 @@ def coverage_findings(coverage: Coverage, split: Split) -> list[Finding]:
 
 
 def plain_split_steps(shard_clips: list[int], ranks: int, workers: int, batch_size: int) -> list[int]:
-    """Each rank's steps under webdataset's split_by_node and split_by_worker, which deal out whole shards."""
+    """Give each rank's steps under webdataset's split_by_node and split_by_worker, which deal out whole shards."""
     return [
         sum(math.ceil(sum(shard_clips[rank::ranks][worker::workers]) / batch_size) for worker in range(workers))
         for rank in range(ranks)
@@ -76,7 +77,8 @@ def plain_split_steps(shard_clips: list[int], ranks: int, workers: int, batch_si
 
 
 def _plain_split(split: Split, ranks: int) -> list[Finding]:
-    sizes, workers = split.shard_clips, max(1, split.workers)
+    sizes = split.shard_clips
+    workers = max(1, split.workers)
     if not sizes or split.batch_seconds:
         return []
     troubles = []

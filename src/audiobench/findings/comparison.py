@@ -20,7 +20,7 @@ UNLIKE_RATIO = 1.2  # of two mean sizes; a few dozen batches of one loader diffe
 
 
 def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
-    """`rows` have their ratios, and findings of their own."""
+    """List the findings, once `rows` have their ratios, and findings of their own."""
     measured = [row for row in rows if row.status == "measured"]
     for (status, reason), names in names_by((row, (row.status, row.reason)) for row in rows if not row.summary):
         yield Finding(f"row_{status}", f"{status.capitalize()} {' and '.join(names)}: {reason or ''}")
@@ -28,7 +28,8 @@ def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
     yield from _unlike_batches(measured)
     if measured and (fewest := min(len(row.repeats) for row in measured)) < rounds:
         yield unfinished(f"The comparison stopped after {fewest} of {count(rounds, 'round')}.")
-    if len(baselines := sorted({row.baseline or 0 for row in measured})) > 1:
+    baselines = sorted({row.baseline or 0 for row in measured})
+    if len(baselines) > 1:
         bests = [best.name for at in baselines if (best := best_row(rows, at))]
         message = (
             "Each setup is ranked only against the first of its own kind: with the same clips, pipeline, file system "
@@ -41,10 +42,12 @@ def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
         doubt = f"Timings were noisy, so another setup may still train {gain}."
         yield undecided(doubt, [f"compare.repeats={MORE_EVIDENCE * rounds}"] if rows[0].setup else [])
     # What the recommended setup still loses; but not its noise, nor advice on a key that the table has just tried.
-    best, swept = best_row(rows), {word.partition("=")[0] for row in rows for word in row.overrides}
-    for one in best.findings if best else ():
-        if one.code != "undecided" and swept.isdisjoint(word.partition("=")[0] for word in one.overrides):
-            yield one
+    best = best_row(rows)
+    swept = {word.partition("=")[0] for row in rows for word in row.overrides}
+    if best:
+        for finding in best.findings:
+            if finding.code != "undecided" and swept.isdisjoint(word.partition("=")[0] for word in finding.overrides):
+                yield finding
 
 
 def _unlike_batches(rows: list[Row]) -> Iterator[Finding]:
@@ -62,7 +65,7 @@ def _unlike_batches(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _slower_with_more_workers(rows: list[Row]) -> Iterator[Finding]:
-    """Among rows that differ in nothing else: the one with the most workers, against the fastest with fewer."""
+    """Of rows that differ in nothing else, set the one with the most workers against the fastest with fewer."""
     alike: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         alike.setdefault(tuple(word for word in row.overrides if not word.startswith("loader.workers=")), []).append(
@@ -82,7 +85,7 @@ def _slower_with_more_workers(rows: list[Row]) -> Iterator[Finding]:
 
 
 def names_by(pairs: Iterable[tuple[Row, K]]) -> Iterable[tuple[K, list[str]]]:
-    """Each thing that is said of rows, with the names of the rows that it is said of."""
+    """Give each thing that is said of rows, with the names of the rows that it is said of."""
     names: dict[K, list[str]] = {}
     for row, said in pairs:
         names.setdefault(said, []).append(row.name)

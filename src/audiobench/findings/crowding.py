@@ -4,11 +4,6 @@ from audiobench.analysis.crowding import Crowding
 from audiobench.findings.units import count, percent
 from audiobench.result.answer import Finding
 
-# Causes whose evidence other programs would give just as well.
-NEED_IDLE_CORES = frozenset(
-    {"contention", "unexplained", "cpu_limit", "loader_slowed", "near_balance", "nested_threads", "gil"}
-)
-
 
 def describe_crowding(crowding: Crowding) -> str:
     """Say how much of the cores other programs used."""

@@ -27,16 +27,7 @@ _SIGNS: dict[Doubt, str] = {
 
 
 def find_doubts(analysis: Analysis) -> list[Finding]:
-    finders = (
-        _interrupted,
-        _first_epoch,
-        _pauses,
-        _costlier_scan,
-        _drift,
-        _first_wait,
-        _first_sight,
-        _near_the_mark,
-    )
+    finders = (_first_epoch, _pauses, _costlier_scan, _drift, _first_wait, _first_sight, _near_the_mark)
     return [finding for finder in finders for finding in finder(analysis)]
 
 
@@ -53,9 +44,11 @@ def _widens(analysis: Analysis, doubt: Doubt) -> bool:
     return analysis.epoch.doubts.get(doubt, 0.0) >= NOTABLE_WIDTH
 
 
-def _interrupted(analysis: Analysis) -> Iterator[Finding]:
+def interruption(analysis: Analysis) -> Iterator[Finding]:
+    """Say that the measurement was cut short, if it was."""
     if analysis.timings.interrupted:
-        blocks, seconds = count(len(analysis.steps[0]), "block"), analysis.timings.elapsed_seconds
+        blocks = count(len(analysis.steps[0]), "block")
+        seconds = analysis.timings.elapsed_seconds
         yield unfinished(
             f"The measurement was interrupted. This is what its first {blocks} showed, in {seconds:.0f} s."
         )
@@ -74,9 +67,8 @@ def _first_epoch(analysis: Analysis) -> Iterator[Finding]:
 def _pauses(analysis: Analysis) -> Iterator[Finding]:
     rank = max(analysis.timings.ranks, key=lambda rank: sum(rank.pauses_ms))
     if rank.pauses_ms:
-        how = " The stall counts them at that rate. Its interval is wider, since so few were seen." * _widens(
-            analysis, "pauses"
-        )
+        few = " The stall counts them at that rate. Its interval is wider, since so few were seen."
+        how = few if _widens(analysis, "pauses") else ""
         yield Finding(
             "pauses",
             f"The loader paused {count(len(rank.pauses_ms), 'time')} in {rank.pulls:,} batches, for up to "
@@ -124,12 +116,13 @@ def _first_sight(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
-    (low, high), doubts = analysis.epoch.interval, analysis.epoch.doubts
+    low, high = analysis.epoch.interval
+    doubts = analysis.epoch.doubts
     if not low <= STALL_LIMIT <= high or analysis.timings.interrupted or analysis.crowding:
         return
     doubt = max(doubts, key=doubts.__getitem__, default=None)
     doubt = doubt if doubt and doubts[doubt] > high - low - sum(doubts.values()) else None
-    noise = f"It differs from block to block, by noise{' or across the epoch' * bool(analysis.span)}."
+    noise = f"It differs from block to block, by {'noise or across the epoch' if analysis.span else 'noise'}."
     seconds = f"{_settling_seconds(analysis, doubt):.0f}"
     message = (
         f"The stall lies between {percent(low)} and {percent(high)}, on both sides of the {percent(STALL_LIMIT)} mark. "
@@ -144,8 +137,11 @@ def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _settling_seconds(analysis: Analysis, doubt: Doubt | None) -> float:
-    timings, stall, epoch = analysis.timings, analysis.stall, analysis.timings.ranks[0].epoch
-    spent_s, wanted_ms = max(1.0, timings.budget_seconds, timings.elapsed_seconds), 0.0
+    timings = analysis.timings
+    stall = analysis.stall
+    epoch = analysis.timings.ranks[0].epoch
+    spent_s = max(1.0, timings.budget_seconds, timings.elapsed_seconds)
+    wanted_ms = 0.0
     if doubt == "pauses":
         wanted_ms = SETTLING_CYCLES * analysis.pauses.every * stall.end_to_end_ms
     elif doubt == "first_wait":  # so many batches that one more such wait would cost half of the mark

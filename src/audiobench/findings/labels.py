@@ -24,12 +24,12 @@ ONLY_FLATTERING = (_SLEEPING_STEP, _ONE_GPU, _CACHE_STATES["warm"], _CACHE_STATE
 
 def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -> list[str]:
     ranks = timings.ranks
-    on_gpu = ranks[0].device != "cpu"
-    if not on_gpu:
+    gpus = {rank.gpu for rank in ranks}
+    if ranks[0].device == "cpu":
         where = f"Measured with {count(len(ranks), 'rank')} on the CPU, not on a GPU."
     elif len(ranks) == 1:
         where = _ONE_GPU
-    elif all(gpus := {rank.gpu for rank in ranks}) and len(gpus) < len(ranks):
+    elif all(gpus) and len(gpus) < len(ranks):
         where = (
             f"Measured with {len(ranks)} ranks that share {count(len(gpus), 'GPU')}, so each step waits for the "
             "others'. With a GPU each, steps are shorter and the stall is larger."
@@ -44,7 +44,7 @@ def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -
 
 
 def what_was_seen(timings: Timings) -> str:
-    """The part of an epoch that the verdict rests on."""
+    """Describe the part of an epoch that the verdict rests on."""
     rank = timings.ranks[0]
     if (epoch := rank.epoch) is None:
         return "This is the steady state of the batches that were timed, without epoch restarts."
@@ -75,7 +75,7 @@ def rough_loader_label(timings: Timings) -> list[str]:
 
 
 def reading_labels(reading: Reading) -> list[str]:
-    """Which lists were used, what was chosen in them, and what was passed over."""
+    """Say which lists were used, what was chosen in them, and what was passed over."""
     more = f" and {len(reading.lists) - NAMED_LISTS:,} more" if len(reading.lists) > NAMED_LISTS else ""
     used = [f"The clips are those of {', '.join(reading.lists[:NAMED_LISTS])}{more}."] if reading.lists else []
     return [*used, *reading.notes, *([left_out_label(reading.left_out)] if reading.left_out else [])]
@@ -86,14 +86,16 @@ def ruled_out_label(stages: Sequence[str]) -> str:
 
 
 def left_out_label(left_out: list[LeftOut]) -> str:
-    said = (
-        f"{count(one.count, one.what)}, {'such as ' * (one.count > 1)}{one.example} ({one.why})" for one in left_out
-    )
+    said = []
+    for kind in left_out:
+        example = f"such as {kind.example}" if kind.count > 1 else kind.example
+        said.append(f"{count(kind.count, kind.what)}, {example} ({kind.why})")
     return f"Left out: {'; '.join(said)}."
 
 
 def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
-    corpus, said = setup.corpus, []
+    corpus = setup.corpus
+    said = []
     if setup.emulated == "sleep":
         said.append(_SLEEPING_STEP)
     elif setup.emulated == "busy":
@@ -123,11 +125,8 @@ def _setup_labels(setup: Setup, memory_bytes: int) -> list[str]:
             "To time them as they are: data=auto."
         )
     if corpus.unread_shards:
-        unread = (
-            f"about {count(corpus.unread_shards, 'row group')}"
-            if corpus.has_row_groups
-            else f"{corpus.unread_shards:,}"
-        )
+        groups = f"about {count(corpus.unread_shards, 'row group')}"
+        unread = groups if corpus.has_row_groups else f"{corpus.unread_shards:,}"
         said.append(f"To start at once, it looked into only some shards, and left {unread} unread.")
     repeats = f"Clips were repeated ({setup.clips_read:,} reads of {count(setup.distinct_clips_read, 'clip')}). "
     said.append((repeats if setup.clips_read > setup.distinct_clips_read else "") + _CACHE_STATES[setup.cache])

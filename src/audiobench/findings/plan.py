@@ -31,11 +31,11 @@ def plan_findings(plan: Plan) -> Iterator[Finding]:
 
 
 def _needs(plan: Plan) -> Iterator[Finding]:
-    """Where nothing on this machine feeds the GPUs, what would."""
+    """Where nothing on this machine feeds the GPUs, say what would."""
     best = plan.recommended
     if best.stall_share <= STALL_LIMIT:
         return
-    way = next((one.way for one in plan.choices if one.name == best.name), plan.choices[0].way)
+    way = next((choice.way for choice in plan.choices if choice.name == best.name), plan.choices[0].way)
     if (cores := plan.cores_needed(way)) and cores > plan.machine.cores:
         left = percent(plan.on_cores(way, cores).stall_share)
         yield Finding(

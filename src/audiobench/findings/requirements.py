@@ -22,11 +22,12 @@ def stall_findings(summary: Summary | None, max_stall: float | None) -> list[Fin
     if max_stall is None:
         return []
     key = f"require.max_stall={max_stall:g}"
+    outcome = stall_outcome(summary, max_stall)
     said = {
         "met": f"Passed: training surely waits no more than {key} allows.",
         "exceeded": f"Failed: training surely waits more than {key} allows.",
         "too_noisy": f"Too noisy to tell whether training waits more than {key} allows. {_MORE}",
-    }[outcome := stall_outcome(summary, max_stall)]
+    }[outcome]
     return [Finding(f"stall_{outcome}", said if summary else f"There is no verdict, so {key} cannot be tested.")]
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.findings.cause import Cause
 from audiobench.findings.doubts import undecided, unfinished
 from audiobench.findings.units import count, ms
-from audiobench.findings.waiting import WAITING_CAUSES
 from audiobench.result.answer import Finding, Summary
 from audiobench.result.script import FileChanges, LoaderFacts, ScriptFacts
 
@@ -27,20 +27,20 @@ _PICKED_BY = {
 
 
 def terms_of(facts: ScriptFacts) -> dict[str, str]:
-    """The script's names for audiobench's keys."""
-    return {key: f"dataloader_{name}" if facts.uses_trainer else name for key, name in _TERMS.items()} | {
-        "measure.seconds": "measure.seconds"
-    }
+    """Give the script's names for audiobench's keys."""
+    prefix = "dataloader_" if facts.uses_trainer else ""
+    return {key: prefix + name for key, name in _TERMS.items()} | {"measure.seconds": "measure.seconds"}
 
 
 def picked_loader(facts: ScriptFacts) -> LoaderFacts | None:
     return facts.loaders[facts.picked - 1] if facts.picked else None
 
 
-def with_doubts(analysis: Analysis, facts: ScriptFacts) -> Summary:
-    """Give the summary, in which a loader is not cleared if some of its cost could not be seen."""
-    summary = analysis.summary
-    return replace(summary, verdict="inconclusive") if _unseen_cost(analysis, facts) else summary
+def with_doubts(analysis: Analysis, facts: ScriptFacts) -> tuple[Summary, list[Finding]]:
+    """Give the summary. A loader is not cleared if some of its cost could not be seen, and a finding then says so."""
+    if unseen := _unseen_cost(analysis, facts):
+        return replace(analysis.summary, verdict="inconclusive"), [undecided(unseen, [])]
+    return analysis.summary, []
 
 
 def _unseen_cost(analysis: Analysis, facts: ScriptFacts) -> str:
@@ -63,34 +63,22 @@ def reads_costlier_loader(analysis: Analysis, facts: ScriptFacts) -> bool:
     return 2 * facts.other_wait_ms > analysis.summary.stall_ms["waiting"]
 
 
-def in_the_scripts_light(findings: list[Finding], analysis: Analysis, facts: ScriptFacts) -> list[Finding]:
-    """Add what only the script shows, and leave out what it belies."""
-    findings = [finding for finding in findings if finding.code != "unfinished"]
-    if facts.between_epochs_at:
-        where = f" Of that, {ms(facts.between_epochs_ms)} ms is the script's own work, most of it in "
-        where += f"{facts.between_epochs_at}. Do that once, or in the background during the epoch before."
-        findings = [
-            replace(finding, message=finding.message + where) if finding.code == "epoch_restart" else finding
-            for finding in findings
-        ]
-    if reads_costlier_loader(analysis, facts):
-        findings = [finding for finding in findings if finding.code not in WAITING_CAUSES]
-    if unseen := _unseen_cost(analysis, facts):
-        findings.insert(0, undecided(unseen, []))
-    return [*_other_inputs(facts, analysis.summary), *findings]
-
-
-def _other_inputs(facts: ScriptFacts, summary: Summary) -> Iterator[Finding]:
+def other_loaders(facts: ScriptFacts, summary: Summary) -> Iterator[Cause]:
+    """Name each other loader that the steps notably wait for."""
     for other in facts.inputs:
         loader = facts.loaders[other.number - 1]
         if other.wait_ms > NOTABLE_SHARE * summary.end_to_end_ms:
-            cure = "Give it workers" if loader.workers == 0 else "Give it more workers"
-            message = f"Each step waits {ms(other.wait_ms)} ms for loader {_listed([loader])}, which it also reads."
-            yield Finding("other_loaders", f"{message} {cure}, or less work for each batch.")
+            yield Cause(
+                "other_loaders",
+                f"Each step waits {ms(other.wait_ms)} ms for loader {_listed([loader])}, which it also reads.",
+                f"Give it {'workers' if loader.workers == 0 else 'more workers'}, or less work for each batch.",
+                lost="other loaders",
+                cost_ms=other.wait_ms,
+            )
 
 
 def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
-    """`is_whole`: the measurement came to its end."""
+    """Say how the script ended. If it `is_whole`, the measurement came to its end."""
     loader = picked_loader(facts)
     after = f" after {count(loader.batches, 'batch')}" if loader else ""
     if facts.ending == "failed":
@@ -106,7 +94,7 @@ def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
     elif facts.ending == "finished" and facts.replay and loader and not is_whole:
         yield unfinished(f"The script ended{after}, before its loader was timed alone. Give it more steps or epochs.")
     if not loader:
-        yield Finding("no_training_loader", _why_no_loader(facts), ["profile.loader=1"] * bool(facts.loaders))
+        yield Finding("no_training_loader", _why_no_loader(facts), ["profile.loader=1"] if facts.loaders else [])
 
 
 def _why_no_loader(facts: ScriptFacts) -> str:
@@ -119,7 +107,7 @@ def _why_no_loader(facts: ScriptFacts) -> str:
 
 
 def _listed(loaders: list[LoaderFacts]) -> str:
-    return "; ".join(f"{one.number}, the {one.kind} at {one.site}" for one in loaders[:10])
+    return "; ".join(f"{loader.number}, the {loader.kind} at {loader.site}" for loader in loaders[:10])
 
 
 def script_labels(facts: ScriptFacts, summary: Summary | None) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from audiobench.analysis.trials import DEVICE_MEMORY_SHARE, Reading, exceeded
+from audiobench.analysis.trials import DEVICE_MEMORY_SHARE, Trialled, exceeded
 from audiobench.findings.causes import run_findings
 from audiobench.findings.limits import why_not_more_workers
 from audiobench.findings.units import count, percent, size
@@ -13,7 +13,7 @@ from audiobench.result.records import TuneRecord
 from audiobench.result.tuning import Setting
 
 
-def tuning_findings(result: TuneRecord, readings: Mapping[Setting, Reading]) -> list[Finding]:
+def tuning_findings(result: TuneRecord, readings: Mapping[Setting, Trialled]) -> list[Finding]:
     failed = [
         Finding("trial_failed", f"{' '.join(trial.overrides) or 'The setting that you gave'} failed: {trial.reason}")
         for trial in result.trials
@@ -22,10 +22,12 @@ def tuning_findings(result: TuneRecord, readings: Mapping[Setting, Reading]) -> 
     return _limits(result, readings) + _batch_size(result) + _unconfirmed(result) + failed
 
 
-def _limits(result: TuneRecord, readings: Mapping[Setting, Reading]) -> list[Finding]:
+def _limits(result: TuneRecord, readings: Mapping[Setting, Trialled]) -> list[Finding]:
     if (chosen := result.chosen) is None:
         return []
-    setting, budget, findings = chosen.setting, result.budget, []
+    setting = chosen.setting
+    budget = result.budget
+    findings = []
     load = readings[setting].model.load
     if setting.workers > math.ceil(budget.cores) and result.setup.cache != "warm" and load.workers_wait:
         findings.append(
@@ -46,15 +48,19 @@ def _limits(result: TuneRecord, readings: Mapping[Setting, Reading]) -> list[Fin
     # The first trial to meet a limit shows best what more workers run into.
     alike = [trial for trial in result.trials if trial.repeats and trial.setting.pool == setting.pool]
     most = max(alike, key=lambda trial: (trial.limit not in ("workers", "latency"), -trial.setting.workers))
-    model, setup = readings[most.setting].model, readings[most.setting].analysis.setup
+    model = readings[most.setting].model
+    setup = readings[most.setting].analysis.setup
     if model.limit not in ("workers", "latency", "hand_over") or model.load.handover_ms > model.load.loader_ms / 2:
-        return [replace(why_not_more_workers(model, setup), overrides=[]), *findings]
+        cause = why_not_more_workers(model, setup)
+        return [Finding(cause.code, cause.message), *findings]
     is_most = setting.pool == "process" and all(trial.setting.workers <= setting.workers for trial in result.trials)
     like = max(readings.values(), key=lambda reading: reading.worker_bytes)  # as in the search
-    if not (lacking := is_most and exceeded(budget, {replace(setting, workers=setting.workers + 1): like})):
+    lacking = is_most and exceeded(budget, {replace(setting, workers=setting.workers + 1): like})
+    if not lacking:
         causes = run_findings(readings[setting].analysis)
-        return [one for one in causes if one.code in ("device_work", "contention", "hand_over")] + findings
-    each_bytes, batch_bytes = like.memory_bytes(replace(setting, workers=1)), model.load.batch_bytes
+        return [cause for cause in causes if cause.code in ("device_work", "contention", "hand_over")] + findings
+    each_bytes = like.memory_bytes(replace(setting, workers=1))
+    batch_bytes = model.load.batch_bytes
     limit = {
         "memory": f"a worker takes {size(each_bytes)}, and a rank has {size(budget.memory_bytes)} of memory free.",
         "/dev/shm": f"a rank has {size(budget.shared_bytes)} of /dev/shm, for batches of {size(batch_bytes)}.",
@@ -69,7 +75,8 @@ def _batch_size(result: TuneRecord) -> list[Finding]:
             "it, use your model (model=custom) or a built-in one."
         )
         return [] if result.setup.emulated == "no" else [Finding("batch_size_kept", message)]
-    first, findings = result.batch_trials[0], []
+    first = result.batch_trials[0]
+    findings = []
     if first.status == "out_of_memory" or first.memory_share > DEVICE_MEMORY_SHARE:
         how = f"took {percent(first.memory_share)} of memory" if first.status == "measured" else "ran out of memory"
         findings.append(Finding("batch_too_large", f"On the longest clips, the batch size that you gave {how}."))
@@ -86,10 +93,10 @@ def _unconfirmed(result: TuneRecord) -> list[Finding]:
     return [
         Finding(
             "unconfirmed",
-            f"The search favoured {' '.join(one.overrides)}, but fresh runs did not confirm it. Longer trials, or a "
-            "quieter machine, can tell smaller differences.",
+            f"The search favoured {' '.join(confirmation.overrides)}, but fresh runs did not confirm it. "
+            "Longer trials, or a quieter machine, can tell smaller differences.",
             [f"measure.seconds={3 * result.config['measure']['seconds']:g}"] if result.config else [],
         )
-        for one in result.confirmations
-        if not one.confirmed
+        for confirmation in result.confirmations
+        if not confirmation.confirmed
     ]

@@ -2,17 +2,22 @@
 
 
 def ms(value: float) -> str:
-    """Milliseconds, without the unit."""
-    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 0.1 or value == 0 else f"{value:.1g}"
+    """Write milliseconds, without the unit."""
+    if value >= 10:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 0.1 or value == 0 else f"{value:.1g}"
 
 
 def percent(share: float) -> str:
-    """A share of the time. Noise can put a measured one below zero; rounding must not make it all of the time."""
+    """Write a share of the time. Noise can put a measured one below zero; rounding must not make it all of the time."""
     return f"{min(max(share, 0.0), 0.999):.{1 if share >= 0.995 else 0}%}"
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x" if ratio >= 1.1 else f"{ratio:.2f}x"
+    """Write a ratio of speeds."""
+    if ratio >= 10:
+        return f"{ratio:,.0f}x"
+    return f"{ratio:.1f}x" if ratio >= 1.1 else f"{ratio:.2f}x"
 
 
 def predicted(gain: float) -> str:
@@ -32,24 +37,18 @@ def duration(seconds: float) -> str:
 
 
 def count(number: float, noun: str) -> str:
-    """`1 worker`, `2 workers`, `1.5 cores`."""
-    return f"{number:,.10g} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+    """Write `1 worker`, `2 workers` or `1.5 cores`."""
+    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+    return f"{number:,.10g} {noun if number == 1 else plural}"
 
 
 def amount(value: float) -> str:
-    """Two digits or so, of a figure that is predicted."""
-    rounded = float(f"{max(0.0, value):.{3 if value >= 100 else 2}g}")
-    return (
-        f"{rounded:,.0f}"
-        if rounded >= 10
-        else f"{rounded:.1f}"
-        if rounded >= 1
-        else f"{rounded:g}"
-        if rounded >= 0.001
-        else "<0.001"
-        if value > 0
-        else "0"
-    )
+    """Write two digits or so, of a figure that is predicted."""
+    digits = 3 if value >= 100 else 2
+    rounded = float(f"{max(0.0, value):.{digits}g}")
+    if rounded >= 1:
+        return ms(rounded)
+    return "<0.001" if 0 < rounded < 0.001 else f"{rounded:g}"
 
 
 def percent_range(low: float, high: float) -> str:

@@ -8,18 +8,10 @@ from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.delivery import delivered_ms, queue_wait_ms, uneven_steps_wait_ms
 from audiobench.analysis.load import COPY_BYTES_PER_MS
 from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.findings.cause import Cause
 from audiobench.findings.limits import WORTHWHILE_GAIN, more_workers, why_not_more_workers
 from audiobench.findings.units import count, ms, predicted, size
-from audiobench.result.answer import Finding
 
-# The codes that `explain_waiting` gives.
-WAITING_CAUSES = frozenset(
-    {
-        *("slow_sampler", "uneven_epoch", "uneven_delivery", "loader_slowed", "too_few_workers", "waiting_for_io"),
-        *("hand_over", "too_few_shards", "serial_reader", "nested_threads", "gil", "storage_limit", "near_balance"),
-        "cpu_limit",
-    }
-)
 UNEVEN_RATIO = 2  # between the costliest and the cheapest part of an epoch
 EXPLAINED_SHARE = 0.5  # of the wait, that a cause must account for
 CURED_SHARE = 0.8  # of the wait for late batches, that a deeper queue should remove
@@ -27,40 +19,47 @@ DEEPER = (2, 4, 8, 16, 32, 64)  # times the queue in use
 COSTLY_RUN = 2  # batches in a row on one worker, which a shuffled order often has and its queue must ride out
 
 
-def explain_waiting(cost_ms: float, analysis: Analysis) -> Finding:
-    model, summary, setup = analysis.model, analysis.summary, analysis.setup
-    works_ahead, is_late = model.load.workers > 0, model.load.handover_ms < cost_ms / 2
-    finding = _slow_sampler(cost_ms, analysis) or (_uneven_epoch(analysis) if works_ahead else None)
-    if works_ahead and summary.loader_ms < summary.step_ms and not finding:
-        finding = _uneven_delivery(cost_ms, analysis)
-    if works_ahead and is_late and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms and not finding:
-        # Then every batch is late, or else it is ready and slow to take.
-        is_late = model.load.in_threads or model.load.batch_bytes / COPY_BYTES_PER_MS < EXPLAINED_SHARE * cost_ms
-        is_late = is_late and cost_ms > STALL_LIMIT * summary.end_to_end_ms  # a brief wait shows nothing of its pace
-        finding = _slowed_by_step(analysis) if is_late else None
-    if works_ahead and not is_late:
-        model = replace(
-            model, limit="hand_over", load=replace(model.load, handover_ms=max(model.load.handover_ms, cost_ms))
-        )
-    finding = finding or more_workers(model, setup) or why_not_more_workers(model, setup)
-    return replace(finding, message=f"Each step waits {ms(cost_ms)} ms for its batch. {finding.message}")
+def explain_waiting(cost_ms: float, analysis: Analysis) -> Cause:
+    """Find the first cause whose evidence accounts for a wait of `cost_ms`."""
+    model = analysis.model
+    summary = analysis.summary
+    load = model.load
+    if cause := _slow_sampler(cost_ms, analysis):
+        return cause
+    if load.workers:
+        if cause := _uneven_epoch(analysis):
+            return cause
+        if summary.loader_ms < summary.step_ms and (cause := _uneven_delivery(cost_ms, analysis)):
+            return cause
+        is_slow_to_take = load.handover_ms >= cost_ms / 2
+        if not is_slow_to_take and summary.loader_ms < (1 - STALL_LIMIT) * summary.step_ms:
+            # The loader is quick alone. So the step slows it, or else each batch is ready and slow to take.
+            is_small = load.in_threads or load.batch_bytes / COPY_BYTES_PER_MS < EXPLAINED_SHARE * cost_ms
+            if is_small and cost_ms > STALL_LIMIT * summary.end_to_end_ms:  # a brief wait shows nothing of its pace
+                return _slowed_by_step(analysis)
+            is_slow_to_take = True
+        if is_slow_to_take:
+            model = replace(model, limit="hand_over", load=replace(load, handover_ms=max(load.handover_ms, cost_ms)))
+    return more_workers(model, analysis.setup) or why_not_more_workers(model, analysis.setup)
 
 
-def _slow_sampler(cost_ms: float, analysis: Analysis) -> Finding | None:
+def _slow_sampler(cost_ms: float, analysis: Analysis) -> Cause | None:
     sampler_ms = analysis.timings.ranks[analysis.straggler.rank].sampler_ms
     if sampler_ms < EXPLAINED_SHARE * cost_ms:
         return None
     gain = analysis.stall.end_to_end_ms / (analysis.stall.end_to_end_ms - min(sampler_ms, cost_ms))
-    return Finding(
+    return Cause(
         "slow_sampler",
         f"The sampler takes {ms(sampler_ms)} ms to choose each batch. It runs in the training process, whatever the "
-        f"number of workers. With its batches worked out beforehand, {predicted(gain)}",
+        "number of workers.",
+        f"With its batches worked out beforehand, {predicted(gain)}",
     )
 
 
-def _uneven_epoch(analysis: Analysis) -> Finding | None:
-    """A loader that would keep up better if its costly batches did not come together."""
-    stall, setup = analysis.stall, analysis.setup
+def _uneven_epoch(analysis: Analysis) -> Cause | None:
+    """Find a loader that would keep up better if its costly batches did not come together."""
+    stall = analysis.stall
+    setup = analysis.setup
     paces = analysis.uneven_paces_ms
     fed_ms = max(stall.step_ms + analysis.load.handover_ms, analysis.loader_ms)
     gain = stall.end_to_end_ms / fed_ms
@@ -68,32 +67,40 @@ def _uneven_epoch(analysis: Analysis) -> Finding | None:
         return None
     if max(paces) < max(UNEVEN_RATIO * min(paces), stall.step_ms) or gain < WORTHWHILE_GAIN:
         return None
-    change, overrides = "the batches in shuffled order", ["loader.shuffle=true"]
+    change = "the batches in shuffled order"
+    overrides = ["loader.shuffle=true"]
     queued_ms = fed_ms * max(1, analysis.timings.ranks[analysis.straggler.rank].read_ahead.capacity)
-    if (factor := math.ceil(COSTLY_RUN * analysis.load.workers * max(paces) / queued_ms)) > 1:
+    factor = math.ceil(COSTLY_RUN * analysis.load.workers * max(paces) / queued_ms)
+    if factor > 1:
         queue, override = _deeper_queue(factor, analysis)
-        change, overrides = f"{change}, and {queue} to ride out the costly ones", [*overrides, override]
-    return Finding(
+        change = f"{change}, and {queue} to ride out the costly ones"
+        overrides = [*overrides, override]
+    return Cause(
         "uneven_epoch",
         f"The loader takes from {ms(min(paces))} to {ms(max(paces))} ms a batch across the epoch, and training waits "
-        f"in the costly part. With {change}, {predicted(gain)}",
+        "in the costly part.",
+        f"With {change}, {predicted(gain)}",
         overrides if setup else [],
     )
 
 
 def _deeper_queue(factor: int, analysis: Analysis) -> tuple[str, str]:
-    """The words and the override for a queue of `factor` times the one in use."""
-    capacity, load = analysis.timings.ranks[analysis.straggler.rank].read_ahead.capacity, analysis.load
+    """Give the words and the override for a queue of `factor` times the one in use."""
+    capacity = analysis.timings.ranks[analysis.straggler.rank].read_ahead.capacity
+    load = analysis.load
     prefetch = factor * (analysis.setup.prefetch if analysis.setup else max(1, capacity // load.workers))
     memory = f", in {size(factor * capacity * load.batch_bytes)}" if load.batch_bytes else ""
     words = f"a queue of {count(factor * capacity, 'batch')} (a prefetch of {prefetch}{memory})"
     return words, f"loader.prefetch={prefetch}"
 
 
-def _uneven_delivery(cost_ms: float, analysis: Analysis) -> Finding | None:
+def _uneven_delivery(cost_ms: float, analysis: Analysis) -> Cause | None:
     """The batches that the loader delivered alone are put through the queue in use, and through deeper ones."""
-    rank, stall, load = analysis.timings.ranks[analysis.straggler.rank], analysis.stall, analysis.load
-    making_ms, capacity = delivered_ms(rank), rank.read_ahead.capacity
+    rank = analysis.timings.ranks[analysis.straggler.rank]
+    stall = analysis.stall
+    load = analysis.load
+    making_ms = delivered_ms(rank)
+    capacity = rank.read_ahead.capacity
     if rank.pauses_ms:  # most of them came during training
         usual_ms = [ms for ms in making_ms if ms < min(rank.pauses_ms)] or making_ms
         between = round(analysis.pauses.every or rank.pulls / len(rank.pauses_ms)) - 1
@@ -103,34 +110,37 @@ def _uneven_delivery(cost_ms: float, analysis: Analysis) -> Finding | None:
     def wait_ms(queued: int) -> float:
         return uneven_steps_wait_ms(making_ms, steps_ms, max(1, queued))
 
-    if (now_ms := wait_ms(capacity)) < EXPLAINED_SHARE * cost_ms:
+    now_ms = wait_ms(capacity)
+    if now_ms < EXPLAINED_SHARE * cost_ms:
         return None
     for factor in DEEPER:
-        if (cured := 1 - wait_ms(factor * capacity) / now_ms) >= CURED_SHARE:
+        cured = 1 - wait_ms(factor * capacity) / now_ms
+        if cured >= CURED_SHARE:
             break
     gain = stall.end_to_end_ms / (stall.end_to_end_ms - cured * (cost_ms - load.handover_ms))
     queue, override = _deeper_queue(factor, analysis)
     is_steps_doing = queue_wait_ms(making_ms, stall.step_ms, capacity) < EXPLAINED_SHARE * now_ms
     cause = "the steps take batches in bursts, as under accumulation" if is_steps_doing else "some batches come late"
-    return Finding(
+    return Cause(
         "uneven_delivery",
-        f"The loader keeps up on average ({ms(analysis.loader_ms)} ms a batch), but {cause}. "
+        f"The loader keeps up on average ({ms(analysis.loader_ms)} ms a batch), but {cause}.",
         f"With {queue}, {predicted(gain)}",
         [override],
     )
 
 
-def _slowed_by_step(analysis: Analysis) -> Finding:
+def _slowed_by_step(analysis: Analysis) -> Cause:
     setup = analysis.setup
     shares_gil = analysis.model.shares_gil
-    cause = (
-        "Its threads most likely wait for the GIL, which the step holds. Worker processes do not share it."
-        if shares_gil
-        else "They most likely compete for cores or for storage. It takes more of those, or less work per batch."
-    )
-    return Finding(
+    if shares_gil:
+        cause = "Its threads most likely wait for the GIL, which the step holds. Worker processes do not share it."
+    else:
+        cause = "They most likely compete for cores or for storage. It takes more of those, or less work per batch."
+    return Cause(
         "loader_slowed",
         f"Alone the loader makes a batch in {ms(analysis.loader_ms)} ms, but beside the step it takes "
-        f"{ms(analysis.stall.end_to_end_ms)}, so a deeper queue will not help. {cause}",
+        f"{ms(analysis.stall.end_to_end_ms)}, so a deeper queue will not help.",
+        cause,
         ["backend.pool=process"] if setup and shares_gil else [],
+        needs_idle_cores=True,
     )

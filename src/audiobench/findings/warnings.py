@@ -4,17 +4,14 @@ from collections.abc import Iterator
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.corrections import usual_copy_ms
-from audiobench.analysis.load import SATURATED
-from audiobench.findings.units import count, ms, percent, size
+from audiobench.findings.units import count, ms, size
 from audiobench.result.answer import Finding
 
-NOTABLE_PADDING = 0.1  # of the device's time
 NOTABLE_UNPINNED_BYTES = 2**16  # CUDA copies less than this without making the host wait
-SUGGESTED_BUCKETS = 10
 
 
 def find_warnings(analysis: Analysis) -> list[Finding]:
-    finders = (_crowded, _shared_clips, _unbounded_queue, _new_shapes, _unpinned, _padding)
+    finders = (_crowded, _shared_clips, _unbounded_queue, _new_shapes, _unpinned)
     return [finding for finder in finders for finding in finder(analysis)]
 
 
@@ -70,29 +67,3 @@ def _unpinned(analysis: Analysis) -> Iterator[Finding]:
         f"GPU.{cost} Pin the batches, and copy them with non_blocking=True.",
         ["loader.pin_memory=True"],
     )
-
-
-def _padding(analysis: Analysis) -> Iterator[Finding]:
-    shares, setup = analysis.summary.time_shares, analysis.setup
-    if analysis.padding is None or shares["padding"] < max(NOTABLE_PADDING, shares["waiting_for_data"]):
-        return
-    if setup and setup.buckets > 1 and not setup.fixed_seconds:  # they are batched by length already
-        return
-    overrides = [f"loader.buckets={SUGGESTED_BUCKETS}"] if setup else []
-    advice = "Batching clips of like length recovers most of it."
-    if setup and setup.step_is_fixed:
-        advice = f"(The emulated step ignores it, unless you set model.ms_per_audio_second.) {advice}"
-    # Waiting for a GPU keeps a host busy too, so this is only a doubt.
-    if (
-        analysis.timings.ranks[0].device != "cpu"
-        and analysis.has_loader_alone
-        and analysis.load.step_cpu_share >= SATURATED
-    ):
-        advice += (
-            " But the host is busy throughout the step: if launching kernels sets its pace, padding costs little. "
-            "Compare before you change it."
-        )
-    if setup and setup.fixed_seconds:
-        advice, overrides = f"The pipeline pads each clip to {setup.fixed_seconds:g} s: join short clips.", []
-    lead = f"{percent(analysis.padding)} of each batch is padding, which a model computes on like audio"
-    yield Finding("padding", f"{lead}: a larger loss than waiting for data. {advice}", overrides)

@@ -12,13 +12,14 @@ DALI_DISTRIBUTIONS = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
 
 
 def unusable_gpu() -> str | None:
-    """Why the torch that is imported cannot use this host's GPU. None if it can, or if there is no GPU."""
+    """Say why the torch that is imported cannot use this host's GPU. None if it can, or if there is no GPU."""
     torch = sys.modules.get("torch")
     if torch is None or not (cards := find_cards()):
         return None
-    card, lead = cards[0], f"This host has a GPU ({cards[0].name}) that torch {torch.__version__} cannot use:"
+    card = cards[0]
+    lead = f"This host has a GPU ({cards[0].name}) that torch {torch.__version__} cannot use:"
     if torch.cuda.is_available():
-        if any(_has_kernels(torch, one) for one in cards):
+        if any(_has_kernels(torch, card) for card in cards):
             return None
         cause = "it has no kernels for compute capability {}.{}".format(*card.capability or ())
     elif not torch.version.cuda:

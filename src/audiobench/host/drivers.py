@@ -51,7 +51,7 @@ def find_cards() -> tuple[Card, ...]:
 
 
 def fitting_build(cards: tuple[Card, ...]) -> TorchBuild | None:
-    """The newest that runs on all of `cards`; None if the driver is too old for any."""
+    """Name the newest build that runs on all of `cards`; None if the driver is too old for any."""
 
     def fits(build: TorchBuild, card: Card) -> bool:
         return card.driver >= LEAST_DRIVER[build.cuda] and (card.capability or (0, 0)) >= build.least_capability

@@ -13,7 +13,7 @@ _PACKAGES = ("audiobench-harness", "torch", "torchaudio", *DALI_DISTRIBUTIONS, "
 
 
 def environment() -> dict[str, Any]:
-    """What a reader needs to judge or repeat a measurement."""
+    """Give what a reader needs to judge or repeat a measurement."""
     torch = sys.modules.get("torch")
     on_gpu = torch is not None and torch.cuda.is_initialized()
     return {
@@ -31,7 +31,8 @@ def environment() -> dict[str, Any]:
 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
+    if info.exists():
+        for line in info.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()

@@ -19,7 +19,7 @@ class GpuView:
 
 
 def view_gpus(device: torch.device) -> GpuView | None:
-    """None if `device` is no GPU that this process has."""
+    """Describe the GPUs; or give None if `device` is no GPU that this process has."""
     if device.type != "cuda" or not torch.cuda.is_available() or device.index >= torch.cuda.device_count():
         return None
     return GpuView(torch.cuda.current_device(), torch.cuda.device_count(), gpu_uuid(device), _contexts())
@@ -53,7 +53,7 @@ def _contexts() -> frozenset[str] | None:
         return frozenset(
             nvml.nvmlDeviceGetUUID(handle)
             for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-            if any(one.pid == os.getpid() for one in nvml.nvmlDeviceGetComputeRunningProcesses(handle))
+            if any(process.pid == os.getpid() for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle))
         )
 
     return _ask_nvml(with_this_process)

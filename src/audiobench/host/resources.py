@@ -10,7 +10,8 @@ import psutil
 
 from audiobench.errors import InputError
 
-_CGROUPS, _CPUS = Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
+_CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 SHARED_MEMORY = Path("/dev/shm")
 FolderId = tuple[int, int]  # a device and an inode, which are the same by whatever path a container sees the folder
 MORE_SHARED_MEMORY = (
@@ -19,12 +20,12 @@ MORE_SHARED_MEMORY = (
 
 
 def usable_cores() -> float:
-    """Logical cores that this process may use, given its affinity and any cgroup quota."""
+    """Give logical cores that this process may use, given its affinity and any cgroup quota."""
     return min([float(len(affinity())), *cpu_quotas().values()])
 
 
 def total_memory_bytes() -> int:
-    """The host's memory, or the cgroup's limit, which bounds the page cache too."""
+    """Give the host's memory, or the cgroup's limit, which bounds the page cache too."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits().values())])
 
 
@@ -62,7 +63,7 @@ def require_shared_memory(size_bytes: int) -> None:
 
 
 def host_id() -> str:
-    """Equal for processes that share a host's cores, even in containers with host names of their own."""
+    """Name the host whose cores this process uses, even from a container with a host name of its own."""
     return _read(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
@@ -71,7 +72,7 @@ def physical_cores(cpus: set[int], root: Path = _CPUS) -> int:
 
 
 def cgroup_quotas(membership: str, root: Path) -> Iterator[tuple[Path, float]]:
-    """The CPU quota, in cores, of each cgroup above a process whose /proc/self/cgroup reads `membership`."""
+    """Give the CPU quota, in cores, of each cgroup above a process whose /proc/self/cgroup reads `membership`."""
     for folder in _cgroups(membership, root, "cpu"):
         version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
         quota, period = _read(folder / "cpu.max").split() or version_1
@@ -80,9 +81,10 @@ def cgroup_quotas(membership: str, root: Path) -> Iterator[tuple[Path, float]]:
 
 
 def cgroup_memory(membership: str, root: Path) -> Iterator[tuple[Path, int, int]]:
-    """Each cgroup's memory limit, and what it has left. The page cache gives way, and so counts as free."""
+    """Give each cgroup's memory limit, and what it has left. The page cache gives way, and so counts as free."""
     for folder in _cgroups(membership, root, "memory"):
-        if (limit := _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).isdigit():
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
             used = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             used_bytes = sum(int(used.get(kind, 0)) for kind in ("anon", "total_rss", "shmem"))
             yield folder, int(limit), max(0, int(limit) - used_bytes)

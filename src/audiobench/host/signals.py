@@ -46,5 +46,7 @@ def holding_interrupts() -> Iterator[None]:
 
 
 def signal_behind(error: BaseException) -> int | None:
-    """The signal that led to `error`, if one did."""
-    return _received[0] if _received else signal.SIGINT if isinstance(error, KeyboardInterrupt) else None
+    """Find the signal that led to `error`, if one did."""
+    if _received:
+        return _received[0]
+    return signal.SIGINT if isinstance(error, KeyboardInterrupt) else None

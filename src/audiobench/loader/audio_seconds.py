@@ -38,7 +38,7 @@ def _only_rate(named: Iterable[tuple[str, Any]]) -> int | None:
 
 
 def read_audio_seconds(batch: Any, rate_hz: int | None = None) -> AudioSeconds | None:
-    """From Lhotse's cuts, an attention mask or lengths, set against the batch's largest array of floats.
+    """Read the audio from Lhotse's cuts, an attention mask or lengths, set against the batch's largest array of floats.
 
     Lengths in samples are at the rate that the batch gives, or else at `rate_hz`.
     """
@@ -51,9 +51,10 @@ def read_audio_seconds(batch: Any, rate_hz: int | None = None) -> AudioSeconds |
     cuts = {id(part): part for _, part in parts_of(batch) if _is_cut(part)}
     # A mixed cut holds its tracks' cuts.
     inner = {id(part) for cut in cuts.values() for _, part in parts_of(cut) if part is not cut}
-    if len(seconds := [cut.duration for key, cut in cuts.items() if key not in inner]) == shape[0]:
+    seconds = [cut.duration for key, cut in cuts.items() if key not in inner]
+    if len(seconds) == shape[0]:
         return AudioSeconds(sum(seconds), max(seconds) * len(seconds), "the durations of Lhotse's cuts")
-    found = [one for name, array in arrays if (one := _valid_and_padded(name, array, shape, is_waveform))]
+    found = [lengths for name, array in arrays if (lengths := _valid_and_padded(name, array, shape, is_waveform))]
     if not found:
         return None
     valid, padded, name = max(found)
@@ -76,7 +77,8 @@ def _valid_and_padded(name: str, array: Any, shape: tuple[int, ...], is_waveform
     if len(array.shape) != 1 or not shape[0]:
         return None
     # With no name to go by, only lengths that reach the end of the longer axis are surely the audio's.
-    longest, steps = int(array.max()), max(shape[1:])
+    longest = int(array.max())
+    steps = max(shape[1:])
     if _LENGTHS.search(name) and not is_waveform and longest == min(shape[1:]):
         steps = longest  # clips with fewer frames than bins
     is_sure = longest == steps or (_LENGTHS.search(name) and 0 < longest < steps)

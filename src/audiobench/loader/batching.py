@@ -17,7 +17,7 @@ from audiobench.loader.splitting import even_parts, whole_shards
 def plan_share(
     share: Clips, batching: Batching, workers: int, seed: int, *, keeps_shards: bool = False
 ) -> list[WorkerPlan]:
-    """A rank's batches, by worker. If it `keeps_shards` whole, each worker's last batch may be short.
+    """Plan a rank's batches, by worker. If it `keeps_shards` whole, each worker's last batch may be short.
 
     Ranks use one seed, so that at each step they draw from the same bucket, and none waits for longer clips.
     """
@@ -47,7 +47,8 @@ def with_steps(plans: list[WorkerPlan], steps: int) -> list[WorkerPlan]:
         else:
             busy = [at for at, plan in enumerate(plans) if plan.batches]
             for turn, at in enumerate(busy):
-                clips, batches = plans[at].clips, plans[at].batches
+                clips = plans[at].clips
+                batches = plans[at].batches
                 again = [batch[0] for batch in islice(cycle(batches), len(range(turn, missing, len(busy))))]
                 singles = [[len(clips) + number] for number in range(len(again))]
                 more = clips.joined([clips, clips.take(again)])
@@ -56,7 +57,8 @@ def with_steps(plans: list[WorkerPlan], steps: int) -> list[WorkerPlan]:
 
 
 def _batches(clips: Clips, window: int, batching: Batching, seed: int) -> list[Sequence[int]]:
-    rng, seconds = random.Random(seed), array("d", clips.seconds.tobytes())
+    rng = random.Random(seed)
+    seconds = array("d", clips.seconds.tobytes())
     if batching.bins:
         return _binned(seconds, window, batching, seed)
     planned: list[Sequence[int]] = []
@@ -69,8 +71,9 @@ def _batches(clips: Clips, window: int, batching: Batching, seed: int) -> list[S
         sizes = [len(batch) for batch in _cut(pool, seconds, batching)]
         edges = pairwise(accumulate(map(sum, even_parts(sizes, batching.buckets, 1)), initial=0))
         buckets = [pool[first:end] for first, end in edges]
-        for bucket in buckets if batching.shuffle else ():
-            rng.shuffle(bucket)
+        if batching.shuffle:
+            for bucket in buckets:
+                rng.shuffle(bucket)
         batches = list(_cut([position for bucket in buckets for position in bucket], seconds, batching))
         carried = batches.pop() if batching.seconds or len(batches[-1]) < batching.size else []
         if batching.shuffle:
@@ -81,13 +84,16 @@ def _batches(clips: Clips, window: int, batching: Batching, seed: int) -> list[S
 
 def _binned(seconds: Sequence[float], window: int, batching: Batching, seed: int) -> list[Sequence[int]]:
     """No batch has clips of two buckets. Each bucket's last batch waits for the next window to fill it."""
-    rng, planned, waiting = random.Random(seed), list[Sequence[int]](), dict[int, list[int]]()
+    rng = random.Random(seed)
+    planned = list[Sequence[int]]()
+    waiting = dict[int, list[int]]()
     for start in range(0, len(seconds), window):
         for position in range(start, min(start + window, len(seconds))):
             waiting.setdefault(bisect_left(batching.bins, seconds[position]), []).append(position)
         batches = []
         for number, bucket in sorted(waiting.items()):
-            rng.shuffle(bucket) if batching.shuffle else None
+            if batching.shuffle:
+                rng.shuffle(bucket)
             *full, waiting[number] = _cut(bucket, seconds, batching)
             batches += full
         if batching.shuffle:
@@ -98,12 +104,16 @@ def _binned(seconds: Sequence[float], window: int, batching: Batching, seed: int
 
 def _cut(order: list[int], seconds: Sequence[float], batching: Batching) -> Iterator[list[int]]:
     batch: list[int] = []
-    longest, fitting = 0.0, batching.fitting(0.0)
+    longest = 0.0
+    fitting = batching.fitting(0.0)
     for position in order:
         if seconds[position] > longest:
-            longest, fitting = seconds[position], batching.fitting(seconds[position])
+            longest = seconds[position]
+            fitting = batching.fitting(seconds[position])
         if len(batch) >= fitting:
             yield batch
-            batch, longest, fitting = [], seconds[position], batching.fitting(seconds[position])
+            batch = []
+            longest = seconds[position]
+            fitting = batching.fitting(seconds[position])
         batch.append(position)
     yield batch

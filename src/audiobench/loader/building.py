@@ -23,15 +23,17 @@ from audiobench.pipeline.stored import kaldi_features, on_stored
 
 
 def loader_for_group(settings: Settings, group: RankGroup, catalog: Catalog, *, is_timed: bool = True) -> Loader:
-    require_fitting(backend := open_backend(_job(settings, group.budget().cores, catalog)), repeats=is_timed)
+    backend = open_backend(_job(settings, group.budget().cores, catalog))
+    require_fitting(backend, repeats=is_timed)
     return Loader(backend, group.rank, group.size, settings.loader.uneven, settings.seed)
 
 
 def following_loader(settings: Settings, rank: int | None, world_size: int | None) -> Loader:
-    """A loader that takes what is not given from the process group, which may start only after the loader is built."""
+    """Build a loader that takes what is not given from the process group, which may start only afterwards."""
 
     def seat(place: Place) -> tuple[int, int]:
-        own, size = place.rank if rank is None else rank, place.world_size if world_size is None else world_size
+        own = place.rank if rank is None else rank
+        size = place.world_size if world_size is None else world_size
         if not 0 <= own < size:
             raise InputError(f"rank must be from 0 to world_size - 1, and got rank={own}, world_size={size}.")
         return own, size
@@ -45,16 +47,18 @@ def following_loader(settings: Settings, rank: int | None, world_size: int | Non
                 SetupWarning,
                 stacklevel=4,
             )
-        device, workers = rank_device(settings.device), _workers(settings, rank_budget().cores)
+        device = rank_device(settings.device)
+        workers = _workers(settings, rank_budget().cores)
         return replace(job, device=device, workers=workers), *seat(place)
 
     if (store := settings.data.store) != "auto":
         raise InputError(
             f"data.store={store} only times a sample. To train on one, run audiobench pack pack.format={store}."
         )
-    first, job = seat(find_place()), _job(settings, rank_budget().cores)
+    first = seat(find_place())
+    job = _job(settings, rank_budget().cores)
     # A loader has no report to say it in.
-    if lost := [one for one in job.catalog.reading.left_out if one.what not in ("list", "other file")]:
+    if lost := [kind for kind in job.catalog.reading.left_out if kind.what not in ("list", "other file")]:
         warnings.warn(left_out_label(lost), SetupWarning, stacklevel=3)
     stored = job.catalog.features
     if stored and stored.stages is None and stored != kaldi_features(pipeline_from(settings.pipeline)):
@@ -63,12 +67,13 @@ def following_loader(settings: Settings, rank: int | None, world_size: int | Non
     if job.pipeline.ruled_out:
         warnings.warn(ruled_out_label(job.pipeline.ruled_out), SetupWarning, stacklevel=3)
     if left := [
-        one.key
-        for one in (settings.recipe_reading.keys if settings.recipe_reading else ())
-        if one.outcome == "left out"
+        key.key
+        for key in (settings.recipe_reading.keys if settings.recipe_reading else ())
+        if key.outcome == "left out"
     ]:
         warnings.warn(f"Of the recipe, this loader leaves out: {'; '.join(left)}.", SetupWarning, stacklevel=3)
-    require_fitting(backend := open_backend(job), repeats=False)
+    backend = open_backend(job)
+    require_fitting(backend, repeats=False)
     return Loader(backend, *first, settings.loader.uneven, settings.seed, follow)
 
 
@@ -78,16 +83,20 @@ def _workers(settings: Settings, cores: float) -> int:
 
 def _job(settings: Settings, cores: float, catalog: Catalog | None = None) -> Job:
     device = rank_device(settings.device)
-    wanted, data, catalog = settings.loader, settings.data, catalog or open_corpus(settings)
+    wanted = settings.loader
+    data = settings.data
+    catalog = catalog or open_corpus(settings)
     if data.layout not in ("auto", catalog.layout):
-        has, remedy = LAYOUT_NAMES[catalog.layout], "run audiobench pack" if data.layout == "tarred" else "convert it"
+        has = LAYOUT_NAMES[catalog.layout]
+        remedy = "run audiobench pack" if data.layout == "tarred" else "convert it"
         raise InputError(
             f"data={data.layout}, but {data.path} holds {has}, and a loader never stands a sample in for the corpus.\n"
             f"Use data=auto, or {remedy} first."
         )
     pipeline = pipeline_from(settings.pipeline)
     pipeline = (on_stored(pipeline, catalog.features) if catalog.features else pipeline).with_data(data.cache_dir)
-    batching, workers = _batching(wanted, catalog, pipeline), _workers(settings, cores)
+    batching = _batching(wanted, catalog, pipeline)
+    workers = _workers(settings, cores)
     options = (data.on_error == "skip", data.cache, wanted.collate, wanted.pin_memory, settings.timeout_seconds)
     return Job(settings.backend, catalog, pipeline, device, batching, workers, wanted.prefetch, *options)
 
@@ -106,9 +115,11 @@ def _batching(wanted: LoaderSettings, catalog: Catalog, pipeline: Pipeline) -> B
         if wanted.bucket_bins != "entries" and list(bins) != sorted(bins):
             raise InputError("loader.bucket_bins must be in rising order.")
         order = sorted(range(len(bins)), key=bins.__getitem__)
-        bins, sizes = tuple(sorted(bins)), sizes and tuple(sizes[at] for at in order)
+        bins = tuple(sorted(bins))
+        sizes = sizes and tuple(sizes[at] for at in order)
         seconds = max(map(mul, bins, sizes), default=batching.seconds)
-        return replace(batching, bins=bins, sizes=sizes, seconds=seconds, buckets=len(bins) + (not sizes))
+        buckets = len(bins) if sizes else len(bins) + 1
+        return replace(batching, bins=bins, sizes=sizes, seconds=seconds, buckets=buckets)
     if wanted.bucket_sizes:
         raise InputError("loader.bucket_sizes needs loader.bucket_bins.")
     if batching.seconds and (fixed_seconds := pipeline.output.fixed_seconds):

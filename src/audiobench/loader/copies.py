@@ -17,7 +17,10 @@ ToDevice = Callable[[Any], Any] | None
 
 
 def unwrapped(loader: Any, to_device: ToDevice) -> tuple["DataLoader[Any]", ToDevice]:
-    """The DataLoader that does the loading. Accelerate's only forwards to one, and moves its batches to the device."""
+    """Find the DataLoader that does the loading.
+
+    Accelerate's only forwards to one, and moves its batches to the device.
+    """
     if not isinstance(loader, DataLoader):
         raise InputError(f"The loader must be a torch DataLoader, and {type(loader).__name__} is not.")
     if (inner := vars(loader).get("base_dataloader")) is None:
@@ -34,8 +37,9 @@ def unwrapped(loader: Any, to_device: ToDevice) -> tuple["DataLoader[Any]", ToDe
 
 
 def copy_with(loader: "DataLoader[Any]", workers: int, **changes: Any) -> "DataLoader[Any]":
-    """A copy with samplers and generators of its own. They are set directly, as a DataLoader refuses changes."""
-    twin, dataset = copy.copy(loader), copy.copy(loader.dataset)
+    """Make a copy with samplers and generators of its own. They are set directly, as a DataLoader refuses changes."""
+    twin = copy.copy(loader)
+    dataset = copy.copy(loader.dataset)
     own = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
     try:
         own = copy.deepcopy(own, {id(loader.dataset): dataset})
@@ -61,7 +65,7 @@ def copy_with(loader: "DataLoader[Any]", workers: int, **changes: Any) -> "DataL
 def copy_with_roll_call(
     loader: "DataLoader[Any]", workers: int
 ) -> Iterator[tuple["DataLoader[Any]", Callable[[], int]]]:
-    """A copy, and a function that tells how many different workers have started for it."""
+    """Make a copy, and a function that tells how many different workers have started for it."""
     with TemporaryDirectory(prefix="audiobench-") as folder:
         twin = copy_with(loader, workers, worker_init_fn=partial(_sign_in, Path(folder), loader.worker_init_fn))
         yield twin, lambda: len(list(Path(folder).iterdir()))

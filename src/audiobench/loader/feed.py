@@ -55,8 +55,9 @@ class Feed:
         to_device: Callable[[Any], Any] | None,
         describe: Describe | None,
     ) -> "Feed":
-        """The feed, with what the user has said of their loader."""
-        read_ahead, own = self.read_ahead, self.to_device
+        """Give the feed, with what the user has said of their loader."""
+        read_ahead = self.read_ahead
+        own = self.to_device
         if workers is not None or prefetch is not None:
             if workers is None or workers < 0 or (prefetch is not None and prefetch < 1):
                 raise InputError(
@@ -73,7 +74,7 @@ def require_iterable(loader: object) -> None:
 
 
 def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
-    """With `whole_epoch`, the feed is for a verdict on all of the epoch, and not for a short trial."""
+    """Give with `whole_epoch`, the feed is for a verdict on all of the epoch, and not for a short trial."""
     if hasattr(loader, "timing_feed"):  # a built-in loader, perhaps inside `watch`
         return cast(Feed, loader.timing_feed(whole_epoch=whole_epoch))
     if isinstance(loader, list | tuple):
@@ -81,7 +82,8 @@ def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
     require_iterable(loader)
     stages = getattr(loader, "pipeline", None)  # a WebLoader that only wraps a DataLoader
     inner = stages[0] if isinstance(stages, list) and len(stages) == 1 else loader
-    workers, prefetch = getattr(inner, "num_workers", None), getattr(inner, "prefetch_factor", None)
+    workers = getattr(inner, "num_workers", None)
+    prefetch = getattr(inner, "prefetch_factor", None)
     # A DataLoader with no workers is probed, since its dataset may prefetch by itself.
     declared = isinstance(workers, int) and isinstance(prefetch, int) and workers > 0
     ahead = ReadAhead(workers, workers * prefetch) if declared else None  # type: ignore[arg-type,operator]

@@ -32,7 +32,9 @@ from audiobench.result.answer import BadClip, SplitBy
 from audiobench.schema import parse
 
 STATE_VERSION = 1
-HALVED_BATCHES, HALVED_SHARE = 4, 0.1  # of a rank's epoch, the larger of which may be halved to keep row groups whole
+# of a rank's epoch, the larger of which may be halved to keep row groups whole
+HALVED_BATCHES = 4
+HALVED_SHARE = 0.1
 IDENTIFYING_CLIPS = 64  # whose ids tell one corpus from another
 
 
@@ -53,10 +55,16 @@ class Loader:
         follow: Callable[[Place], tuple[Job, int, int]] | None = None,
     ) -> None:
         """`follow` gives the job, rank and world size for a place, since a process group may start later."""
-        self.backend, self._follow = backend, follow
-        self._rank, self._world_size, self._uneven, self._seed = rank, world_size, uneven, seed
+        self.backend = backend
+        self._follow = follow
+        self._rank = rank
+        self._world_size = world_size
+        self._uneven = uneven
+        self._seed = seed
         self._place: Place | None = None  # for which `follow` was last asked
-        self._epoch, self._is_epoch_set = 0, False  # of the next iteration
+        # of the next iteration
+        self._epoch = 0
+        self._is_epoch_set = False
         self._now: Iteration | None = None  # that is running
         self._last: Iteration | None = None  # that delivered the last batch, unless it then ended
         self._resuming: State | None = None
@@ -71,7 +79,7 @@ class Loader:
         return self.backend.job
 
     def of_clips(self, clips: Clips, **changes: Any) -> "Loader":
-        """A loader of a few clips, like this one but for `changes` to its job. It forks no worker, which takes time."""
+        """Make a like loader of a few clips, with `changes` to its job. It forks no worker, which takes time."""
         in_threads = self.backend.traits.native_threads or self.job.backend.pool == "thread"
         workers = min(self.job.workers, int(in_threads))
         catalog = replace(self.job.catalog, clips=clips)
@@ -85,7 +93,7 @@ class Loader:
         return [*self.job.catalog.bad, *self._met_bad.values()]
 
     def __len__(self) -> int:
-        """Batches in the epoch that is running, or else in the next."""
+        """Count the batches in the epoch that is running, or else in the next."""
         if self._now:
             return self._now.steps
         self._take_place()
@@ -95,15 +103,18 @@ class Loader:
 
     def __iter__(self) -> Generator[Batch, None, None]:
         self._take_place()
-        plans, state = self.plan_epoch(), self._resuming
+        plans = self.plan_epoch()
+        state = self._resuming
         if state:
             self._require_same_setup(state)
         if state and state.batches >= steps_of(plans) and not self._is_epoch_set:  # it was saved after the last batch
-            self._epoch, self._resuming = self._epoch + 1, None
+            self._epoch = self._epoch + 1
+            self._resuming = None
             return iter(self)
         now = Iteration(self._epoch, steps_of(plans), 0, len(self._met_bad))
         now = replace(now, delivered=state.batches, known_bad=state.known_bad) if state else now
-        self._running.add(batches := self._counted(now, self._rest_of(plans, now), self._era))
+        batches = self._counted(now, self._rest_of(plans, now), self._era)
+        self._running.add(batches)
         return batches
 
     def set_epoch(self, epoch: int) -> None:
@@ -112,7 +123,7 @@ class Loader:
         self._start_again(epoch, is_set=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this rank is: after the last batch that it delivered."""
+        """Give where this rank is: after the last batch that it delivered."""
         self._take_place()
         last = self._now or self._last
         if self._resuming and not last:
@@ -138,7 +149,8 @@ class Loader:
         self._resuming = saved if saved.batches else None
 
     def _setup(self) -> dict[str, Any]:
-        job, clips = self.job, self.job.catalog.clips
+        job = self.job
+        clips = self.job.catalog.clips
         ids = (clip.id for clip in clips[:: math.ceil(len(clips) / IDENTIFYING_CLIPS)])
         return {
             "clips": f"{len(clips)}/{zlib.crc32(ascii(list(ids)).encode()):08x}",
@@ -170,8 +182,9 @@ class Loader:
             )
 
     def _rest_of(self, plans: list[WorkerPlan], now: Iteration) -> Generator[Batch, None, None]:
-        """The epoch's batches on the device, after those that `now` has delivered."""
-        seed, skipped = self._epoch_seed(self._rank), now.delivered
+        """Give the epoch's batches on the device, after those that `now` has delivered."""
+        seed = self._epoch_seed(self._rank)
+        skipped = now.delivered
 
         def on_device(batches: Generator[Batch, None, None], skipped: int) -> Generator[Batch, None, None]:
             with closing(batches):
@@ -187,13 +200,16 @@ class Loader:
 
         def move_on() -> None:
             if era == self._era and self._epoch == now.epoch:
-                self._epoch, self._resuming, self._is_epoch_set = now.epoch + 1, None, False
+                self._epoch = now.epoch + 1
+                self._resuming = None
+                self._is_epoch_set = False
 
         earlier = self._last if self._last and not self._last.is_a_look else None
         try:
             with closing(batches):
                 for step, batch in enumerate(batches, 1):
-                    now.delivered, now.is_a_look = now.delivered + 1, step <= LOOK_BATCHES
+                    now.delivered = now.delivered + 1
+                    now.is_a_look = step <= LOOK_BATCHES
                     # A look in the middle of an epoch does not take that epoch's place.
                     if era == self._era and not (now.is_a_look and self._now and not self._now.is_a_look):
                         self._now = self._last = now
@@ -212,7 +228,11 @@ class Loader:
                 neighbour.leave()
 
     def _start_again(self, epoch: int, *, is_set: bool) -> None:
-        self._epoch, self._is_epoch_set, self._now, self._last, self._era = epoch, is_set, None, None, self._era + 1
+        self._epoch = epoch
+        self._is_epoch_set = is_set
+        self._now = None
+        self._last = None
+        self._era = self._era + 1
 
     def close(self) -> None:
         for batches in list(self._running):
@@ -235,8 +255,11 @@ class Loader:
         if (job.device, job.workers) != (self.job.device, self.job.workers):
             self.backend.stop_idle_workers()
             self.backend = open_backend(job)
-        self._place, self._rank, self._world_size = now, rank, world_size
-        self._steps, self._measurement = (-1, 0), None
+        self._place = now
+        self._rank = rank
+        self._world_size = world_size
+        self._steps = (-1, 0)
+        self._measurement = None
 
     @property
     def _pipes(self) -> list[Any]:
@@ -244,7 +267,7 @@ class Loader:
         return list(self.backend.pipelines)
 
     def split_by(self) -> SplitBy:
-        """How the next epoch is shared among ranks."""
+        """Say how the next epoch is shared among ranks."""
         if self.job.catalog.layout == "local":
             return "files"
         touched = sum(len(share.shard_numbers()) for share in self._shares())
@@ -257,26 +280,29 @@ class Loader:
                 raise InputError(f"Rank {self._rank} has no clips to measure. Use loader.uneven=pad, or more data.")
 
             def start(plans: list[WorkerPlan], endless: bool) -> Generator[Batch, None, None]:
-                self._running.add(batches := self._deliver(plans, self._epoch_seed(self._rank), endless))
+                batches = self._deliver(plans, self._epoch_seed(self._rank), endless)
+                self._running.add(batches)
                 return batches
 
             self._measurement = Measuring(self.backend, share, self._epoch_seed(), start)
         return self._measurement
 
     def timing_feed(self, *, whole_epoch: bool = False, scale: float = 1.0) -> Feed:
-        """The loader as it is timed. With `whole_epoch`, for a verdict on the epochs of a corpus `scale` times this."""
+        """Offer the loader for timing.
+
+        With `whole_epoch`, it is for a verdict on the epochs of a corpus `scale` times this.
+        """
 
         def same_epoch() -> Iterator[Batch]:
-            self._running.add(batches := self._rest_of(self.plan_epoch(), Iteration(self._epoch, 0, 0, 0)))
+            batches = self._rest_of(self.plan_epoch(), Iteration(self._epoch, 0, 0, 0))
+            self._running.add(batches)
             return batches
 
         self._take_place()
         require_fitting(self.backend, repeats=True)
-        return (
-            self.measuring.epoch_feed(Epochs(same_epoch), self.plan_epoch, scale)
-            if whole_epoch
-            else self.measuring.feed()
-        )
+        if whole_epoch:
+            return self.measuring.epoch_feed(Epochs(same_epoch), self.plan_epoch, scale)
+        return self.measuring.feed()
 
     def _shares(self) -> list[Clips]:
         batching = self.job.batching
@@ -298,7 +324,8 @@ class Loader:
         )
 
     def plan_epoch(self) -> list[WorkerPlan]:
-        shares, plan = self._shares(), self._plan
+        shares = self._shares()
+        plan = self._plan
         by_group = self.job.catalog.has_row_groups
         if not (self._keeps_in_step and (by_group or self.job.batching.seconds)):
             return plan(shares[self._rank])
@@ -316,7 +343,9 @@ class Loader:
 
     def _deliver(self, planned: list[WorkerPlan], seed: int, endless: bool) -> Generator[Batch, None, None]:
         """Damage that a header does not show is met only now. To skip it, the backend starts again on the rest."""
-        plans, delivered, steps_left = planned, Counter[str](), steps_of(planned)
+        plans = planned
+        delivered = Counter[str]()
+        steps_left = steps_of(planned)
         while True:
             if self._met_bad:
                 steps = steps_left if self._keeps_in_step and not endless else None

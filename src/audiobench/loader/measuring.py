@@ -22,9 +22,13 @@ from audiobench.loader.order import Order
 from audiobench.loader.splitting import scatter
 from audiobench.result.answer import CacheState
 
-MAX_WARM_CLIPS, MAX_WARM_BYTES = 4096, 2**30  # for each rank
+# for each rank
+MAX_WARM_CLIPS = 4096
+MAX_WARM_BYTES = 2**30
 MAX_PASS_CLIPS = 16_384  # evicted at a time
-LONG_ROUNDS, LONG_BATCHES = 16, 64  # a pass of fewer would be mostly its workers' start
+# a pass of fewer would be mostly its workers' start
+LONG_ROUNDS = 16
+LONG_BATCHES = 64
 PLACE_SHARE = 1 / 16  # of the clips that may be warmed at a time: those that are read at one place of an epoch
 
 Start = Callable[[list[WorkerPlan], bool], Generator[Batch, None, None]]  # plans, and whether to go round and round
@@ -55,10 +59,15 @@ class Measuring:
         # A large shuffle buffer would do a short pass's reading before its first batch. Once full, it costs nothing.
         batching = replace(backend.job.batching, mixed_clips=min(backend.job.batching.mixed_clips, MIN_WINDOW_CLIPS))
         job = self._job = replace(backend.job, batching=batching)
-        self._backend, self._seed, self._start, self._share_clips = backend, seed, start, len(share)
+        self._backend = backend
+        self._seed = seed
+        self._start = start
+        self._share_clips = len(share)
         self._scattered = self.clips = scatter(share, seed, job.batching.unit)
         self.clips_fed = self._passed_clips = 0
-        self.distinct_clips, self.keeps_workers = len(self.clips), True  # of the last feed
+        # of the last feed
+        self.distinct_clips = len(self.clips)
+        self.keeps_workers = True
         self.cache: CacheState
         if job.catalog.is_remote:
             self.cache = "remote"
@@ -74,8 +83,9 @@ class Measuring:
         return self.cache not in ("warm", "remote")
 
     def feed(self, *, in_passes: bool = False) -> Feed:
-        """For a short trial; which is made `in_passes` whenever it is cold."""
-        self.clips_fed, self.keeps_workers = 0, not (in_passes or self.is_cold)
+        """Offer the loader for a short trial, which is made `in_passes` whenever it is cold."""
+        self.clips_fed = 0
+        self.keeps_workers = not (in_passes or self.is_cold)
         self.distinct_clips = len(self.clips if self.keeps_workers else self._scattered)
         if self.keeps_workers:
             self._prepare(self.clips)
@@ -83,7 +93,7 @@ class Measuring:
         return Feed(batches, self._backend.read_ahead, self._backend.to_device, weigh=self._weigh)
 
     def epoch_feed(self, real_epochs: Epochs, plan_epoch: Callable[[], list[WorkerPlan]], scale: float) -> Feed:
-        """For a verdict on training's epochs, whose corpus is `scale` times as large as the one that is read."""
+        """Offer the loader for a verdict on training's epochs, whose corpus is `scale` times the one that is read."""
         self._backend.prepare(plan_epoch)
         batch_clips = fmean(len(batch) for plan in self.endless_plan() for batch in plan.batches)
         batches = math.ceil(self._share_clips / batch_clips)
@@ -97,7 +107,8 @@ class Measuring:
 
     def endless_plan(self) -> list[WorkerPlan]:
         """A small corpus is repeated until each worker has a whole window, as it would of a large one."""
-        batching, clips = self._job.batching, self.clips
+        batching = self._job.batching
+        clips = self.clips
         count = len(clips) * math.ceil(self._backend.plans * batching.window(clips) / len(clips))
         return self._plan(clips.take(np.arange(count - count % batching.unit) % len(clips)), self._job)
 
@@ -113,8 +124,9 @@ class Measuring:
         self.evict(clips)
 
     def _pass(self) -> Iterator[Batch]:
-        """One pass, over the next clips."""
-        job, count = self._job, min(len(self.clips), MAX_PASS_CLIPS)
+        """Make one pass, over the next clips."""
+        job = self._job
+        count = min(len(self.clips), MAX_PASS_CLIPS)
         count = count - count % job.batching.unit or count
         clips = self._scattered.take((self._passed_clips + np.arange(count)) % len(self._scattered))
         self._passed_clips += count
@@ -125,7 +137,7 @@ class Measuring:
         return self._counted(self._start(self._plan(clips, job), False))
 
     def _twin(self, plans: list[WorkerPlan], batch_clips: float) -> Twin:
-        """The epoch's own order. New workers start at each position, and go round the batches that follow it."""
+        """Follow the epoch's own order. New workers start at each position, and go round the batches that follow it."""
         most = max(
             LONG_ROUNDS, math.ceil(PLACE_SHARE * min(len(self.clips), MAX_WARM_CLIPS) / batch_clips / len(plans))
         )

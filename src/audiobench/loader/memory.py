@@ -32,20 +32,29 @@ class _Lengths(NamedTuple):
 def require_fitting(backend: Backend, *, repeats: bool) -> None:
     """A loader that is timed `repeats` its clips, and so fills every batch and queue however few they are."""
     job = backend.job
-    clips, (usual, longest) = job.catalog.clips, _lengths(job.catalog)
+    clips = job.catalog.clips
+    usual, longest = _lengths(job.catalog)
     batch_clips = job.batching.fitting(usual) if repeats else min(len(clips), job.batching.fitting(usual))
-    batch_key = (
-        "loader.bucket_sizes" if job.batching.sizes else f"loader.batch_{'seconds' if job.batching.seconds else 'size'}"
+    batch_key = "loader.batch_seconds" if job.batching.seconds else "loader.batch_size"
+    if job.batching.sizes:
+        batch_key = "loader.bucket_sizes"
+    cutting = (
+        f"Clips last up to {duration(longest)}: cut them with data.window_seconds=30. "
+        if longest > LONG_SECONDS
+        else ""
     )
-    cutting = f"Clips last up to {duration(longest)}: cut them with data.window_seconds=30. " * (longest > LONG_SECONDS)
     if batch_clips > len(clips) and batch_clips * usual > MAX_REPEATED_SECONDS:
         raise InputError(
             f"To fill a batch of {batch_clips:,}, the corpus's {count(len(clips), 'clip')} would be repeated to "
             f"{duration(batch_clips * usual)} of audio, and the limit is {duration(MAX_REPEATED_SECONDS)}.\n"
             f"{cutting}{'Or lower' if cutting else 'Lower'} {batch_key}."
         )
-    pipeline, place, memory = job.pipeline, find_place(), total_memory_bytes()
-    ranks, lanes, share = place.ranks_here, backend.plans, len(clips) / place.world_size
+    pipeline = job.pipeline
+    place = find_place()
+    memory = total_memory_bytes()
+    ranks = place.ranks_here
+    lanes = backend.plans
+    share = len(clips) / place.world_size
     has_segments = any(clip.is_segment for clip in job.catalog.examples)  # which are not read with their recordings
     encoded_bytes = 0.0 if has_segments else float(clips.sizes.clip(min=0).mean())
     batch_bytes = batch_clips * _size_bytes(pipeline.output, usual)
@@ -53,13 +62,10 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
         WORK_COPIES * max(_size_bytes(pipeline.before(stage), seconds) for stage in (*pipeline.stages, None))
         for seconds in (usual, longest)
     )
-    making_bytes, batches = (
-        batch_bytes + batch_clips * encoded_bytes + work_bytes,
-        math.inf if repeats else math.ceil(share / batch_clips),
-    )
-    mixing_bytes = (
-        encoded_bytes * min(lanes * job.batching.mixed_clips, share) * bool(job.catalog.shards and job.batching.shuffle)
-    )
+    making_bytes = batch_bytes + batch_clips * encoded_bytes + work_bytes
+    batches = math.inf if repeats else math.ceil(share / batch_clips)
+    is_mixed = job.catalog.shards and job.batching.shuffle
+    mixing_bytes = encoded_bytes * min(lanes * job.batching.mixed_clips, share) if is_mixed else 0
     processes = job.workers * (job.backend.pool == "process" and not backend.traits.native_threads)
     own_bytes = min(lanes, batches) * making_bytes + min(backend.read_ahead.capacity + 1, batches) * batch_bytes
     if (
@@ -87,8 +93,6 @@ def _lengths(catalog: Catalog) -> _Lengths:
             with suppress(InputError):  # reading it will say what is wrong
                 if not clip.frame_rate_hz and (header := audio.ordinary_header(clip, None)):
                     seconds.append(header.frames / header.rate_hz)
-    return (
-        _Lengths(max(0.01, float(np.median(seconds))), max(seconds))
-        if seconds
-        else _Lengths(UNKNOWN_SECONDS, UNKNOWN_SECONDS)
-    )
+    if seconds:
+        return _Lengths(max(0.01, float(np.median(seconds))), max(seconds))
+    return _Lengths(UNKNOWN_SECONDS, UNKNOWN_SECONDS)

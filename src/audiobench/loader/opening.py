@@ -31,8 +31,9 @@ def open_corpus(
     *,
     decodes: bool = False,
 ) -> Catalog:
-    """The clips that a command works on. If it `decodes`, all damage is found."""
-    data, loader = settings.data, settings.loader
+    """List the clips that a command works on. If it `decodes`, all damage is found."""
+    data = settings.data
+    loader = settings.loader
     if data.path is None and data.manifest:
         raise InputError("data.manifest is for a tarred set. Give its tars as data.path.")
     if (path := data.path) is None:
@@ -40,7 +41,7 @@ def open_corpus(
     wanted = wanted_of(settings, most_shards)
 
     def opened(path: str | list[str], wanted: Wanted) -> Catalog:
-        """With every clip, whatever its length."""
+        """Open the corpus with every clip, whatever its length."""
         catalog = discover(path, wanted)
         catalog = in_windows(catalog, data.window_seconds) if data.window_seconds else catalog
         if data.on_error == "skip":
@@ -49,7 +50,7 @@ def open_corpus(
 
     if not (data.weights or data.repeats or loader.bucket_bins == "entries"):
         return _in_range([opened(path, wanted)], loader)[0]
-    entries, manifests = ([one] if isinstance(one, str) else one for one in (path, data.manifest or []))
+    entries, manifests = ([given] if isinstance(given, str) else given for given in (path, data.manifest or []))
     for key, values in (("weights", data.weights), ("repeats", data.repeats), ("manifest", manifests)):
         if values and len(values) != len(entries):
             raise InputError(f"data.{key} has {len(values)} entries, and data.path {len(entries)}. Give one for each.")
@@ -58,7 +59,8 @@ def open_corpus(
 
 
 def wanted_of(settings: Settings, most_shards: int | None = None) -> Wanted:
-    data, loader = settings.data, settings.loader
+    data = settings.data
+    loader = settings.loader
     needs_durations = loader.batch_seconds or loader.bucket_bins or loader.min_seconds or loader.max_seconds
     features = kaldi_features(pipeline_from(settings.pipeline)) if data.store == "auto" else None
     return Wanted(
@@ -76,12 +78,13 @@ def wanted_of(settings: Settings, most_shards: int | None = None) -> Wanted:
 
 
 def _in_range(parts: list[Catalog], loader: LoaderSettings) -> list[Catalog]:
-    """Some may be left empty, as a bucket of long clips is."""
+    """Give some may be left empty, as a bucket of long clips is."""
     if not (loader.min_seconds or loader.max_seconds):
         return parts
     seconds = [part.clips.seconds for part in parts]
     kept = [
-        np.flatnonzero((one >= (loader.min_seconds or 0)) & (one <= (loader.max_seconds or np.inf))) for one in seconds
+        np.flatnonzero((lengths >= (loader.min_seconds or 0)) & (lengths <= (loader.max_seconds or np.inf)))
+        for lengths in seconds
     ]
     if not any(map(len, kept)):
         raise InputError(
@@ -95,11 +98,13 @@ def _in_range(parts: list[Catalog], loader: LoaderSettings) -> list[Catalog]:
 
 
 def _mixed(parts: list[Catalog], settings: Settings) -> Catalog:
-    """Each as often as it takes to give it its share, so that every clip comes at least once."""
-    data, sizes = settings.data, np.array([len(part.clips) for part in parts])
+    """Take each as often as it takes to give it its share, so that every clip comes at least once."""
+    data = settings.data
+    sizes = np.array([len(part.clips) for part in parts])
     if len({(part.layout, repr(part.features)) for part in parts}) > 1:
         raise InputError(f"{data.shown_path} mixes layouts, such as loose files with shards. Time them apart.")
-    counts, notes = sizes * np.array(data.repeats or 1), []
+    counts = sizes * np.array(data.repeats or 1)
+    notes = []
     if data.weights:
         shares = np.array(data.weights) / np.dot(data.weights, sizes > 0)
         total = min((sizes / shares).max(), MAX_MIX_FACTOR * sizes.sum())
@@ -119,16 +124,16 @@ def _mixed(parts: list[Catalog], settings: Settings) -> Catalog:
     readings = [part.reading for part in parts]
     return replace(
         parts[0],
-        clips=Clips.of(chain(*(repeated(one.clips, int(n)) for one, n in zip(parts, counts, strict=True) if n))),
+        clips=Clips.of(chain(*(repeated(part.clips, int(n)) for part, n in zip(parts, counts, strict=True) if n))),
         source=" and ".join(dict.fromkeys(part.source for part in parts)),
         out_of_range=sum(part.out_of_range for part in parts),
         bad=[clip for part in parts for clip in part.bad],
         contents=None,
         unread_shards=sum(part.unread_shards for part in parts),
         reading=Reading(
-            [name for one in readings for name in one.lists],
-            [left for one in readings for left in one.left_out],
-            list(dict.fromkeys([*(note for one in readings for note in one.notes), *notes])),
+            [name for setting in readings for name in setting.lists],
+            [left for setting in readings for left in setting.left_out],
+            list(dict.fromkeys([*(note for setting in readings for note in setting.notes), *notes])),
         ),
         entry_seconds=tuple(math.nextafter(float(part.clips.seconds.max(initial=0)), math.inf) for part in parts),
     )

@@ -33,10 +33,14 @@ class Order:
         return self.batches
 
     def __iter__(self) -> Iterator[Any]:
-        self.served, self._due, items = 0, None, self._open_at(0)
+        self.served = 0
+        self._due = None
+        items = self._open_at(0)
         while True:
             if self._due is not None and self.served >= self._due:
-                items, self._prepared, self._due = self._prepared, iter(()), None
+                items = self._prepared
+                self._prepared = iter(())
+                self._due = None
             if not (taken := list(islice(items, 1)) or list(islice(items := self._open_at(0), 1))):
                 return
             self.served += 1
@@ -57,7 +61,7 @@ class Order:
 
 
 def with_own_order(loader: Any) -> tuple[Any, Order] | None:
-    """A copy of a map-style DataLoader that follows an `Order` of its sampler's; None if `loader` is no such thing."""
+    """Copy a map-style DataLoader, to follow an `Order` of its sampler's. Give None for any other `loader`."""
     lineage = {f"{kind.__module__}.{kind.__name__}" for kind in type(loader).__mro__}
     if "torch.utils.data.dataloader.DataLoader" not in lineage or "batch_sampler" not in vars(loader):
         return None
@@ -75,7 +79,8 @@ def with_own_order(loader: Any) -> tuple[Any, Order] | None:
         rest = islice(sampler, position, None)
         return chain(list(islice(rest, 1)), rest)
 
-    twin, order = copy.copy(loader), Order(batches, open_at)
+    twin = copy.copy(loader)
+    order = Order(batches, open_at)
     vars(twin).update({name: order, "_iterator": None})  # directly, since a DataLoader refuses changes
     return twin, order
 
@@ -99,7 +104,8 @@ def length_of(batches: object) -> int | None:
 def _skip_seconds(sampler: Iterable[Any], batches: int) -> float:
     """A sampler that sleeps or reads is slow by the wall's clock, and a busy machine must not make a quick one so."""
     start_s = time.thread_time()
-    next(indices := iter(sampler), None)
+    indices = iter(sampler)
+    next(indices, None)
     started_s = time.thread_time()
     deadline_s = time.perf_counter() + MAX_SAMPLE_SECONDS
     for _ in islice(indices, SAMPLED_BATCHES - 1):

@@ -43,8 +43,9 @@ class Neighbour:
     def __init__(self, name: str, rank: int, world_size: int) -> None:
         dist = sys.modules["torch.distributed"]
         self._store = dist.distributed_c10d._get_default_store()
-        self._rank, self._other = rank, (rank + 1) % world_size
-        self._keys = [f"audiobench/epoch/{name}/{one}" for one in (rank, self._other)]
+        self._rank = rank
+        self._other = (rank + 1) % world_size
+        self._keys = [f"audiobench/epoch/{name}/{member}" for member in (rank, self._other)]
         self._has_warned = False
 
     def at(self, epoch: int, step: int) -> None:

@@ -21,7 +21,7 @@ def plan_rest(
     steps: int | None,
     endless: bool,
 ) -> list[WorkerPlan]:
-    """The clips that are neither bad nor delivered. Given `steps`, it repeats clips to keep up with the other ranks."""
+    """Plan the clips that are neither bad nor delivered. Given `steps`, repeat some to keep up with the other ranks."""
     unclaimed = delivered.copy()
 
     def is_due(clip: Clip) -> bool:

@@ -25,7 +25,7 @@ MAX_SCATTERED_CLIPS = 2**17
 
 
 def epoch_order(catalog: Catalog, seed: int | None) -> Clips:
-    """All clips; in the catalog's order if `seed` is None."""
+    """Give all clips; in the catalog's order if `seed` is None."""
     clips = catalog.clips
     if seed is None:
         return clips
@@ -35,9 +35,10 @@ def epoch_order(catalog: Catalog, seed: int | None) -> Clips:
 
 
 def rank_shares(order: Clips, world_size: int, batch_size: int, uneven: Uneven) -> list[Clips]:
-    """Each rank's clips. Under `pad` and `drop` they make the same number of batches."""
+    """Give each rank's clips. Under `pad` and `drop` they make the same number of batches."""
     even = [rank * len(order) // world_size for rank in range(world_size + 1)]
-    steps = (min if uneven == "drop" else max)(_steps(even, batch_size))
+    pick = min if uneven == "drop" else max
+    steps = pick(_steps(even, batch_size))
     if steps == 0:
         raise InputError(f"loader.uneven=drop leaves nothing: there are {len(order)} clips for {world_size} ranks.")
     if order[0].source.in_shard:
@@ -57,9 +58,9 @@ def rank_shares(order: Clips, world_size: int, batch_size: int, uneven: Uneven) 
 
 
 def shares_by_seconds(order: Clips, world_size: int, batching: Batching, uneven: Uneven) -> list[Clips]:
-    """Each rank's clips, for about equally many batches. Under `pad` and `drop` no rank is left with none."""
+    """Give each rank's clips, for about equally many batches. Under `pad` and `drop` no rank is left with none."""
     lengths, of_clip = np.unique(order.seconds.round(2), return_inverse=True)
-    ends = np.cumsum(1 / np.array([batching.fitting(max(one, 1e-3)) for one in lengths.tolist()])[of_clip])
+    ends = np.cumsum(1 / np.array([batching.fitting(max(seconds, 1e-3)) for seconds in lengths.tolist()])[of_clip])
     cuts = np.searchsorted(ends, ends[-1] * np.arange(1, world_size) / world_size, "right").tolist()
     shares = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
     if all(shares) or uneven == "exact":
@@ -68,7 +69,7 @@ def shares_by_seconds(order: Clips, world_size: int, batching: Batching, uneven:
 
 
 def whole_shards(clips: Clips, parts: int) -> list[Clips] | None:
-    """Consecutive slices that cut no shard; None if one would be empty, or over twice its due."""
+    """Make consecutive slices that cut no shard; None if one would be empty, or over twice its due."""
     edges = [0, *accumulate(map(len, clips.by_shard()))]
     cuts = [_nearest(edges, part * len(clips) / parts) for part in range(parts + 1)]
     sizes = [end - start for start, end in pairwise(cuts)]
@@ -77,14 +78,14 @@ def whole_shards(clips: Clips, parts: int) -> list[Clips] | None:
 
 
 def even_parts(items: T, parts: int, unit: int) -> list[T]:
-    """Consecutive slices, each a multiple of `unit` items but for the last. Spare parts are empty."""
+    """Give consecutive slices, each a multiple of `unit` items but for the last. Spare parts are empty."""
     units = math.ceil(len(items) / unit)
     cuts = [math.ceil(part * units / parts) * unit for part in range(parts + 1)]
     return [items[start:end] for start, end in pairwise(cuts)]
 
 
 def scatter(share: Clips, seed: int, unit: int) -> Clips:
-    """An order in which a short measurement sees all parts of the corpus, even if it is sorted by length."""
+    """Give an order in which a short measurement sees all parts of the corpus, even if it is sorted by length."""
     # Neighbours stay together, as in an unshuffled batch.
     size = SCATTER_CLIPS if share[0].source.in_shard else max(unit, 16)
     if isinstance(share[0].source, Cell):  # a part of a row group costs all that lies before it

@@ -50,7 +50,7 @@ class ConformerCTC(nn.Module):
         return lengths
 
     def forward(self, features: torch.Tensor, output_lengths: torch.Tensor) -> torch.Tensor:
-        """Features [B, F, T] to log-probabilities [T', B, vocabulary]."""
+        """Turn features [B, F, T] into log-probabilities [T', B, vocabulary]."""
         hidden = self.subsampling(features)
         if hidden.shape[0] == hidden.shape[2] == 1:  # batch norm cannot train on a single value
             hidden = nn.functional.pad(hidden, (0, 1))

@@ -19,16 +19,18 @@ class ModuleStep(Training):
         given = (batch.features, batch.lengths.to(self.device, non_blocking=True))
         with self.autocast():
             output = self.forward(*(given if batch.collated is None else (batch.collated,)))
-        tensors = [one for _, one in arrays_in(output) if isinstance(one, torch.Tensor) and one.requires_grad]
+        tensors = [
+            tensor for _, tensor in arrays_in(output) if isinstance(tensor, torch.Tensor) and tensor.requires_grad
+        ]
         if not tensors:
             raise InputError(
                 "model=custom: the module returned no tensor that has a gradient, so it cannot be trained."
             )
-        return next((one for one in tensors if one.ndim == 0), tensors[0].float().square().mean())
+        return next((tensor for tensor in tensors if tensor.ndim == 0), tensors[0].float().square().mean())
 
 
 def custom_step(built: Any, device: torch.device) -> tuple[Callable[[Batch], object], Any]:
-    """The step, and the object that may have a `model` and an `optimizer` for the placement check."""
+    """Give the step, and the object that may have a `model` and an `optimizer` for the placement check."""
     if isinstance(built, nn.Module):
         if not any(parameter.requires_grad for parameter in built.parameters()):
             raise InputError("model=custom: the module has no parameters to train. Give a plain callable instead.")

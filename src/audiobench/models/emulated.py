@@ -13,7 +13,8 @@ class EmulatedStep:
     """Sleeps on the CPU, or keeps the GPU busy. Under torchrun the ranks then meet, as they do over gradients."""
 
     def __init__(self, settings: ModelSettings, pipeline: Pipeline, device: torch.device) -> None:
-        self._settings, self._pipeline = settings, pipeline
+        self._settings = settings
+        self._pipeline = pipeline
         self._gpu = MatrixWork(device) if device.type == "cuda" else None
         self._queued: torch.cuda.Event | None = None
         self._token = torch.zeros(1, device=device) if torch.distributed.is_initialized() else None
@@ -36,7 +37,8 @@ class EmulatedStep:
         if self._token is not None:
             torch.distributed.all_reduce(self._token)
         if self._gpu:  # as in real training, the host is at most a step ahead, and so loading overlaps the GPU's work
-            previous, self._queued = self._queued, torch.cuda.Event(blocking=True)
+            previous = self._queued
+            self._queued = torch.cuda.Event(blocking=True)
             self._queued.record()
             if previous:
                 previous.synchronize()

@@ -24,14 +24,16 @@ class Trainer:
 
 
 def build_trainer(settings: Settings, pipeline: Pipeline, device: torch.device) -> Trainer:
-    name, on_gpu = settings.model.name, device.type == "cuda"
+    name = settings.model.name
+    on_gpu = device.type == "cuda"
     if name == "emulated":
         is_busy = on_gpu or settings.model.host_share > 0
         return Trainer(name, EmulatedStep(settings.model, pipeline, device), "busy" if is_busy else "sleep")
     torch.manual_seed(settings.seed)
     if target := settings.model.target:
         own, owner = custom_step(target.build(), device)
-        model, optimizer = getattr(owner, "model", None), getattr(owner, "optimizer", None)
+        model = getattr(owner, "model", None)
+        optimizer = getattr(owner, "optimizer", None)
         return Trainer(
             target.path,
             own,

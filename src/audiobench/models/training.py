@@ -10,7 +10,8 @@ class Training:
     """DDP under torchrun, bf16 autocast where it is fast, and AdamW. A subclass says what the loss is."""
 
     def __init__(self, model: nn.Module, device: torch.device, *, may_skip_parameters: bool = False) -> None:
-        self.device, self.model = device, model.to(device)
+        self.device = device
+        self.model = model.to(device)
         self.forward: nn.Module = self.model
         on_gpu = device.type == "cuda"
         if torch.distributed.is_initialized():

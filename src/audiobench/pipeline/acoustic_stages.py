@@ -17,11 +17,11 @@ from audiobench.corpus.discover import discover
 from audiobench.corpus.packing.acoustics import builtin_acoustics
 from audiobench.errors import InputError
 from audiobench.pipeline.random_stages import Decibels, RandomStage
+from audiobench.pipeline.stage import Surroundings
 
 if TYPE_CHECKING:
     import torch
 
-    from audiobench.pipeline.pipeline import Pipeline
 
 Floats = NDArray[np.float32]
 
@@ -37,12 +37,12 @@ class _Recorded(RandomStage):
         return self.model_copy(update={"seed": 0})
 
     def draws(self, seed: int) -> random.Random | None:
-        """None if this clip is to stay as it is."""
+        """Give this clip's generator, or None if this clip is to stay as it is."""
         rng = random.Random(seed if self.seed is None else self.seed)
         return rng if rng.random() < self.probability or self.seed is not None else None
 
     def _read(self, clip: Clip, rate_hz: int) -> Floats:
-        """Its first channel."""
+        """Read a clip's first channel."""
         try:
             samples, own_hz = audio.decode(clip, audio.read(clip))
         except BadClipError as error:  # skipping is for the clips that are trained on
@@ -64,15 +64,20 @@ class MixNoise(_Recorded, Decibels):
     def open_data(self, cache_dir: str | None) -> Catalog:
         return discover(self.path or str(builtin_acoustics("noise", cache_dir)))
 
-    def noise(self, pipeline: "Pipeline", length: int, seed: int) -> Floats | None:
-        """For a clip whose root mean square is 1."""
+    def noise(self, pipeline: Surroundings, length: int, seed: int) -> Floats | None:
+        """Draw noise for a clip whose root mean square is 1."""
         if (rng := self.draws(seed)) is None:
             return None
-        clips, rate_hz = pipeline.data[self.name].clips, pipeline.rate_hz
-        level, noise, at = 10 ** (-rng.uniform(self.min_db, self.max_db) / 20), np.empty(length, np.float32), 0
+        clips = pipeline.data[self.name].clips
+        rate_hz = pipeline.rate_hz
+        level = 10 ** (-rng.uniform(self.min_db, self.max_db) / 20)
+        noise = np.empty(length, np.float32)
+        at = 0
         while at < length:
-            clip, wanted = clips[rng.randrange(len(clips))], (length - at + 2) / rate_hz
-            if (seconds := self._seconds(clip)) > wanted:
+            clip = clips[rng.randrange(len(clips))]
+            wanted = (length - at + 2) / rate_hz
+            seconds = self._seconds(clip)
+            if seconds > wanted:
                 offset = clip.offset_seconds + rng.uniform(0, seconds - wanted)
                 clip = clip._replace(offset_seconds=offset, duration_seconds=max(wanted, 0.01))
             piece = self._read(clip, rate_hz)[: length - at]
@@ -82,12 +87,15 @@ class MixNoise(_Recorded, Decibels):
         return noise
 
     def _seconds(self, clip: Clip) -> float:
+        if clip.seconds:
+            return clip.seconds
         try:
-            return clip.seconds or (header := audio.header(clip, None)).frames / header.rate_hz
+            header = audio.header(clip, None)
         except BadClipError:
             return 0.0  # reading it will say why
+        return header.frames / header.rate_hz
 
-    def torch_form(self, pipeline: "Pipeline", rng: "torch.Generator") -> Callable[[Any], Any]:
+    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
         import torch
 
         def mix(signal: torch.Tensor) -> torch.Tensor:
@@ -108,19 +116,21 @@ class Reverb(_Recorded):
     def open_data(self, cache_dir: str | None) -> Catalog:
         return discover(self.path or str(builtin_acoustics("responses", cache_dir)))
 
-    def response(self, pipeline: "Pipeline", seed: int) -> Floats | None:
+    def response(self, pipeline: Surroundings, seed: int) -> Floats | None:
         if (rng := self.draws(seed)) is None:
             return None
         clips = pipeline.data[self.name].clips
         return self._read(clips[rng.randrange(len(clips))], pipeline.rate_hz)
 
-    def torch_form(self, pipeline: "Pipeline", rng: "torch.Generator") -> Callable[[Any], Any]:
+    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
         import torch
 
         def convolve(signal: torch.Tensor) -> Any:
             if (response := self.response(pipeline, _seed(rng))) is None:
                 return signal
-            length, delay, samples = signal.shape[1], int(response.argmax()), signal[0].numpy()
+            length = signal.shape[1]
+            delay = int(response.argmax())
+            samples = signal[0].numpy()
             # SciPy's FFT keeps no plan for each new length, as torch's does at a cost of several transforms.
             size = scipy.fft.next_fast_len(length + len(response) - 1, real=True)
             spectrum = scipy.fft.rfft(samples, size) * scipy.fft.rfft(response, size)

@@ -34,7 +34,8 @@ class Custom(Stage):
         return self.target.build()
 
     def dali_form(self) -> Callable[[Any], Any]:
-        if not callable(form := getattr(self.target.build(), "dali", None)):
+        form = getattr(self.target.build(), "dali", None)
+        if not callable(form):
             raise InputError(
                 f"pipeline.{self.name} ({self.target.path}) has no DALI form. Use a torch backend, or give it a method "
                 "dali(node) that returns a node."

@@ -42,16 +42,16 @@ class Pipeline:
     def fused_mel(self) -> Mel | None:
         """The mel stage, if nothing comes between it and the spectrogram."""
         pairs = pairwise(self.stages)
-        return next((mel for one, mel in pairs if isinstance(one, Spectrogram) and isinstance(mel, Mel)), None)
+        return next((mel for stage, mel in pairs if isinstance(stage, Spectrogram) and isinstance(mel, Mel)), None)
 
     @property
     def rate_hz(self) -> int:
         return next(stage.rate_hz for stage in self.stages if isinstance(stage, Resample))
 
     def before(self, stage: Stage | None) -> Signal:
-        """What `stage` takes; or, for None, what the pipeline gives."""
+        """Give what `stage` takes; or, for None, what the pipeline gives."""
         earlier = self.stages[: self.stages.index(stage) if stage else None]
-        return reduce(lambda signal, one: one.gives(signal), earlier, Signal())
+        return reduce(lambda signal, stage: stage.gives(signal), earlier, Signal())
 
     @cached_property
     def output(self) -> Signal:
@@ -61,24 +61,24 @@ class Pipeline:
         return replace(self, stages=self.stages[:count])
 
     def without_random_stages(self) -> "Pipeline":
-        """But for those that can be pinned to one draw."""
-        return replace(
-            self, stages=tuple(filter(None, (one.pinned() if one.is_random else one for one in self.stages)))
-        )
+        """Leave out the random stages, but for those that can be pinned to one draw."""
+        kept = (stage.pinned() if stage.is_random else stage for stage in self.stages)
+        return replace(self, stages=tuple(filter(None, kept)))
 
     @property
     def pad_multiple(self) -> int:
         """Of a batch's T."""
-        return stage.multiple if (stage := self.find(PadTo)) else 1
+        stage = self.find(PadTo)
+        return stage.multiple if stage else 1
 
     def with_data(self, cache_dir: str | None = None) -> "Pipeline":
-        """The pipeline with the corpora that its stages own, which are listed here and not in each worker."""
-        return replace(self, data={one.name: data for one in self.stages if (data := one.open_data(cache_dir))})
+        """Give the pipeline with the corpora that its stages own, which are listed here and not in each worker."""
+        return replace(self, data={stage.name: data for stage in self.stages if (data := stage.open_data(cache_dir))})
 
     @property
     def retiming(self) -> set[str]:
         """The stages whose change of a clip's length changes the seconds of audio that it holds."""
-        return {one.name for one in self.stages if one.retimes and not self.before(one).fixed_seconds}
+        return {stage.name for stage in self.stages if stage.retimes and not self.before(stage).fixed_seconds}
 
     def kept_seconds(self, seconds: float) -> float:
         return min(seconds, self.output.fixed_seconds or seconds)
@@ -88,20 +88,21 @@ class Pipeline:
 
 
 def pipeline_from(config: Mapping[str, Any]) -> Pipeline:
-    """The pipeline that a `pipeline` config group describes."""
+    """Build the pipeline that a `pipeline` config group describes."""
     listed: list[Stage] = []
     for name, options in config.items():
         if isinstance(options, Mapping) and "_target_" in options:
             _add_custom(str(name), options, listed)
         elif name in STAGES:
             stage = parse(STAGES[name], options or {}, f"pipeline.{name}")
-            after = [at for at, one in enumerate(listed, 1) if one.name in stage.follows]
+            after = [at for at, earlier in enumerate(listed, 1) if earlier.name in stage.follows]
             listed.insert(after[-1] if after else len(listed), stage)
         elif name != "name":
             raise InputError(f"pipeline.{name} is not a stage. {suggestion(str(name), STAGES)}")
     if [type(stage) for stage in listed[: len(AUDIO_STAGES)]] != [STAGES[name] for name in AUDIO_STAGES]:
         raise InputError(f"A pipeline must start with these stages: {', '.join(AUDIO_STAGES)}.")
-    pipeline, signal = Pipeline(str(config.get("name", "custom")), tuple(listed)), Signal()
+    pipeline = Pipeline(str(config.get("name", "custom")), tuple(listed))
+    signal = Signal()
     for at, stage in enumerate(listed):
         if signal.kind not in stage.takes:
             raise InputError(
@@ -109,18 +110,21 @@ def pipeline_from(config: Mapping[str, Any]) -> Pipeline:
                 f"{signal.kind}. It takes {' or '.join(stage.takes)}."
             )
         signal = stage.gives(signal)
-    mel, nyquist_hz = pipeline.find(Mel), pipeline.rate_hz / 2
+    mel = pipeline.find(Mel)
+    nyquist_hz = pipeline.rate_hz / 2
     if mel and not mel.min_hz < (mel.max_hz or nyquist_hz) <= nyquist_hz:
         raise InputError(f"pipeline.mel needs min_hz < max_hz <= {nyquist_hz:g}, which is half the sample rate.")
     return pipeline
 
 
 def _add_custom(name: str, options: Mapping[str, Any], listed: list[Stage]) -> None:
-    key, earlier = f"pipeline.{name}", [stage.name for stage in listed]
+    key = f"pipeline.{name}"
+    earlier = [stage.name for stage in listed]
     if name in (*STAGES, "read", "collate", "copy"):
         raise InputError(f"{key} is the name of a built-in stage. Give yours another.")
     arguments = dict(options)
-    after, bins = arguments.pop("_after_", None), arguments.pop("_bins_", None)
+    after = arguments.pop("_after_", None)
+    bins = arguments.pop("_bins_", None)
     if after is not None and after not in earlier:
         raise InputError(f"{key}._after_={after} is not an earlier stage. {suggestion(str(after), earlier)}")
     stage = parse(Custom, {"key": name, "target": Target.of(key, arguments), "_bins_": bins}, key)

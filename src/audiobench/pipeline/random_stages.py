@@ -76,9 +76,8 @@ class SpecAugment(RandomStage):
     time_masks: int = Field(ge=0, le=1000)
     time_share: float = Field(default=1, ge=0, le=1)  # the widest, as a share of the clip
     time_frames: int = Field(default=10**9, ge=1, le=10**9)  # the widest
-    masked_share: float | None = Field(
-        default=None, gt=0, le=1
-    )  # of all time masks: a short clip gets fewer and narrower
+    # That all time masks may cover together. A short clip then gets fewer and narrower ones.
+    masked_share: float | None = Field(default=None, gt=0, le=1)
     time_warp: int = Field(default=0, ge=0, le=10**9)
     fill: Literal["zero", "mean"] = "zero"  # the clip's own mean
     probability: float = Field(default=1, ge=0, le=1)  # of the warp, and apart from it of the masks
@@ -87,8 +86,9 @@ class SpecAugment(RandomStage):
         return replace(signal, kind="frames")
 
     def time_bands(self, frames: Any, floor: Any, minimum: Any) -> tuple[Any, Any]:
-        """How many time masks a clip of `frames` gets, and the widest; in the arithmetic of any backend."""
-        count, widest = frames * 0 + self.time_masks, minimum(floor(frames * self.time_share), self.time_frames)
+        """Give how many time masks a clip of `frames` gets, and the widest; in the arithmetic of any backend."""
+        count = frames * 0 + self.time_masks
+        widest = minimum(floor(frames * self.time_share), self.time_frames)
         if self.masked_share and self.time_masks:
             count = minimum(-floor(frames * -self.masked_share / self.time_frames), self.time_masks)
             widest = minimum(widest, floor(frames * self.masked_share / count))

@@ -17,7 +17,9 @@ from audiobench.pipeline.stage import Stage
 Values = NDArray[np.float64]  # one clip, as [F, T]
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels; from there, 27 mels make a factor of 6.4.
-_SLANEY_KNEE_HZ, _SLANEY_KNEE_MELS, _SLANEY_LOG_STEP = 1000, 15, np.log(6.4) / 27
+_SLANEY_KNEE_HZ = 1000
+_SLANEY_KNEE_MELS = 15
+_SLANEY_LOG_STEP = np.log(6.4) / 27
 
 
 def resample(values: Values, from_hz: int, to_hz: int) -> Values:
@@ -52,10 +54,10 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, values: Values) 
 
 @apply.register
 def _kaldi_spectrogram(stage: stages.KaldiSpectrogram, pipeline: Pipeline, values: Values) -> Values:
-    samples, width = values[0], stage.win_length
-    mirrored = np.pad(np.concatenate([samples[::-1], samples, samples[::-1]]), width)[
-        len(samples) + width - stage.edge :
-    ]
+    samples = values[0]
+    width = stage.win_length
+    padded = np.pad(np.concatenate([samples[::-1], samples, samples[::-1]]), width)
+    mirrored = padded[len(samples) + width - stage.edge :]
     frames = sliding_window_view(mirrored, width)[:: stage.hop_length][: stage.length(len(samples))]
     frames = frames - frames.mean(axis=1, keepdims=True)
     frames = frames - stage.preemphasis * np.hstack([frames[:, :1], frames[:, :-1]])
@@ -104,7 +106,8 @@ def _mel(stage: stages.Mel, pipeline: Pipeline, values: Values) -> Values:
 
 @apply.register
 def _log(stage: stages.Log, pipeline: Pipeline, values: Values) -> Values:
-    return np.asarray((np.log10 if stage.base == 10 else np.log)(np.maximum(values, stage.floor) + stage.offset))
+    logarithm = np.log10 if stage.base == 10 else np.log
+    return np.asarray(logarithm(np.maximum(values, stage.floor) + stage.offset))
 
 
 @apply.register

@@ -1,17 +1,17 @@
 """What a stage states of itself: what it takes and gives, whether it is random, and what data it owns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
+from audiobench.corpus.catalog import Catalog
+from audiobench.corpus.discover import discover
 from audiobench.errors import InputError
 from audiobench.schema import Section
 
 if TYPE_CHECKING:
     import torch
 
-    from audiobench.corpus.catalog import Catalog
-    from audiobench.pipeline.pipeline import Pipeline
 
 Kind = Literal["encoded", "channels", "mono", "waveform", "power", "mel", "log", "frames"]
 FRAMES: tuple[Kind, ...] = ("power", "mel", "log", "frames")
@@ -27,6 +27,18 @@ class Signal:
     fixed_seconds: float | None = None  # the length that every clip has been given
 
 
+class Surroundings(Protocol):
+    """What a stage may ask of the pipeline that it is in."""
+
+    @property
+    def rate_hz(self) -> int:
+        """The rate of its waveforms."""
+
+    @property
+    def data(self) -> Mapping[str, Catalog]:
+        """The corpora that its stages own, by the stage's name."""
+
+
 class Stage(Section):
     """One step of preprocessing, whose fields are its config keys.
 
@@ -39,11 +51,11 @@ class Stage(Section):
     follows: ClassVar[tuple[str, ...]] = ()  # wherever it is written, it goes right after the last of these
 
     def gives(self, signal: Signal) -> Signal:
-        """Its output, given its input. It raises InputError if its options do not suit that input."""
+        """Give its output, given its input. It raises InputError if its options do not suit that input."""
         return signal
 
     def length(self, before: int) -> int:
-        """T of its output, given T of its input, where that depends on nothing else."""
+        """Give t of its output, given T of its input, where that depends on nothing else."""
         return before
 
     @property
@@ -56,19 +68,17 @@ class Stage(Section):
         """A corpus that it draws on, such as noise. It is opened once, and found as `pipeline.data[name]`."""
         return None
 
-    def open_data(self, cache_dir: str | None) -> "Catalog | None":
-        from audiobench.corpus.discover import discover
-
+    def open_data(self, cache_dir: str | None) -> Catalog | None:
         return discover(self.data_path) if self.data_path else None
 
     def pinned(self) -> "Stage | None":
-        """Of a random stage: a form that does the same to every clip, if it has one."""
+        """Give a form of a random stage that does the same to every clip, if it has one."""
         return None
 
-    def torch_form(self, pipeline: "Pipeline", rng: "torch.Generator") -> Callable[[Any], Any]:
-        """A function from one clip's tensor to another. Each worker asks for its own."""
+    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
+        """Give a function from one clip's tensor to another. Each worker asks for its own."""
         raise NotImplementedError(f"The stage {self.name} has no torch form.")
 
     def dali_form(self) -> Callable[[Any], Any]:
-        """A function from one DALI node to another."""
+        """Give a function from one DALI node to another."""
         raise InputError(f"pipeline.{self.name} has no DALI form. Use a torch backend.")

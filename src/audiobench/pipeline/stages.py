@@ -94,7 +94,7 @@ class Spectrogram(Stage):
         return max(1, before // self.hop_length)
 
     def window_values(self) -> NDArray[np.float32]:
-        points = self.win_length + (self.window == "hann_periodic")
+        points = self.win_length + 1 if self.window == "hann_periodic" else self.win_length
         shape = np.hanning if self.window.startswith("hann") else getattr(np, self.window)
         return shape(points)[: self.win_length].astype(np.float32)
 
@@ -142,7 +142,7 @@ class Mel(Stage):
         return replace(signal, kind="mel", bins=self.n_mels)
 
     def kaldi_filters(self, bins: int, rate_hz: int) -> NDArray[np.float32]:
-        """[n_mels, bins]"""
+        """Give Kaldi's filters, as [n_mels, bins]."""
         low, high = np.log1p(np.array([self.min_hz, self.max_hz or rate_hz / 2]) / 700)
         places = (np.log1p(np.linspace(0, rate_hz / 2, bins) / 700) - low) / (high - low) * (self.n_mels + 1)
         return np.asarray(1 - np.abs(places - np.arange(1, self.n_mels + 1)[:, None]), np.float32).clip(min=0)

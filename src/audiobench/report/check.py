@@ -27,7 +27,8 @@ def check_document(result: CheckRecord) -> Document:
 
 
 def _rows(result: CheckRecord) -> list[tuple[str, str]]:
-    coverage, statuses = result.coverage, [row.status for row in result.placement]
+    coverage = result.coverage
+    statuses = [row.status for row in result.placement]
     steps = sorted({rank.batches for rank in coverage.ranks})
     span = count(steps[0], "batch") if len(steps) == 1 else f"{steps[0]:,} to {steps[-1]:,} batches"
     ranks = count(len(coverage.ranks), "rank")
@@ -53,8 +54,8 @@ def _contents_rows(contents: Contents) -> list[tuple[str, str]]:
     low, _, median, _, high = contents.percentiles.values()
     lengths = f"clips last {low:.1f} to {high:.1f} s, median {median:.1f}"
     encodings = (
-        f"{one.clips:,} {one.codec}, {one.rate_hz / 1e3:g} kHz, {count(one.channels, 'channel')}"
-        for one in contents.encodings
+        f"{encoding.clips:,} {encoding.codec}, {encoding.rate_hz / 1e3:g} kHz, {count(encoding.channels, 'channel')}"
+        for encoding in contents.encodings
     )
     return [
         ("audio", f"{duration(contents.seconds)}; {lengths}; {contents.transcripts:,} have transcripts"),

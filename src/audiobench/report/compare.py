@@ -35,7 +35,8 @@ def compare_document(result: CompareRecord) -> Document:
 
 
 def recommendation_lines(result: CompareRecord) -> tuple[str, str]:
-    (baseline, others), best = rivals(result.rows), best_row(result.rows)
+    baseline, others = rivals(result.rows)
+    best = best_row(result.rows)
     if not (baseline and best and baseline.summary and best.summary):
         measured = sum(row.status == "measured" for row in result.rows)
         return "No two setups could be ranked.", f"{measured} of {count(len(result.rows), 'setup')} ran. See why below."
@@ -53,10 +54,13 @@ def recommendation_lines(result: CompareRecord) -> tuple[str, str]:
     if hidden_gain(result.rows) > NARROW_RATIO and baseline.summary.stall_interval[1] > STALL_LIMIT:
         waits = "waits" if baseline.summary.stall_interval[0] > STALL_LIMIT else "may wait"
         advice = f"Too noisy to choose: {baseline.name} {waits} for data, but no other setup is surely faster."
-    gains = [(r.preprocessing.value, r.name) for r in others if r.preprocessing and r.preprocessing.interval[0] > 1]
+    gains = [
+        (row.preprocessing.value, row.name) for row in others if row.preprocessing and row.preprocessing.interval[0] > 1
+    ]
     if not gains:
         return advice, "None preprocesses measurably faster either."
-    (gain, name), summary = max(gains), baseline.summary
+    gain, name = max(gains)
+    summary = baseline.summary
     return advice, (
         f"{name} preprocesses {times(gain)} as fast, which pays for steps under {ms(summary.starves_under_ms)} ms. "
         f"This model's step takes {ms(summary.step_ms)} ms."
@@ -78,14 +82,14 @@ def table_rows(result: CompareRecord) -> list[tuple[str, str, str, str]]:
 
 
 def _waits(summary: Summary) -> str:
-    """Only the range, if it is too wide for one figure to stand for it."""
+    """Give only the range, if it is too wide for one figure to stand for it."""
     low, high = summary.stall_interval
     is_wide = high - max(0.0, low) > WIDE_STALL
     return percent_range(low, high) if is_wide else percent(summary.stall_share)
 
 
 def _labels(result: CompareRecord) -> list[str]:
-    """Each row's labels, once; with the rows' names on those that not all of them have."""
+    """Give each row's labels, once; with the rows' names on those that not all of them have."""
     measured = [(row, row.setup) for row in result.rows if row.status == "measured"]
     reads = max((setup.clips_read for _, setup in measured if setup), default=0)  # or each row would have a label
 
@@ -97,7 +101,8 @@ def _labels(result: CompareRecord) -> list[str]:
 
     said = names_by((row, label) for row, setup in measured for label in of(row, setup))
     is_unsure = any(UNSURE in cell for cells in table_rows(result) for cell in cells[1:])
-    unsure = f' "{UNSURE.capitalize()}" means that noise hides whether the row is faster or slower.' * is_unsure
+    meaning = f' "{UNSURE.capitalize()}" means that noise hides whether the row is faster or slower.'
+    unsure = meaning if is_unsure else ""
     units = ("audio" if counts_audio(row.repeats[0]) else "batches" for row, _ in measured[:1])
     lead = [f"Times are per batch. Ratios are of {unit} per second, against the baseline.{unsure}" for unit in units]
     lead += [what_was_seen(row.repeats[0]) for row, _ in measured[:1]]
@@ -144,7 +149,7 @@ def _stage_cells(row: Row, stages: list[str]) -> list[str]:
     cells: dict[str, str] = {}
     for group, cost in shared.stage_groups(row.setup).items():
         main = max(group, key=row.setup.stage_ms.__getitem__) if row.setup else ""
-        cells |= dict.fromkeys(group, f"with {main}") | {main: ms(cost) + " in all" * (len(group) > 1)}
+        cells |= dict.fromkeys(group, f"with {main}") | {main: f"{ms(cost)} in all" if len(group) > 1 else ms(cost)}
     return [cells.get(stage, "") for stage in stages]
 
 
@@ -167,12 +172,13 @@ def _stores(result: CompareRecord) -> list[Part]:
 
 
 def _facts(row: Row) -> tuple[str, ...]:
-    setup, summary = row.setup, row.summary
+    setup = row.setup
+    summary = row.summary
     assert summary
     low, high = summary.stall_interval
     loader = "your own"
     if setup:
-        workers = count(setup.workers, "thread" if setup.has_threads else "worker")
+        workers = shared.describe_workers(setup)
         features = "no features" if setup.left_to_gpu else f"features on {setup.features_on}"
         loader = f"{setup.reader}, {workers}, {features}, {shared.describe_batches(setup)}"
     return (
@@ -193,10 +199,12 @@ def _ratio(ratio: Ratio | None) -> str:
     if high > 10 * low and not ratio.differs:
         return UNSURE
     span = f"({low:.2f}-{high:.2f})"
-    return f"{ratio.value:.2f}x {span}" if ratio.differs else f"{'no difference' if ratio.is_narrow else UNSURE} {span}"
+    if ratio.differs:
+        return f"{ratio.value:.2f}x {span}"
+    return f"{'no difference' if ratio.is_narrow else UNSURE} {span}"
 
 
 def _shared(names: list[str]) -> str:
-    """The overrides that all these rows have, or else all their names."""
+    """Give the overrides that all these rows have, or else all their names."""
     common = [word for word in names[0].split() if all(word in name.split() for name in names)]
     return " ".join(common) or ", ".join(names)

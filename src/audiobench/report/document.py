@@ -65,11 +65,11 @@ class Document:
     measured: "Document | None" = None  # the report that this prediction was made from
 
     def all_sections(self) -> dict[str, Sequence[Part]]:
-        """The summary first, with no heading."""
+        """Give the summary first, with no heading."""
         own: dict[str, Sequence[Part]] = {"": self.summary, **self.sections}
-        if one := self.measured:
-            own |= {AS_MEASURED: [f"{one.title} {one.lead}", *one.summary], **one.sections}
-        return own
+        if measured := self.measured:
+            own |= {AS_MEASURED: [f"{measured.title} {measured.lead}", *measured.summary], **measured.sections}
+        return {heading: parts for heading, parts in own.items() if parts}
 
 
 def finding_title(finding: Finding) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
-    """Control characters and undecodable bytes, spelled out so that they cannot drive a terminal."""
+    """Spell out control characters and undecodable bytes, so that they cannot drive a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def escape(text: str) -> str:
-    """One line of markdown that shows `text` as it is."""
+    """Give one line of markdown that shows `text` as it is."""
     line = printable(text).replace("\n", "\\n")
     line = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)  # `_` within a word is plain
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -11,13 +11,14 @@ from audiobench.report.escaping import printable
 from audiobench.report.plots import plot_hotspots
 from audiobench.result.hotspots import Hotspot
 
-IN_TERMINAL, IN_REPORT = 5, 12
+IN_TERMINAL = 5
+IN_REPORT = 12
 LEAST_SHARE = 0.02  # of all the time, for a line in the terminal
 MOSTLY = 0.5
 
 
 def hotspots_table(hotspots: Sequence[Hotspot]) -> list[Part]:
-    """For the top of a report, and the terminal."""
+    """Make the table for the top of a report, and the terminal."""
     rows = _costliest(hotspots)
     return [Table(["ms a batch", "Function", "Line", "Kind", "Note"], rows, "with header")] if rows else []
 
@@ -28,35 +29,40 @@ def hotspot_lines(hotspots: Sequence[Hotspot]) -> list[str]:
 
 
 def _costliest(hotspots: Sequence[Hotspot]) -> list[tuple[str, ...]]:
-    least_ms = LEAST_SHARE * sum(one.ms_per_batch for one in hotspots)
+    least_ms = LEAST_SHARE * sum(hotspot.ms_per_batch for hotspot in hotspots)
     return [
-        (ms(one.ms_per_batch), one.function, _place(one), _kind(one), _remark(one))
-        for one in hotspots[:IN_TERMINAL]
-        if one.ms_per_batch >= least_ms
+        (ms(hotspot.ms_per_batch), hotspot.function, _place(hotspot), _kind(hotspot), _remark(hotspot))
+        for hotspot in hotspots[:IN_TERMINAL]
+        if hotspot.ms_per_batch >= least_ms
     ]
 
 
 def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
     if not hotspots:
         return []
-    shown, total_ms, groups = (
-        hotspots[:IN_REPORT],
-        sum(one.ms_per_batch for one in hotspots),
-        defaultdict[str, float](float),
-    )
-    for one in hotspots:
-        for call in one.calls:
+    shown = hotspots[:IN_REPORT]
+    total_ms = sum(hotspot.ms_per_batch for hotspot in hotspots)
+    groups: dict[str, float] = defaultdict(float)
+    for hotspot in hotspots:
+        for call in hotspot.calls:
             groups[call.category] += call.ms_per_batch
     lines = [
         (
-            f"{one.function} ({_place(one)})",
-            one.source,
-            *map(ms, (one.ms_per_batch * (1 - one.waiting_share), one.ms_per_batch * one.waiting_share, one.queued_ms)),
-            ", ".join(f"{call.function} {ms(call.ms_per_batch)}" for call in one.calls if call.function),
+            f"{hotspot.function} ({_place(hotspot)})",
+            hotspot.source,
+            *map(
+                ms,
+                (
+                    hotspot.ms_per_batch * (1 - hotspot.waiting_share),
+                    hotspot.ms_per_batch * hotspot.waiting_share,
+                    hotspot.queued_ms,
+                ),
+            ),
+            ", ".join(f"{call.function} {ms(call.ms_per_batch)}" for call in hotspot.calls if call.function),
         )
-        for one in shown
+        for hotspot in shown
     ]
-    names = [f"{one.function} ({_place(one)})" for one in shown]
+    names = [f"{hotspot.function} ({_place(hotspot)})" for hotspot in shown]
     return [
         Plot("The loader's costliest lines", "report-hotspots.png", partial(plot_hotspots, names, shown)),
         Table(["Where", "Line", "CPU", "Waiting", "Queued for a core", "In libraries"], lines),
@@ -64,7 +70,7 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
             ["Kind of work", "ms a batch", "Share"],
             [
                 (name, ms(cost), percent(cost / total_ms))
-                for name, cost in sorted(groups.items(), key=lambda one: -one[1])
+                for name, cost in sorted(groups.items(), key=lambda group: -group[1])
             ],
         ),
         "Times are ms that one worker spends on a batch, from sampled stacks. Kinds of work are told from the names "
@@ -73,21 +79,21 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
 
 
 def _place(hotspot: Hotspot) -> str:
+    file = Path(hotspot.file)
+    if not hotspot.is_own:
+        return file.name if file.is_absolute() else file.parts[0]
     lines = "-".join(map(str, hotspot.loop)) if hotspot.loop else hotspot.line
-    return (
-        f"{Path(hotspot.file).name}:{lines}"
-        if hotspot.is_own
-        else Path(hotspot.file).parts[-1 if Path(hotspot.file).is_absolute() else 0]
-    )
+    return f"{file.name}:{lines}"
 
 
 def _kind(hotspot: Hotspot) -> str:
     how = "waiting" if hotspot.waiting_share > MOSTLY else "CPU"
-    what = hotspot.category if hotspot.category != "other" else "Python" * (hotspot.python_share > MOSTLY)
-    return f"{how}, {what}" if what else how
+    if hotspot.category != "other":
+        return f"{how}, {hotspot.category}"
+    return f"{how}, Python" if hotspot.python_share > MOSTLY else how
 
 
 def _remark(hotspot: Hotspot) -> str:
-    call = next((one.function for one in hotspot.calls if one.ms_per_batch > MOSTLY * hotspot.ms_per_batch), "")
+    call = next((call.function for call in hotspot.calls if call.ms_per_batch > MOSTLY * hotspot.ms_per_batch), "")
     without = "" if hotspot.stall_without is None else f"without it, waits {percent(hotspot.stall_without)} (predicted)"
     return "; ".join(filter(None, [call, without]))

@@ -38,7 +38,8 @@ def write_html(document: Document, path: Path) -> None:
         f'<p class="lead">{_text(document.lead)}</p>',
     ]
     for heading, parts in document.all_sections().items():
-        lines += [_tag("h2", heading)] if heading and parts else []
+        if heading:
+            lines.append(_tag("h2", heading))
         lines += (line for part in parts if part for line in _draw(part, path.parent))
     path.write_text("\n".join([*lines, "</body>\n</html>\n"]), encoding="utf-8")
 
@@ -60,12 +61,16 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
         case Findings():
             for finding in part.items:
                 yield f"<p>{_tag('strong', finding_title(finding) + '.')} {_text(finding.message)}</p>"
-                yield from ["<p>Try:</p>", _tag("pre", shlex.join(finding.overrides))] if finding.overrides else []
-            yield "" if part.items else "<p>Nothing to change.</p>"
+                if finding.overrides:
+                    yield from ["<p>Try:</p>", _tag("pre", shlex.join(finding.overrides))]
+            if not part.items:
+                yield "<p>Nothing to change.</p>"
 
 
 def _row(cell: str, values: Sequence[object]) -> str:
-    cells = (_tag(cell, text, "brief" * (cell == "td" and len(text) <= BRIEF_CHARACTERS)) for text in map(str, values))
+    cells = (
+        _tag(cell, text, "brief" if cell == "td" and len(text) <= BRIEF_CHARACTERS else "") for text in map(str, values)
+    )
     return f"<tr>{''.join(cells)}</tr>"
 
 

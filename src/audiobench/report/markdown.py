@@ -1,7 +1,7 @@
 """A document as `report.md`."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table, finding_title
@@ -12,7 +12,8 @@ def write_markdown(document: Document, path: Path) -> None:
     """Write the report, and its plots beside it."""
     lines = [f"# {escape(document.title)}", escape(document.lead)]
     for heading, parts in document.all_sections().items():
-        lines += [f"## {heading}"] if heading and parts else []
+        if heading:
+            lines.append(f"## {heading}")
         lines += (line for part in parts for line in _draw(part, path.parent))
     path.write_text("\n\n".join(filter(None, lines)) + "\n", encoding="utf-8")
 
@@ -24,7 +25,7 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
         case Table():
             yield table(part.header, part.rows)
         case Labels():
-            yield _bullets(part.items)
+            yield "\n".join(f"- {escape(item)}" for item in part.items)
         case Code():
             yield code_block(part.text, part.language)
         case Plot():
@@ -33,9 +34,7 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
         case Findings():
             for finding in part.items:
                 yield f"**{escape(finding_title(finding))}.** {escape(finding.message)}"
-                yield from ["Try:", code_block(shlex.join(finding.overrides))] if finding.overrides else []
-            yield "" if part.items else "Nothing to change."
-
-
-def _bullets(items: Sequence[str]) -> str:
-    return "\n".join(f"- {escape(item)}" for item in items)
+                if finding.overrides:
+                    yield from ["Try:", code_block(shlex.join(finding.overrides))]
+            if not part.items:
+                yield "Nothing to change."

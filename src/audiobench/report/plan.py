@@ -1,5 +1,6 @@
 """The report of `plan`. What is predicted, what was measured and what is not known each have their own section."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from audiobench.report import shared
 from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table
 from audiobench.report.plots import plot_cores
 from audiobench.report.prediction import describe_epoch, describe_limit, describe_waiting, options_table
-from audiobench.result.plans import Option
+from audiobench.result.plans import Cost, Option
 from audiobench.result.records import PlanRecord
 
 SHARDS_FOLDER = "shards/"
@@ -26,7 +27,7 @@ KEY = (
 
 def plan_document(result: PlanRecord) -> Document:
     plan = Plan(result.evidence, result.conditions)
-    best = next(one for one in result.options if one.overrides == result.recommended)
+    best = next(option for option in result.options if option.overrides == result.recommended)
     commands = _commands(result, best)
     sections: dict[str, Sequence[Part]] = {
         "Predicted: each option": [
@@ -45,7 +46,8 @@ def plan_document(result: PlanRecord) -> Document:
 
 
 def _title(plan: Plan, best: Option) -> str:
-    first, waits = plan.options[0], f"the GPUs are predicted to wait {describe_waiting(best)}"
+    first = plan.options[0]
+    waits = f"the GPUs are predicted to wait {describe_waiting(best)}"
     if best.overrides == first.overrides:
         change = "change nothing"
     elif best.overrides[:-1] == first.overrides[:-1]:
@@ -61,9 +63,12 @@ def _lead(plan: Plan, first: Option, best: Option) -> str:
     machine = plan.machine
     hosts = "" if machine.hosts == 1 else f" on each of {machine.hosts} hosts"
     corpus = f", over {amount(machine.hours)} hours of audio" if machine.hours else ""
-    figures = [f"{ms(rate)} MB/s" for rate in [machine.megabytes_per_second] if rate]
-    figures += [f"{ms(wait)} ms a request" for wait in [machine.latency_ms] if wait is not None]
-    storage = f" on storage of {' and '.join(figures)}" * bool(figures)
+    figures = []
+    if machine.megabytes_per_second:
+        figures.append(f"{ms(machine.megabytes_per_second)} MB/s")
+    if machine.latency_ms is not None:
+        figures.append(f"{ms(machine.latency_ms)} ms a request")
+    storage = f" on storage of {' and '.join(figures)}" if figures else ""
     said = [
         f"This is for {count(machine.ranks, 'GPU')} with a {ms(first.step_ms)} ms step, and "
         f"{count(round(machine.cores, 1), 'core')}{hosts}{corpus}{storage}."
@@ -73,8 +78,8 @@ def _lead(plan: Plan, first: Option, best: Option) -> str:
     said += [
         f"As it is, they wait {describe_waiting(first)}, held back by {describe_limit(first)}.",
         describe_epoch(first),
+        f"The change makes training {times(first.end_to_end_ms / best.end_to_end_ms)} as fast.",
     ]
-    said += [f"The change makes training {times(first.end_to_end_ms / best.end_to_end_ms)} as fast."]
     if best.convert_core_hours:
         said.append(
             f"It takes {amount(best.convert_core_hours)} core-hours once, and {amount(best.terabytes or 0)} TB."
@@ -83,43 +88,46 @@ def _lead(plan: Plan, first: Option, best: Option) -> str:
 
 
 def _commands(result: PlanRecord, best: Option) -> str:
-    """To make the change, and to prove it on the machine itself."""
+    """Write the commands to make the change, and to prove it on the machine itself."""
     changes = {key: value for key, _, value in (word.partition("=") for word in best.overrides)}
-    store, recorded = changes.pop("data.store"), result.evidence.recorded
+    store = changes.pop("data.store")
+    recorded = result.evidence.recorded
     if recorded and recorded.gives_loader and not recorded.setup and list(changes) == ["loader.workers"]:
         return (
             f"# In your DataLoader: num_workers={best.workers}\n# Then, on that "
             "machine:\naudiobench profile <your script>"
         )
-    lines, words = [], result.words
+    lines = []
+    words = result.words
     if changes.pop("data", None):
-        written = [f"pack.to={SHARDS_FOLDER}", *[f"pack.format={store}"] * (store != "auto")]
+        written = [f"pack.to={SHARDS_FOLDER}"]
+        if store != "auto":
+            written.append(f"pack.format={store}")
         lines += ["# Once:", shlex.join(["audiobench", "pack", *words, *written])]
         kept = ("data.on_error=", "data.cache")
         words = [word for word in words if not word.lstrip("+").startswith("data") or word.startswith(kept)]
         changes = {"data.path": SHARDS_FOLDER} | changes
-    replaced = (*(f"{key}=" for key in changes), *["backend."] * ("backend" in changes))
+    replaced = tuple(f"{key}=" for key in changes)
+    if "backend" in changes:
+        replaced += ("backend.",)
     words = [word for word in words if not word.lstrip("+~").startswith(replaced)]
     words += [f"{key}={value}" for key, value in changes.items()]
     hosts = result.conditions.hosts or 1
-    step = [
-        "model=emulated",
-        f"model.step_ms={best.step_ms:.4g}",
-        *[f"ranks={-(-best.ranks // hosts)}"] * (best.ranks > hosts),
-    ]
+    step = ["model=emulated", f"model.step_ms={best.step_ms:.4g}"]
+    if best.ranks > hosts:
+        step.append(f"ranks={math.ceil(best.ranks / hosts)}")
     return "\n".join([*lines, "# On that machine, to prove it:", shlex.join(["audiobench", *words, *step])])
 
 
 def _assumed(plan: Plan) -> Iterator[str]:
-    evidence, given, machine, recorded = plan.evidence, plan.given, plan.machine, plan.evidence.recorded
+    evidence = plan.evidence
+    given = plan.given
+    machine = plan.machine
+    recorded = plan.evidence.recorded
     if recorded and not given.step_ms:
         where = f"on {recorded.gpu}" if recorded.gpu else "on a CPU, and not a GPU"
-        source = (
-            f'that of the result "{recorded.path}"'
-            if recorded.path
-            else "that of the config's model, timed for this plan"
-        )
-        yield f"The step is {source}, {where}. For another: what_if.step_ms."
+        source = f'the result "{recorded.path}"' if recorded.path else "the config's model, timed for this plan"
+        yield f"The step is that of {source}, {where}. For another: what_if.step_ms."
     if evidence.step_cpu_share is None:
         yield "Each GPU's training process keeps one core busy while it steps."
     yield "A step lasts as long however many GPUs there are. Epoch restarts and rare pauses are left out."
@@ -137,11 +145,8 @@ def _assumed(plan: Plan) -> Iterator[str]:
         ).strip()
         return
     if recorded and recorded.gives_loader and not recorded.setup:
-        batch = (
-            "as much audio as yours"
-            if plan.recorded and plan.recorded.padding is not None
-            else shared.describe_batches(survey.setup)
-        )
+        knows_audio = plan.recorded and plan.recorded.padding is not None
+        batch = "as much audio as yours" if knows_audio else shared.describe_batches(survey.setup)
         yield (
             "The other options put audiobench's loader in the place of yours, with "
             f"pipeline={survey.setup.pipeline} and "
@@ -154,7 +159,7 @@ def _assumed(plan: Plan) -> Iterator[str]:
         )
     if survey.setup.corpus.path is None:
         yield "The corpus is the built-in, synthetic one. For yours: data.path=<folder, manifest or shards>."
-    cached = [one.name for one in plan.choices if not one.is_combined and machine.caches(one.way)]
+    cached = [choice.name for choice in plan.choices if not choice.is_combined and machine.caches(choice.way)]
     if machine.has_storage:
         yield STORAGE_MODEL
         if cached:
@@ -164,7 +169,9 @@ def _assumed(plan: Plan) -> Iterator[str]:
 
 
 def _unknown(plan: Plan) -> Iterator[str]:
-    evidence, machine, recorded = plan.evidence, plan.machine, plan.evidence.recorded
+    evidence = plan.evidence
+    machine = plan.machine
+    recorded = plan.evidence.recorded
     whose = "that were recorded" if plan.host_ratio or not evidence.survey else "of this machine"
     yield (
         f"How fast that machine's cores are. Each is taken to be as fast as those {whose}. A core's second hardware "
@@ -178,11 +185,9 @@ def _unknown(plan: Plan) -> Iterator[str]:
         yield (
             f"How this machine compares with the recorded one ({recorded.cpu}), on which the loader as it is was timed."
         )
-    if (
-        (shard := survey.setup.corpus.sequential_shards)
-        and not plan.given.hours
-        and (readers := plan.options[1].workers * machine.ranks) > survey.setup.corpus.shards
-    ):
+    shard = survey.setup.corpus.sequential_shards
+    readers = plan.options[1].workers * machine.ranks
+    if shard and not plan.given.hours and readers > survey.setup.corpus.shards:
         yield (
             f"What it costs that {readers} readers share {count(survey.setup.corpus.shards, shard)}, which cannot "
             "be split. As it is, expect it to be slower."
@@ -200,22 +205,24 @@ def _unknown(plan: Plan) -> Iterator[str]:
     if left := dict.fromkeys(stage for setup in setups.values() for stage in setup.left_to_gpu):
         yield f"What the recipe's work on the GPU costs ({', '.join(left)}). It is taken to be part of the step."
     missing = {"bandwidth": machine.megabytes_per_second, "latency": machine.latency_ms}
-    if (names := [name for name, value in missing.items() if value is None]) and not machine.caches(
-        plan.choices[0].way
-    ):
+    names = [name for name, value in missing.items() if value is None]
+    if names and not machine.caches(plan.choices[0].way):
         rate = plan.recommended.megabytes_per_second
         yield (
             f"The storage's {' and '.join(names)}, which {'are' if len(names) > 1 else 'is'} taken to be no limit. The "
             f"recommended option reads {ms(rate or 0)} MB/s. Give what_if.storage_mb_per_second and what_if.latency_ms."
         )
-    if any(one.store == "opus" and one.feature_error for one in survey.kept):
+    if any(kept_store.store == "opus" and kept_store.feature_error for kept_store in survey.kept):
         yield "What Opus, which is lossy, does to a model's accuracy."
 
 
 def _measured(plan: Plan) -> list[Part]:
-    parts, survey, recorded = list[Part](), plan.evidence.survey, plan.evidence.recorded
+    parts = list[Part]()
+    survey = plan.evidence.survey
+    recorded = plan.evidence.recorded
     if recorded and plan.recorded:
-        summary, load = plan.recorded.summary, plan.recorded.load
+        summary = plan.recorded.summary
+        load = plan.recorded.load
         parts.append(f"{recorded.path or 'This machine'} ({recorded.cpu}): a step took {ms(summary.step_ms)} ms.")
         if recorded.gives_loader:
             parts[-1] = (
@@ -230,7 +237,8 @@ def _measured(plan: Plan) -> list[Part]:
         )
     if survey is None:
         return parts
-    corpus, errors = survey.setup.corpus, {one.store: one.feature_error for one in survey.kept}
+    corpus = survey.setup.corpus
+    errors = {kept_store.store: kept_store.feature_error for kept_store in survey.kept}
     parts.append(
         f"Each cost was timed here with one worker and its data in memory, for {shared.describe_batches(survey.setup)} "
         f"({ms(survey.batch_seconds)} s of audio) and pipeline={survey.setup.pipeline}. The corpus is "
@@ -241,7 +249,7 @@ def _measured(plan: Plan) -> list[Part]:
     rows = [
         (
             cost.backend,
-            f"{'its own codec' if cost.store == 'auto' else cost.store} in shards" if cost.is_packed else "as it is",
+            _describe_store(cost),
             f"{ms(way.model.worker_ms)} ± {ms(way.noise * way.model.worker_ms)}",
             ms(way.model.load.cpu_ms),
             size(way.size_bytes),
@@ -255,3 +263,9 @@ def _measured(plan: Plan) -> list[Part]:
         rate = f"{'' if storage.is_saturated else 'at least '}{ms(storage.megabytes_per_second)} MB/s"
         parts.append(f"Today's storage answered in {ms(storage.latency_ms)} ms, and gave {rate} to 32 readers.")
     return [*parts, *reading_labels(corpus.reading)]
+
+
+def _describe_store(cost: Cost) -> str:
+    if not cost.is_packed:
+        return "as it is"
+    return "its own codec in shards" if cost.store == "auto" else f"{cost.store} in shards"

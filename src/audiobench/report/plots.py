@@ -1,5 +1,6 @@
 """The report's figures, as PNG files."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -21,20 +22,26 @@ from audiobench.result.records import TuneRecord
 from audiobench.result.rows import Row
 from audiobench.result.watched import Watched
 
-LOADER, MODEL, TOGETHER, WAITING = "#0072B2", "#009E73", "#555555", "#D55E00"  # safe for colour-blind readers
+# These are safe for colour-blind readers.
+LOADER = "#0072B2"
+MODEL = "#009E73"
+TOGETHER = "#555555"
+WAITING = "#D55E00"
 _STAGE_COLOURS = ("#999999", "#E69F00", "#8C564B", "#CC79A7", "#F0E442", "#56B4E9", "#7B5EA7", "#B5CF6B", "#D55E00",
                   "#17BECF", "#393B79", "#FFBB78", "#637939", "#E7969C", "#000000", "#AD494A")  # fmt: skip
 _LINE_COLOURS = (LOADER, WAITING, MODEL, "#CC79A7", "#E69F00", "#56B4E9", "#8C564B", "#7B5EA7", "#B5CF6B", "#000000")
-WIDEST_LINE, THINNEST_LINE = 7.0, 1.3
+WIDEST_LINE = 7.0
+THINNEST_LINE = 1.3
 MAX_POINTS = 600
 MAX_NAME_CHARACTERS = 56
 
 
 def plot_stages(summary: Summary, stage_ms: dict[str, float], path: Path) -> None:
-    """One worker's time by stage, above the three experiments, on one scale."""
+    """Plot one worker's time by stage, above the three experiments, on one scale."""
     figure, axes = _figure(3.0 + len(stage_ms) / 25 if stage_ms else 2.2)
     if summary.preprocess_ms is not None:
-        row, left = "preprocessing,\none worker", 0.0
+        row = "preprocessing,\none worker"
+        left = 0.0
         for number, (name, cost) in enumerate(stage_ms.items()):
             label = _plain(f"{name} {ms(cost)}")
             bars = axes.barh(row, cost, left=left, label=label, color=_STAGE_COLOURS[number % len(_STAGE_COLOURS)])
@@ -54,12 +61,12 @@ def plot_stages(summary: Summary, stage_ms: dict[str, float], path: Path) -> Non
 
 
 def plot_waiting(analysis: Analysis, path: Path) -> None:
-    """Every timed end-to-end step of the slowest rank, in order: of the epoch, if blocks lie across it."""
+    """Plot every timed end-to-end step of the slowest rank, in order: of the epoch, if blocks lie across it."""
     blocks = sorted(
-        analysis.steps[analysis.straggler.rank], key=lambda one: (analysis.span and one.block.position) or 0
+        analysis.steps[analysis.straggler.rank], key=lambda counted: (analysis.span and counted.block.position) or 0
     )
     steps = sum(len(block.indices) for block in blocks)
-    group = -(-steps // MAX_POINTS)
+    group = math.ceil(steps / MAX_POINTS)
     edges = np.append(np.arange(0, steps, group), steps)
 
     def means(series: str) -> list[float]:
@@ -81,11 +88,11 @@ def plot_waiting(analysis: Analysis, path: Path) -> None:
 
 
 def plot_ranks(ranks: list[RankFigures], path: Path) -> None:
-    """Each rank's end-to-end step, in three parts."""
+    """Plot each rank's end-to-end step, in three parts."""
     names = [f"rank {rank}" for rank in range(len(ranks))]
-    loading = np.array([one.loading_ms for one in ranks])
-    in_step = np.array([one.end_to_end_ms for one in ranks]) - loading
-    model = np.minimum(in_step, [one.step_ms for one in ranks])
+    loading = np.array([rank.loading_ms for rank in ranks])
+    in_step = np.array([rank.end_to_end_ms for rank in ranks]) - loading
+    model = np.minimum(in_step, [rank.step_ms for rank in ranks])
     figure, axes = _figure(min(16.0, 1.3 + 0.35 * len(ranks)))
     axes.barh(names, loading, color=WAITING, label="its own loading")
     axes.barh(names, model, left=loading, color=MODEL, label="the step, as alone")
@@ -97,10 +104,12 @@ def plot_ranks(ranks: list[RankFigures], path: Path) -> None:
 
 
 def plot_hotspots(names: Sequence[str], hotspots: Sequence[Hotspot], path: Path) -> None:
-    """A bar for each line, in three parts."""
+    """Plot a bar for each line, in three parts."""
     figure, axes = _figure(1.3 + 0.32 * len(hotspots))
-    rows, totals = range(len(hotspots)), np.array([one.ms_per_batch for one in hotspots])
-    waiting, queued = totals * [one.waiting_share for one in hotspots], [one.queued_ms for one in hotspots]
+    rows = range(len(hotspots))
+    totals = np.array([hotspot.ms_per_batch for hotspot in hotspots])
+    waiting = totals * [hotspot.waiting_share for hotspot in hotspots]
+    queued = [hotspot.queued_ms for hotspot in hotspots]
     axes.barh(rows, totals - waiting, color=LOADER, label="on the CPU")
     axes.barh(rows, waiting, left=totals - waiting, color=WAITING, label="waiting")
     bars = axes.barh(rows, queued, left=totals, color="#BBBBBB", label="queued for a core")
@@ -114,7 +123,7 @@ def plot_hotspots(names: Sequence[str], hotspots: Sequence[Hotspot], path: Path)
 
 
 def plot_speeds(rows: dict[str, Row], path: Path) -> None:
-    """The stall against step time: a predicted line and a measured dot for each setup."""
+    """Plot the stall against step time: a predicted line and a measured dot for each setup."""
     summaries = {name: row.summary for name, row in rows.items() if row.summary}
     marks_ms = [ms for summary in summaries.values() for ms in (summary.starves_under_ms, summary.step_ms)]
     steps_ms = np.geomspace(max(1e-4, min(marks_ms) / 4), 3 * max(1e-4, *marks_ms), 200)
@@ -131,11 +140,14 @@ def plot_speeds(rows: dict[str, Row], path: Path) -> None:
 
 
 def plot_cores(plan: Plan, path: Path) -> None:
-    """The stall against a host's cores, with the best workers for each: a line for each option."""
-    shown, cores = {one.name for one in plan.options}, plan.machine.cores
+    """Plot the stall against a host's cores, with the best workers for each: a line for each option."""
+    shown = {option.name for option in plan.options}
+    cores = plan.machine.cores
     across = np.geomspace(cores / 8, max(4 * cores, 1.2 * plan.options[-1].cores), 40)
     lines = {
-        one.name: [plan.on_cores(one.way, at).stall_share for at in across] for one in plan.choices if one.name in shown
+        choice.name: [plan.on_cores(choice.way, at).stall_share for at in across]
+        for choice in plan.choices
+        if choice.name in shown
     }
     figure, axes = _stall_lines(across, lines, f"cores of a host (predicted, with the best workers; dashed: {cores:g})")
     axes.axvline(cores, color=TOGETHER, linestyle="--", linewidth=1, zorder=0)
@@ -160,22 +172,23 @@ def _stall_lines(across: Any, lines: dict[str, list[float]], label: str) -> list
 
 
 def plot_scaling(result: TuneRecord, path: Path) -> None:
-    """Speed and memory against workers, a line for each pool and prefetch; and speed against batch size."""
-    sizes = sorted((one for one in result.batch_trials if one.rate), key=lambda one: one.size)
+    """Plot speed and memory against workers, a line for each pool and prefetch; and speed against batch size."""
+    sizes = sorted((trial for trial in result.batch_trials if trial.rate), key=lambda tried: tried.size)
     figure, speed, memory, *batch = _figure(3.2, 3 if sizes else 2)
-    trials = sorted((one for one in result.trials if one.pace_ms), key=lambda one: one.setting.workers)
-    kinds = dict.fromkeys((one.setting.pool, one.setting.prefetch) for one in trials)
+    trials = sorted((trial for trial in result.trials if trial.pace_ms), key=lambda tried: tried.setting.workers)
+    kinds = dict.fromkeys((trial.setting.pool, trial.setting.prefetch) for trial in trials)
     for kind, colour in zip(kinds, cycle(_LINE_COLOURS)):
-        alike = [one for one in trials if (one.setting.pool, one.setting.prefetch) == kind]
-        workers, label = [one.setting.workers for one in alike], f"{kind[0]}, prefetch {kind[1]}"
-        speed.plot(workers, [1e3 / (one.pace_ms or 1) for one in alike], "o-", color=colour, label=label)
-        memory.plot(workers, [(one.memory_bytes or 0) / 1e6 for one in alike], "o-", color=colour)
+        alike = [trial for trial in trials if (trial.setting.pool, trial.setting.prefetch) == kind]
+        workers = [tried.setting.workers for tried in alike]
+        label = f"{kind[0]}, prefetch {kind[1]}"
+        speed.plot(workers, [1e3 / (tried.pace_ms or 1) for tried in alike], "o-", color=colour, label=label)
+        memory.plot(workers, [(tried.memory_bytes or 0) / 1e6 for tried in alike], "o-", color=colour)
     if (chosen := result.chosen) and chosen.pace_ms:
         speed.plot(chosen.setting.workers, 1e3 / chosen.pace_ms, "ko", markersize=13, fillstyle="none", label="chosen")
     speed.set(xlabel="workers", ylabel="steps a second")
     memory.set(xlabel="workers", ylabel="MB, workers and queue")
     for axes in batch:
-        axes.plot([one.size for one in sizes], [one.rate for one in sizes], "o-", color=MODEL)
+        axes.plot([size.size for size in sizes], [size.rate for size in sizes], "o-", color=MODEL)
         axes.set(xlabel="batch size", ylabel="model alone, audio-s/s")
     for axes in (speed, memory, *batch):
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
@@ -185,7 +198,7 @@ def plot_scaling(result: TuneRecord, path: Path) -> None:
 
 
 def plot_watched(watched: Watched, path: Path) -> None:
-    """The whole run, in stretches of equally many steps."""
+    """Plot the whole run, in stretches of equally many steps."""
     edges = np.arange(len(watched.history) + 1) * watched.steps_per_point
     waits, steps = np.array(watched.history).T
     figure, axes = _figure(3.2)
@@ -201,13 +214,13 @@ def _plain(text: str) -> str:
 
 
 def preload() -> None:
-    """For a caller that has only to wait, so that its report then comes sooner."""
+    """Import what plots need. A caller that has only to wait then gets its report sooner."""
     for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "scipy.special"):
         import_module(name)
 
 
 def _figure(height_inches: float, panels: int = 1) -> list[Any]:
-    """A figure, and then the axes of each of its panels."""
+    """Give a figure, and then the axes of each of its panels."""
     from matplotlib.figure import Figure  # only now, since it takes half a second; and no pyplot, which wants a display
 
     figure = Figure(figsize=(8, height_inches), dpi=120, layout="constrained")

@@ -68,15 +68,15 @@ def options_table(options: Sequence[Option], chosen: Option | None = None) -> Ta
     """A column that no option has a figure for is left out."""
 
     def figures(name: str) -> list[str]:
-        return ["" if (value := getattr(one, name)) is None else amount(value) for one in options]
+        return ["" if (value := getattr(option, name)) is None else amount(value) for option in options]
 
-    has_cores = len({one.cores for one in options}) > 1
+    has_cores = len({option.cores for option in options}) > 1
     columns = {
-        "Option": [one.name + " (recommended)" * (one == chosen) for one in options],
-        "Cores": [f"{one.cores:g}" * has_cores for one in options],
-        "Workers": [str(one.workers) for one in options],
-        "GPUs wait": [percent(one.stall_share) + _interval(one) for one in options],
-        "Limit": [_SHORT_LIMITS.get(one.limit, one.limit) for one in options],
+        "Option": [f"{option.name} (recommended)" if option == chosen else option.name for option in options],
+        "Cores": [f"{option.cores:g}" if has_cores else "" for option in options],
+        "Workers": [str(option.workers) for option in options],
+        "GPUs wait": [percent(option.stall_share) + _interval(option) for option in options],
+        "Limit": [_SHORT_LIMITS.get(option.limit, option.limit) for option in options],
         "Hours an epoch": figures("epoch_hours"),
         "GPU-hours lost": figures("gpu_hours_lost"),
         "Money lost": figures("money_lost"),

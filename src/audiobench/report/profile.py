@@ -24,9 +24,12 @@ def profile_document(result: ProfileRecord) -> Document:
         document = run_document(run, labels)
         sections = {name: parts for name, parts in document.sections.items() if name not in closing}
         return replace(document, sections={**sections, **of_script, **closing})
-    title, lead, summary = "No verdict: nothing could be measured.", "", list[Part]()
+    title = "No verdict: nothing could be measured."
+    lead = ""
+    summary = list[Part]()
     if result.watched and result.watched.steps >= LEAST_STEPS:
-        title, summary = watched_title(result.watched), watched_parts(result.watched)
+        title = watched_title(result.watched)
+        summary = watched_parts(result.watched)
         lead = "Too few steps were timed for a verdict."
         labels += UNSEEN
     sections = {
@@ -39,8 +42,14 @@ def profile_document(result: ProfileRecord) -> Document:
 
 def _loaders(result: ProfileRecord) -> list[Part]:
     rows = [
-        (one.number, one.kind, one.site, "" if one.workers is None else one.workers, count(one.batches, "batch"))
-        for one in result.script.loaders
+        (
+            loader.number,
+            loader.kind,
+            loader.site,
+            "" if loader.workers is None else loader.workers,
+            count(loader.batches, "batch"),
+        )
+        for loader in result.script.loaders
     ]
     return [Table(["Number", "Loader", "Iterated at", "Workers", "The script took"], rows)] if rows else []
 

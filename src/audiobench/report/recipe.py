@@ -20,19 +20,19 @@ def reading_of(result: Record) -> RecipeReading | None:
 def recipe_section(result: Record) -> list[Part]:
     if (reading := reading_of(result)) is None:
         return []
-    advice = [*getattr(result, "recommended", ()), *(word for one in result.findings for word in one.overrides)]
+    advice = [*getattr(result, "recommended", ()), *(word for finding in result.findings for word in finding.overrides)]
     pairs = [f"{word} is {theirs}" for word in dict.fromkeys(advice) if (theirs := in_its_keys(word, reading))]
     said = [f"In the recipe's keys, {'; '.join(pairs)}."] if pairs else []
-    if any("use_dali=true" in text.lower() for text in (*pairs, *(one.key for one in reading.keys))):
+    if any("use_dali=true" in text.lower() for text in (*pairs, *(key.key for key in reading.keys))):
         said.append(f"{NEMO_ALIASES}.")
     for outcome in ("approximated", "left out"):
-        if names := [one.key.partition("=")[0].rpartition(".")[2] for one in reading.keys if one.outcome == outcome]:
-            more = f" and {len(names) - NAMED_KEYS} more" * (len(names) > NAMED_KEYS)
+        if names := [key.key.partition("=")[0].rpartition(".")[2] for key in reading.keys if key.outcome == outcome]:
+            more = f" and {len(names) - NAMED_KEYS} more" if len(names) > NAMED_KEYS else ""
             said.append(
                 f"{count(len(names), 'setting')} of the recipe {'was' if len(names) == 1 else 'were'} {outcome}: "
                 f"{', '.join(names[:NAMED_KEYS])}{more}."
             )
-    rows = sorted(((one.outcome, one.key, one.how) for one in reading.keys), key=lambda row: row[0] == "mapped")
+    rows = sorted(((key.outcome, key.key, key.how) for key in reading.keys), key=lambda row: row[0] == "mapped")
     return [*([Labels(said)] if said else []), Table(["Outcome", "In the recipe", "Here"], rows)]
 
 
@@ -45,8 +45,10 @@ def in_its_keys(word: str, reading: RecipeReading) -> str | None:
     }
     classic = {
         "backend=dali": "use_dali=true",
-        "data=tarred": "is_tarred=true" * (not reading.is_tarred),
-        "data=local": "is_tarred=false" * reading.is_tarred,
+        "data=tarred": "" if reading.is_tarred else "is_tarred=true",
+        "data=local": "is_tarred=false" if reading.is_tarred else "",
     }
     known = both | (lhotse if reading.is_lhotse else classic)
-    return " ".join(f"{reading.loader}.{one}" for one in (known.get(key) or known.get(word) or "").split()) or None
+    return (
+        " ".join(f"{reading.loader}.{setting}" for setting in (known.get(key) or known.get(word) or "").split()) or None
+    )

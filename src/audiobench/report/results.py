@@ -19,10 +19,8 @@ from audiobench.findings.comparison import comparison_findings
 from audiobench.findings.plan import plan_findings
 from audiobench.findings.recipe import recipe_answers
 from audiobench.findings.script import (
-    in_the_scripts_light,
     reads_costlier_loader,
     script_findings,
-    terms_of,
     with_doubts,
 )
 from audiobench.masking import masked
@@ -91,7 +89,8 @@ class _Reported(Record):
                 refuse_used_folder(path.parent)
                 write_record(shown, path.parent, replaces=False)
             with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:  # so that no report is half written
-                write_markdown(document := shown.document(), Path(scratch, REPORT_FILE))
+                document = shown.document()
+                write_markdown(document, Path(scratch, REPORT_FILE))
                 write_html(document, Path(scratch, PAGE_FILE))
                 for file in Path(scratch).iterdir():
                     file.replace(path.with_name(file.name))
@@ -104,7 +103,7 @@ class Result(RunRecord, _Reported):
     measured_document = run_document
 
     def __str__(self) -> str:
-        """The verdict, the findings and the costliest lines, in words."""
+        """Put the verdict, the findings and the costliest lines into words."""
         findings = (f"- {finding.message}" for finding in self.findings)
         return "\n".join([*verdict_lines(self), *findings, *hotspot_lines(self.hotspots)])
 
@@ -121,7 +120,7 @@ class CompareResult(CompareRecord, _Reported):
     measured_document = compare_document
 
     def __str__(self) -> str:
-        """The recommendation, the ratios, the findings and the labels, in words."""
+        """Put the recommendation, the ratios, the findings and the labels into words."""
         return as_text(self.document())
 
 
@@ -149,7 +148,7 @@ def open_result(path: str | os.PathLike[str]) -> AnyResult:
 
 
 def open_run(path: str, command: str, hint: str = "") -> RunRecord:
-    """A result of `run`, or one of `profile` that has a verdict."""
+    """Open a result of `run`, or one of `profile` that has a verdict."""
     try:
         result = open_result(path)
     except InputError as error:
@@ -170,7 +169,7 @@ def conclude(
     placement: Sequence[Placement] = (),
     hotspots: Sequence[Hotspot] = (),
 ) -> Result:
-    """The result of one measurement."""
+    """Give the result of one measurement."""
     analysis = Analysis(timings, setup)
     return Result(
         summary=analysis.summary,
@@ -190,14 +189,14 @@ def conclude_profile(
     hotspots: list[Hotspot],
     environment: dict[str, Any],
 ) -> ProfileResult:
-    """The result of a script: from its `timings` if they hold steps that count, or else from what was `watched`."""
-    summary, findings = None, list[Finding]()
+    """Conclude from a script's `timings` if they hold steps that count, or else from what was `watched`."""
+    summary = None
+    findings = list[Finding]()
     if timings and len(timings.ranks[0].blocks) >= MIN_BLOCKS:
         with suppress(InputError):
             analysis = Analysis(timings)
-            summary = with_doubts(analysis, script)
-            findings = run_findings(analysis, (), hotspots, terms_of(script))
-            findings = in_the_scripts_light(findings, analysis, script)
+            summary, findings = with_doubts(analysis, script)
+            findings += run_findings(analysis, (), hotspots, script)
             if not reads_costlier_loader(analysis, script):
                 hotspots = with_predictions(hotspots, analysis)
     is_whole = bool(summary and timings and not timings.interrupted)
@@ -215,14 +214,15 @@ def conclude_profile(
 def conclude_comparison(
     rows: Sequence[Row], rounds: int, environment: dict[str, Any], recipe: RecipeReading | None = None
 ) -> CompareResult:
-    """The result of a comparison whose `rows` hold their repeats so far."""
+    """Give the result of a comparison whose `rows` hold their repeats so far."""
 
     def concluded(row: Row) -> Row:
         analysis = Analysis(pooled(row.repeats), row.setup)
         return replace(with_ratios(row, rows), summary=analysis.summary, findings=run_findings(analysis))
 
     done = [concluded(row) if row.status == "measured" else row for row in rows]
-    best, findings = best_row(done), [*recipe_answers(done, recipe), *comparison_findings(done, rounds)]
+    best = best_row(done)
+    findings = [*recipe_answers(done, recipe), *comparison_findings(done, rounds)]
     recommended = best.overrides if best else []
     return CompareResult(recommended=recommended, findings=findings, rows=done, rounds=rounds, environment=environment)
 

@@ -33,7 +33,8 @@ _COLOURS = {"data_bound": "red", "compute_bound": "green", "inconclusive": "yell
 
 
 def run_document(result: RunRecord, more_labels: Sequence[str] = ()) -> Document:
-    analysis, setup = Analysis(result.timings, result.setup), result.setup
+    analysis = Analysis(result.timings, result.setup)
+    setup = result.setup
     caveats = [*labels(result.timings, setup, result.environment), *rough_loader_label(result.timings), *more_labels]
     is_bound = result.summary.verdict == "data_bound"
     harmless = [caveat for caveat in caveats if is_bound and caveat.endswith(ONLY_FLATTERING)]
@@ -92,7 +93,8 @@ def _has_loader_alone(result: RunRecord) -> bool:
 
 
 def _starving_line(result: RunRecord) -> str:
-    summary, ranks = result.summary, result.timings.ranks
+    summary = result.summary
+    ranks = result.timings.ranks
     if not _has_loader_alone(result):
         return "The loader was not timed alone, so no cause is given."
     if not any(rank.read_ahead.capacity for rank in ranks):
@@ -106,10 +108,11 @@ def _starving_line(result: RunRecord) -> str:
 
 def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
     """Name, time and detail of each of the three experiments."""
-    summary, setup = result.summary, result.setup
+    summary = result.summary
+    setup = result.setup
     work = throughput = ""
     if setup and summary.preprocess_ms is not None:
-        workers = count(setup.workers, "thread" if setup.has_threads else "worker") if setup.workers else "no workers"
+        workers = shared.describe_workers(setup) if setup.workers else "no workers"
         source = "remote" if setup.cache == "remote" else f"{setup.cache} cache"
         work = f"{workers}, {source}; its work is {_largest_stages(shared.stage_costs(setup))}"
     model = setup.model if setup else ""
@@ -146,7 +149,9 @@ def _largest_stages(stage_ms: dict[str, float]) -> str:
 
 
 def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
-    summary, setup, costs = result.summary, result.setup, shared.stage_costs(result.setup)
+    summary = result.summary
+    setup = result.setup
+    costs = shared.stage_costs(result.setup)
     parts: list[Part] = [
         Plot("Preprocessing by stage against the step", "report-stages.png", partial(plot_stages, summary, costs))
     ]
@@ -173,7 +178,8 @@ def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
 
 
 def _storage(result: RunRecord) -> list[Part]:
-    setup, figures = result.setup, result.summary.storage
+    setup = result.setup
+    figures = result.summary.storage
     if not (setup and figures):
         return []
     slowest = [(clip.id, ms(clip.ms), f"{clip.seconds:.1f}") for clip in setup.slowest_clips]
@@ -193,10 +199,10 @@ def _ranks(analysis: Analysis) -> list[Part]:
             record.rank,
             record.host,
             record.device,
-            *map(ms, (one.loader_ms, one.step_ms, one.end_to_end_ms, one.loading_ms)),
-            ms(one.padded_seconds) if one.padded_seconds else "",
+            *map(ms, (figures.loader_ms, figures.step_ms, figures.end_to_end_ms, figures.loading_ms)),
+            ms(figures.padded_seconds) if figures.padded_seconds else "",
         )
-        for one, record in zip(analysis.ranks, analysis.timings.ranks, strict=True)
+        for figures, record in zip(analysis.ranks, analysis.timings.ranks, strict=True)
     ]
     header = ["Rank", "Host", "Device", "Loader alone", "Model alone", "Together", "Of that, loading", "Padded seconds"]
     return [
@@ -207,8 +213,10 @@ def _ranks(analysis: Analysis) -> list[Part]:
 
 
 def _measurement(analysis: Analysis) -> list[Part]:
-    timings, setup = analysis.timings, analysis.setup
-    blocks, ahead = analysis.steps[0], timings.ranks[0].read_ahead
+    timings = analysis.timings
+    setup = analysis.setup
+    blocks = analysis.steps[0]
+    ahead = timings.ranks[0].read_ahead
     rows = []
     if setup:
         corpus = setup.corpus

@@ -11,7 +11,8 @@ LISTED_CLIPS = 200
 
 
 def describe_corpus(corpus: CorpusFacts) -> str:
-    layout = count(corpus.shards, "row group" if corpus.has_row_groups else "shard") if corpus.shards else "loose files"
+    shard = "row group" if corpus.has_row_groups else "shard"
+    layout = count(corpus.shards, shard) if corpus.shards else "loose files"
     source = "" if corpus.source in ("", "folder") else f" ({corpus.source})"
     return f"{count(corpus.clips, 'clip')}, {'/'.join(corpus.formats)}, {size(corpus.size_bytes)}, {layout}{source}"
 
@@ -29,13 +30,18 @@ def describe_storage(summary: Summary) -> str:
 
 
 def describe_batches(setup: Setup) -> str:
-    amount = f"{setup.batch_seconds:g} s of audio" if setup.batch_seconds else count(setup.batch_size, "clip")
-    amount = f"up to {amount}" if setup.batch_seconds else amount
-    return f"{amount} a batch" + (f", from {setup.buckets} buckets" if setup.buckets > 1 else "")
+    """Say how much a batch holds."""
+    amount = f"up to {setup.batch_seconds:g} s of audio" if setup.batch_seconds else count(setup.batch_size, "clip")
+    return f"{amount} a batch, from {setup.buckets} buckets" if setup.buckets > 1 else f"{amount} a batch"
+
+
+def describe_workers(setup: Setup) -> str:
+    """Say how many workers a loader has, and of what kind."""
+    return count(setup.workers, "thread" if setup.has_threads else "worker")
 
 
 def stage_groups(setup: Setup | None) -> dict[tuple[str, ...], float]:
-    """Each stage's ms, with those that could not be told apart taken together."""
+    """Give each stage's ms, with those that could not be told apart taken together."""
     if setup is None:
         return {}
     groups = {name: group for group in setup.traits.merged_stages for name in group}

@@ -43,7 +43,8 @@ def show(document: Document, console: Console) -> None:
 
 
 def as_text(document: Document) -> str:
-    show(document, Console(file=(text := io.StringIO()), force_terminal=False))
+    text = io.StringIO()
+    show(document, Console(file=text, force_terminal=False))
     return text.getvalue().rstrip()
 
 
@@ -63,7 +64,7 @@ def _show_labels(said: Sequence[str], console: Console) -> None:
 
 
 def _show_rows(rows: Sequence[Sequence[object]], console: Console) -> None:
-    """Columns, of which the last wraps."""
+    """Print columns, of which the last wraps."""
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) + 3 for column in zip(*cells, strict=True)]
     for *lead, last in cells:
@@ -72,7 +73,7 @@ def _show_rows(rows: Sequence[Sequence[object]], console: Console) -> None:
 
 
 def _show_wrapped(lead: str, text: str, console: Console, style: str = "") -> None:
-    """With a hanging indent. A log file gets whole lines, which can be searched."""
+    """Print with a hanging indent. A log file gets whole lines, which can be searched."""
     width = max(20, console.width - len(lead)) if console.is_terminal else 10**6
     lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
     console.print(Text((lead + f"\n{' ' * len(lead)}".join(lines)).rstrip(), style), soft_wrap=True)

@@ -16,10 +16,12 @@ from audiobench.result.tuning import Confirmation
 
 
 def tune_document(result: TuneRecord) -> Document:
-    chosen, budget = result.chosen, result.budget
+    chosen = result.chosen
+    budget = result.budget
     pasted: list[Part] = ["Add this to your command:", Code(shlex.join(result.recommended))]
-    said = labels(chosen.repeats[0], result.setup, result.environment) if chosen else []
-    said += [what_was_seen(chosen.repeats[0])] if chosen else []
+    said = []
+    if chosen:
+        said = [*labels(chosen.repeats[0], result.setup, result.environment), what_was_seen(chosen.repeats[0])]
     header = ["Workers", "Pool", "Prefetch", "Together", "Waits", "Memory", "Limit"]
     trials: list[Part] = [Table(header, trial_table(result), "with header")] if result.trials else []
     if result.summary:
@@ -31,8 +33,14 @@ def tune_document(result: TuneRecord) -> Document:
             "turns. Memory is that of one rank's workers and their queue.",
         ]
     checks = [
-        (" ".join(one.overrides), times(one.predicted_gain), _ratio(one), one.rounds, "yes" if one.confirmed else "no")
-        for one in result.confirmations
+        (
+            " ".join(confirmation.overrides),
+            times(confirmation.predicted_gain),
+            _ratio(confirmation),
+            confirmation.rounds,
+            "yes" if confirmation.confirmed else "no",
+        )
+        for confirmation in result.confirmations
     ]
     shares = [
         ("Ranks on a host", budget.local_ranks),
@@ -70,7 +78,11 @@ def tune_lines(result: TuneRecord) -> tuple[str, str]:
         )
     if not result.recommended:
         return "Change nothing: no other setting is surely faster, or as fast for less.", waits
-    gains = [f"{' '.join(one.overrides)}: {_gain(one)}" for one in result.confirmations if one.confirmed]
+    gains = [
+        f"{' '.join(confirmation.overrides)}: {_gain(confirmation)}"
+        for confirmation in result.confirmations
+        if confirmation.confirmed
+    ]
     unusable = "The batch that you gave needs too much memory." if too_large else "The setting that you gave failed."
     why = f"Confirmed by fresh runs. {'; '.join(gains)}." if gains else unusable
     return f"Use {shlex.join(result.recommended)}", f"{why} {waits}"
@@ -78,8 +90,11 @@ def tune_lines(result: TuneRecord) -> tuple[str, str]:
 
 def trial_table(result: TuneRecord) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for trial in sorted(result.trials, key=lambda one: (one.setting.pool, one.setting.workers, one.setting.prefetch)):
-        setting, marks = trial.setting, [("given", result.trials[0]), ("chosen", result.chosen)]
+    for trial in sorted(
+        result.trials, key=lambda trial: (trial.setting.pool, trial.setting.workers, trial.setting.prefetch)
+    ):
+        setting = trial.setting
+        marks = [("given", result.trials[0]), ("chosen", result.chosen)]
         note = ", ".join(name for name, marked in marks if marked is trial)
         queue = (setting.pool, str(setting.prefetch)) if setting.workers else ("", "")
         lead = (f"{setting.workers} ({note})" if note else str(setting.workers), *queue)
@@ -93,19 +108,20 @@ def trial_table(result: TuneRecord) -> list[tuple[str, ...]]:
 
 
 def _batch_sizes(result: TuneRecord) -> list[Table]:
-    rows = [
-        (f"{one.size:g}", ms(one.rate), percent(one.memory_share))
-        if one.status == "measured"
-        else (f"{one.size:g}", "", "out of memory" if one.status == "out_of_memory" else f"failed: {one.reason}")
-        for one in sorted(result.batch_trials, key=lambda one: one.size)
-    ]
+    rows = []
+    for trial in sorted(result.batch_trials, key=lambda trial: trial.size):
+        if trial.status == "measured":
+            rows.append((f"{trial.size:g}", ms(trial.rate), percent(trial.memory_share)))
+        else:
+            why = "out of memory" if trial.status == "out_of_memory" else f"failed: {trial.reason}"
+            rows.append((f"{trial.size:g}", "", why))
     unit = "Batch seconds" if result.setup.batch_seconds else "Batch size"
     header = [unit, "Model alone, audio-s/s", "Memory, on the longest clips"]
     return [Table(header, rows, "with header")] if rows else []
 
 
 def _wait_share(result: TuneRecord, summary: Summary, pace_ms: float | None) -> float:
-    """The stall: from the corrected pace if the step is fixed. A real one varies too much between trials."""
+    """Give the stall: from the corrected pace if the step is fixed. A real one varies too much between trials."""
     return 1 - summary.step_ms / pace_ms if pace_ms and result.setup.step_is_fixed else summary.stall_share
 
 

@@ -69,7 +69,9 @@ class CorpusFacts:
     @property
     def sequential_shards(self) -> str | None:
         """What its shards are called, if they cannot be entered in the middle."""
-        return "gzipped shard" if self.gzipped else "row group" if self.layout == "parquet" else None
+        if self.gzipped:
+            return "gzipped shard"
+        return "row group" if self.layout == "parquet" else None
 
 
 @dataclass(frozen=True)
@@ -184,3 +186,5 @@ class Finding:
     code: str
     message: str
     overrides: list[str] = field(default_factory=list, hash=False)
+
+    share: float | None = None  # of the time, that this cause costs; None for a finding that is not a loss

@@ -16,7 +16,8 @@ from audiobench.result.timings import Block, Lap, RankTimings, ReadAhead, Series
 from audiobench.result.tuning import Confirmation
 from audiobench.schema import parse
 
-MAX_DEPTH, MAX_NUMBER = 64, 1e30
+MAX_DEPTH = 64
+MAX_NUMBER = 1e30
 MAX_COUNT = 65_536  # of workers or ranks, for each of which a prediction does some work
 LEAST_MS = -1e3  # two clocks may disagree a little
 
@@ -58,7 +59,7 @@ def require_consistent(record: Record) -> None:
 
 @contextmanager
 def blaming_damage(*paths: str) -> Iterator[None]:
-    """For work on saved results, whose fields may each be possible, and still contradict one another."""
+    """Blame an error on saved results, whose fields may each be possible, and still contradict one another."""
     try:
         yield
     except InputError:
@@ -78,7 +79,7 @@ def blaming_damage(*paths: str) -> Iterator[None]:
 
 
 def _conditions(part: Any) -> dict[str, bool]:
-    """Whether each field is sound."""
+    """Tell whether each field is sound."""
     match part:
         case CompareRecord():
             return {
@@ -88,13 +89,13 @@ def _conditions(part: Any) -> dict[str, bool]:
         case Row():
             return {"repeats": bool(part.repeats) or part.status != "measured"}
         case DiffRecord():
-            return {"changes": any(one.ratio and one.interval for one in part.changes[:1])}
+            return {"changes": any(change.ratio and change.interval for change in part.changes[:1])}
         case Evidence():
-            stores = {one.store for one in part.survey.kept} if part.survey else set()
-            known = {f"costs.{at}.store": one.store in stores or not one.laps for at, one in enumerate(part.costs)}
+            stores = {kept_store.store for kept_store in part.survey.kept} if part.survey else set()
+            known = {f"costs.{at}.store": cost.store in stores or not cost.laps for at, cost in enumerate(part.costs)}
             return known | {"workers": _is_count(part.workers)}
         case PlanRecord():
-            return {"recommended": any(one.overrides == part.recommended for one in part.options)}
+            return {"recommended": any(option.overrides == part.recommended for option in part.options)}
         case Conditions():
             return {name: _is_count(getattr(part, name)) for name in ("workers", "ranks", "hosts")}
         case Survey():

@@ -19,7 +19,8 @@ from audiobench.result.records import FORMAT_VERSION, FieldPath, Record
 from audiobench.schema import parse
 
 RESULT_FILE = "result.json"
-REPORT_FILE, PAGE_FILE = "report.md", "report.html"
+REPORT_FILE = "report.md"
+PAGE_FILE = "report.html"
 MAX_BYTES = 2**28  # a run of 64 ranks takes a few million
 
 R = TypeVar("R", bound=Record)
@@ -53,12 +54,14 @@ def write_record(record: Record, folder: Path, *, replaces: bool) -> None:
 
 
 def read_record(path: str | os.PathLike[str], kinds: Sequence[type[R]]) -> R:
-    """A saved `result.json`, given the file or its folder, as the one of `kinds` that it names; or else the first."""
+    """Read `result.json`, given the file or its folder, as the one of `kinds` that it names; or else the first."""
     file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
     try:
         with file.open("rb") as opened:
-            text = b"" if (is_large := file.stat().st_size > MAX_BYTES) else opened.read(MAX_BYTES + 1)
-        data = None if (is_large := is_large or len(text) > MAX_BYTES) else json.loads(text)
+            is_large = file.stat().st_size > MAX_BYTES
+            text = b"" if is_large else opened.read(MAX_BYTES + 1)  # a pipe has no size
+        is_large = is_large or len(text) > MAX_BYTES
+        data = None if is_large else json.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
     except RecursionError:
@@ -76,10 +79,11 @@ def read_record(path: str | os.PathLike[str], kinds: Sequence[type[R]]) -> R:
             "Upgrade audiobench."
         )
     try:
-        kind = next((one for one in kinds if getattr(one, "kind", None) == data.get("kind")), kinds[0])
+        kind = next((known for known in kinds if getattr(known, "kind", None) == data.get("kind")), kinds[0])
         require_plain(data)
-        require_consistent(record := parse(kind, with_traits(data) | {"unknown": []}))
-        return replace(record, unknown=sorted(_unknown_fields(data, record, ()), key=lambda one: repr(one[0])))
+        record = parse(kind, with_traits(data) | {"unknown": []})
+        require_consistent(record)
+        return replace(record, unknown=sorted(_unknown_fields(data, record, ()), key=lambda unknown: repr(unknown[0])))
     except InputError as error:
         raise InputError(f"{file} is damaged, or from a later audiobench: {error}") from None
 
@@ -88,9 +92,10 @@ def _unknown_fields(data: Any, known: Any, path: FieldPath) -> Iterator[tuple[Fi
     if is_dataclass(known):
         names = {field.name for field in fields(known)} - {"unknown"}
         for key, part in data.items():
-            yield from (
-                _unknown_fields(part, getattr(known, key), (*path, key)) if key in names else [((*path, key), part)]
-            )
+            if key in names:
+                yield from _unknown_fields(part, getattr(known, key), (*path, key))
+            else:
+                yield (*path, key), part
     elif isinstance(known, list | tuple) and known and is_dataclass(known[0]):
         for at, pair in enumerate(zip(data, known, strict=True)):
             yield from _unknown_fields(*pair, (*path, at))

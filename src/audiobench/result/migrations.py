@@ -9,7 +9,8 @@ def with_traits(data: Any) -> Any:
     for holder in [data, *(rows if isinstance(rows, list) else [])]:
         setup = holder.get("setup") if isinstance(holder, dict) else None
         if isinstance(setup, dict) and "traits" not in setup:
-            name, where = str(setup.get("backend")), "GPU" if setup.get("features_on") == "cuda" else "CPU"
+            name = str(setup.get("backend"))
+            where = "GPU" if setup.get("features_on") == "cuda" else "CPU"
             setup["traits"] = {"native_threads": name.startswith("dali"), "stage_note": _STAGE_NOTES.get(name, "")}
             notes = (_NOTES.get(name, ""), _NOTES.get(str(setup.get("reader")), ""))
             setup["notes"] = [note.format(where) for note in notes if note]

@@ -60,7 +60,7 @@ class ProfileRecord(Record):
     timings: Timings | None = field(default=None, repr=False)
 
     def as_run(self) -> RunRecord | None:
-        shared = {one.name for one in fields(RunRecord)} - {"kind", "setup"}
+        shared = {field.name for field in fields(RunRecord)} - {"kind", "setup"}
         return RunRecord(**{name: getattr(self, name) for name in shared}) if self.summary and self.timings else None
 
 

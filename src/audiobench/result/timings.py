@@ -49,7 +49,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Replayed:
+class BatchFacts:
     """One of the batches that a block's steps were on."""
 
     size_bytes: int
@@ -74,7 +74,7 @@ class Block:
     `is_replayed`, timed step `i` of `model` and of `together` was on `batches[i % len]`.
     """
 
-    batches: list[Replayed]
+    batches: list[BatchFacts]
     model: Series
     loader: Series
     together: Series
@@ -176,3 +176,7 @@ class Timings:
     sampled_clips: int = 0  # of the first epoch, whose ids `describe` gave
     shared_clips: int = 0  # of those, that more than one rank read
     interrupted: bool = False
+
+    def blocks_across_ranks(self) -> list[tuple[Block, ...]]:
+        """Give each block of all ranks together. Ranks begin and end theirs at the same steps."""
+        return list(zip(*(rank.blocks for rank in self.ranks), strict=True))

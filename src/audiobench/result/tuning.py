@@ -26,7 +26,7 @@ class Setting:
     prefetch: int
 
     def changes_to(self, other: "Setting") -> dict[str, object]:
-        """The config keys that turn this setting into `other`."""
+        """Give the config keys that turn this setting into `other`."""
         keys = ("loader.workers", "backend.pool", "loader.prefetch")
         return {key: new for key, old, new in zip(keys, astuple(self), astuple(other), strict=True) if new != old}
 

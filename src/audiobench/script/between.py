@@ -60,7 +60,8 @@ class InterludeWatch:
 
     def take(self, *, has_new_loader: bool) -> Interlude:
         """At the start of an epoch, judge the time since the last step by what was seen in it."""
-        looks, progress_ms = self._looks, self._progress_ms
+        looks = self._looks
+        progress_ms = self._progress_ms
         self._looks = []
         self._progress_ms = None
         if not looks or progress_ms is None:
@@ -80,7 +81,9 @@ class InterludeWatch:
     def _watch(self) -> None:
         seen_ms = 0.0
         while not self._stop.wait(LOOK_SECONDS):
-            progress_ms, rests_ms, now_ms = self._progress_ms, list(self._rests_ms), self._training_ms()
+            progress_ms = self._progress_ms
+            rests_ms = list(self._rests_ms)
+            now_ms = self._training_ms()
             is_running = now_ms != seen_ms
             seen_ms = now_ms
             if (
@@ -97,7 +100,8 @@ class InterludeWatch:
         own = next((frame for frame in frames if is_own(frame.f_code.co_filename)), None)
         if own is None:
             return " ".join(words).lower(), frames[0].f_code.co_name if frames else ""
-        file, line = own.f_code.co_filename, own.f_lineno or 0
+        file = own.f_code.co_filename
+        line = own.f_lineno or 0
         words.append(linecache.getline(file, line))
         return " ".join(words).lower(), f"{own.f_code.co_name} ({Path(file).name}:{line})"
 

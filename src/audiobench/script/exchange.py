@@ -79,7 +79,8 @@ class Exchange:
         return Options(**json.loads((self.folder / "options.json").read_text()))
 
     def put(self, snapshot: Snapshot) -> None:
-        (partial := self.folder / f"{threading.get_native_id()}.partial").write_bytes(pickle.dumps(snapshot))
+        partial = self.folder / f"{threading.get_native_id()}.partial"
+        partial.write_bytes(pickle.dumps(snapshot))
         partial.replace(self.folder / f"{os.getpid()}.snapshot")
 
     def snapshots(self) -> list[Snapshot]:
@@ -91,7 +92,8 @@ class Exchange:
 
     def note_ending(self, ending: Ending, cause: str) -> None:
         """Say why the script is being ended. The first process to say so is heard."""
-        (partial := self.folder / f"{threading.get_native_id()}.partial").write_text(json.dumps([ending, cause]))
+        partial = self.folder / f"{threading.get_native_id()}.partial"
+        partial.write_text(json.dumps([ending, cause]))
         with suppress(FileExistsError):
             os.link(partial, self.folder / "ending.json")
         partial.unlink()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from audiobench.script.files.commands import Call
+from audiobench.script.files.commands import ProgramCall
 from audiobench.timing.frames import library_path
 
 # Libraries whose own commands are compilers and questions about the machine.
@@ -94,7 +94,7 @@ def saved_bytes(target: Any) -> int | None:
         return None
 
 
-def may_change_files(calls: Sequence[Call]) -> bool:
+def may_change_files(calls: Sequence[ProgramCall]) -> bool:
     """Tell whether a command that this thread is starting could change files."""
     if all(call.is_harmless or (call.program == "mkdir" and not call.outputs) for call in calls):
         return False

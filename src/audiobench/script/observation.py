@@ -16,13 +16,13 @@ from audiobench.loader.order import with_own_order
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.timings import RankTimings, ReadAhead, Timings
 from audiobench.script.between import Interlude, InterludeWatch
-from audiobench.script.sources import Batches, Opener, data_loader_in
+from audiobench.script.sources import Opener, ScriptBatches, data_loader_in
 from audiobench.timing.afterwards import Afterwards
 from audiobench.timing.clock import clock_for
 from audiobench.timing.copies import to_gpu
 from audiobench.timing.recorder import Activity
 from audiobench.timing.reference import Reference
-from audiobench.timing.sampling import Sampling, phase_seconds
+from audiobench.timing.sampling import LoaderSampling, phase_seconds
 from audiobench.timing.scripted import ScriptedTraining
 from audiobench.timing.stream import ExhaustedError
 
@@ -49,11 +49,11 @@ class Observation:
 
     def __init__(
         self,
-        batches: Batches,
+        batches: ScriptBatches,
         seconds: float,
         gpu: object,
         group: RankGroup,
-        sampling: Sampling,
+        sampling: LoaderSampling,
         *,
         only_watches: bool,
         is_prefetched: bool,
@@ -93,17 +93,18 @@ class Observation:
 
     # What the script does.
 
-    def start_epoch(self, batches: Batches) -> Iterator[Any]:
+    def start_epoch(self, batches: ScriptBatches) -> Iterator[Any]:
         """Make the training loader's iterator."""
         has_new_loader = batches.loader is not self._loader()
         self._loader = batches.source.loader
         self._follow(batches.loader)
         if self.is_prefetched:
             return batches.open(batches.loader)
-        self.interludes.append(interlude := self._watch.take(has_new_loader=has_new_loader))
+        interlude = self._watch.take(has_new_loader=has_new_loader)
+        self.interludes.append(interlude)
         return self.training.start_epoch(lambda: batches.open(batches.loader), interlude.total_ms, interlude.data_ms)
 
-    def pull(self, batches: Batches, next_batch: Callable[[], Any]) -> Any:
+    def pull(self, batches: ScriptBatches, next_batch: Callable[[], Any]) -> Any:
         """Take a batch of the training loader."""
         if self.is_prefetched:
             return next_batch()
@@ -120,7 +121,8 @@ class Observation:
         self._watch.on_progress()
         if self.is_prefetched and self._stepped_batches < self._source.batches:
             self._stepped_batches += 1
-            wait_ms, self._wait_ms = self._wait_ms, 0.0
+            wait_ms = self._wait_ms
+            self._wait_ms = 0.0
             self.training.step_on(None, wait_ms)
 
     def turn_to(self, activity: Activity) -> None:
@@ -163,7 +165,7 @@ class Observation:
         loading_s = self._source.wait_s - self._loading_s
         return self.is_prefetched and loading_s > SATURATED_SHARE * (time.perf_counter() - self._start_s)
 
-    def finish(self, batches: Batches, costlier: Batches | None) -> None:
+    def finish(self, batches: ScriptBatches, costlier: ScriptBatches | None) -> None:
         """Time the loader alone, and find its hotspots; or those of a `costlier` loader that each step also reads."""
         training = self.training
         self.close()
@@ -219,7 +221,7 @@ class Observation:
         return replace(rank, blocks=blocks)
 
 
-def _twin_of(batches: Batches) -> Twin | None:
+def _twin_of(batches: ScriptBatches) -> Twin | None:
     if twin := with_own_order(batches.loader):
         return _Beneath(twin[0], batches.open), twin[1]
     return None

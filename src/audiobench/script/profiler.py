@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from audiobench.debug import log
 from audiobench.distributed.launcher import find_place
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.script import Ending, ScriptFacts
 from audiobench.script.exchange import END_SIGNAL, Exchange, Options, Snapshot
 from audiobench.script.files.journal import Journal
 from audiobench.script.ranks import Ranks
-from audiobench.script.sources import Batches, Opener, Source, Sources, data_loader_in
-from audiobench.timing.sampling import Sampling
+from audiobench.script.sources import Opener, ScriptBatches, ScriptLoader, Sources, data_loader_in
+from audiobench.timing.sampling import LoaderSampling
 
 if TYPE_CHECKING:
     from audiobench.script.observation import Observation
@@ -37,7 +38,7 @@ class Profiler:
         self._journal = journal
         self._sources = Sources(options.loader)
         self._ranks = Ranks()
-        self._sampling = Sampling(exchange.folder)
+        self._sampling = LoaderSampling(exchange.folder)
         self._is_sampling = False
         self._local = threading.local()
         self._ending = threading.RLock()
@@ -71,7 +72,7 @@ class Profiler:
             return original(loader)
         self.prepare_sampling()
         source = self._sources.find(loader)
-        batches = Batches(self._next_batch, source, loader, original)
+        batches = ScriptBatches(self._next_batch, source, loader, original)
         source.tally.start_epoch()
         self._turn_to(source)
         with self._loading():
@@ -138,7 +139,7 @@ class Profiler:
 
     # Batches and steps.
 
-    def _next_batch(self, batches: Batches) -> Any:
+    def _next_batch(self, batches: ScriptBatches) -> Any:
         source = batches.source
         source.thread = threading.get_ident()
         if source is not self._sources.picked:
@@ -163,7 +164,7 @@ class Profiler:
             self._end_if_answered()
         return batch
 
-    def _pull(self, batches: Batches) -> Any:
+    def _pull(self, batches: ScriptBatches) -> Any:
         source = batches.source
         is_sampled = source is self._sources.picked and batches.taken > 0
         source.tally.asking()
@@ -177,7 +178,7 @@ class Profiler:
         self._sources.on_batch(source)
         return batch
 
-    def _turn_to(self, source: Source | None) -> None:
+    def _turn_to(self, source: ScriptLoader | None) -> None:
         """No time counts from when the script turns to a loader that it does not train on, until that ends."""
         picked = self._sources.picked
         if not (picked and self._observation) or source is picked:
@@ -189,7 +190,7 @@ class Profiler:
             self._observation.turn_to("step")
 
     @contextmanager
-    def _input_from(self, source: Source) -> Iterator[None]:
+    def _input_from(self, source: ScriptLoader) -> Iterator[None]:
         """Any other loader that the steps read is part of their input."""
         is_input = self._observation and self._sources.is_trained_on(source)
         with self._observation.doing("wait") if self._observation and is_input else nullcontext():
@@ -221,11 +222,12 @@ class Profiler:
         if self._journal and self._steps_on_other_loaders > ASTRAY_STEPS:
             self.end("stopped", "The script went on to train on another loader. profile.loader chooses one.")
 
-    def _begin(self, batches: Batches, *, is_prefetched: bool) -> None:
+    def _begin(self, batches: ScriptBatches, *, is_prefetched: bool) -> None:
         """Start to measure, now that the training loader has been picked."""
         self._training_pid = os.getpid()
         self._picked_at_s = self._reported_at_s = time.perf_counter()
         facts = batches.source.facts()
+        log.debug("picked by %s, among %s", self._sources.picked_by, [source.facts() for source in self._sources.all])
         _say(f"the training loader is number {facts.number}, the {facts.kind} that {facts.site} iterates.")
         with self._loading():
             from audiobench.distributed.group import RankGroup, separate_group
@@ -291,6 +293,7 @@ class Profiler:
     def _note_end(self, ending: Ending, cause: str) -> None:
         with self._ending:
             if not self.is_ended:
+                log.debug("ending the script, as %s. %s", ending, cause)
                 self.is_ended = True
                 with self._loading(), suppress(OSError):
                     if self._training_pid in (0, os.getpid()):
@@ -317,10 +320,12 @@ class Profiler:
                 self._report("interrupted")
 
     def _report(self, ending: Ending, cause: str = "") -> None:
-        sources, observation = self._sources, self._observation
+        sources = self._sources
+        observation = self._observation
         picked = sources.best_guess()
         first, *last = self._updates_at or [0]
         interlude = max(observation.interludes if observation else [], key=lambda seen: seen.data_ms, default=None)
+        inputs = sources.other_inputs()
         with self._loading():
             facts = ScriptFacts(
                 replay=self._options.replay,
@@ -331,8 +336,8 @@ class Profiler:
                 picked_by=sources.picked_by or ("backward" if picked else None),
                 uses_trainer=bool(picked and picked.is_trainers),
                 batches_per_update=(last[0] - first) / (self._updates - 1) if last else None,
-                other_wait_ms=sum(other.wait_ms for other in sources.other_inputs()),
-                inputs=sources.other_inputs(),
+                other_wait_ms=sum(other.wait_ms for other in inputs),
+                inputs=inputs,
                 loads_for_ranks=self._loads_for_ranks,
                 audio_read_from=observation.audio.source if observation and observation.audio else "",
                 between_epochs_ms=interlude.data_ms if interlude else 0.0,

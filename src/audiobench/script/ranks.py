@@ -21,7 +21,9 @@ class Ranks:
     """Of a script that has no process group, or has not started it yet, there is one."""
 
     def __init__(self) -> None:
-        self.size, self._store, self._stop = 1, cast(Any, None), threading.Event()
+        self.size = 1
+        self._store = cast(Any, None)
+        self._stop = threading.Event()
         self._listener: threading.Thread | None = None
 
     def connect(self, on_end: Callable[[Ending, str], object]) -> None:
@@ -30,10 +32,8 @@ class Ranks:
         if self._store or not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return
         prefix = f"audiobench/profile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self.size, self._store = (
-            dist.get_world_size(),
-            dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()),
-        )
+        self.size = dist.get_world_size()
+        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         self._listener = threading.Thread(target=self._listen, args=(on_end,), name="audiobench-ranks", daemon=True)
         self._listener.start()
 

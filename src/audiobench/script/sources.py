@@ -22,7 +22,7 @@ _TRAINERS = ("transformers.trainer", "lightning", "pytorch_lightning")
 
 
 @dataclass(eq=False)
-class Source:
+class ScriptLoader:
     """One loader, over all its epochs. It is not kept alive by this."""
 
     number: int
@@ -39,9 +39,9 @@ class Source:
     first_batch_at_s: float = 0.0  # on the wall clock
     is_new_epoch: bool = True  # its latest iterator has given no batch
     thread: int = 0  # that last took a batch
-    latest: Callable[[], "Batches | None"] = lambda: None  # the iterator that it took that from, while that lives
+    latest: Callable[[], "ScriptBatches | None"] = lambda: None  # the iterator that it took that from, while that lives
 
-    def on_batch(self, batches: "Batches", wait_s: float) -> None:
+    def on_batch(self, batches: "ScriptBatches", wait_s: float) -> None:
         """Note a batch that the script has taken."""
         if not self.batches:
             self.first_batch_ms = 1e3 * (batches.opening_s + wait_s)
@@ -54,7 +54,7 @@ class Source:
         batches.taken += 1
 
     def facts(self) -> LoaderFacts:
-        file, line = next((one for one in self.stack if is_own(one[0])), self.stack[0])
+        file, line = next((frame for frame in self.stack if is_own(frame[0])), self.stack[0])
         return LoaderFacts(self.number, self.kind, f"{Path(file).name}:{line}", self.workers, self.batches)
 
     @property
@@ -62,10 +62,12 @@ class Source:
         return any(file.endswith("transformers/trainer.py") for file, _ in self.stack)
 
 
-class Batches(Iterator[Any]):
+class ScriptBatches(Iterator[Any]):
     """What the script gets in place of its loader's iterator."""
 
-    def __init__(self, next_batch: Callable[["Batches"], Any], source: Source, loader: Any, opener: Opener) -> None:
+    def __init__(
+        self, next_batch: Callable[["ScriptBatches"], Any], source: ScriptLoader, loader: Any, opener: Opener
+    ) -> None:
         self.source = source
         self.loader = loader
         self.open = opener
@@ -97,20 +99,23 @@ class Sources:
     """The training loader is the one that gave a batch before each of two successive backward passes."""
 
     def __init__(self, wanted: int | None) -> None:
-        self.all: list[Source] = []
-        self.picked: Source | None = None
+        self.all: list[ScriptLoader] = []
+        self.picked: ScriptLoader | None = None
         self.picked_by: PickedBy | None = None
-        self._inputs: set[Source] = set()  # others that the steps read
-        self._asked: set[Source] = set()
+        self._inputs: set[ScriptLoader] = set()  # others that the steps read
+        self._asked: set[ScriptLoader] = set()
         self.has_seen_backward = False
-        self._inside_steps: set[Source] = set()  # that a model reads, as SpeechBrain's AddNoise does its noise
+        self._inside_steps: set[ScriptLoader] = set()  # that a model reads, as SpeechBrain's AddNoise does its noise
         self._wanted = wanted
-        self._round, self._last_round = set[Source](), set[Source]()
+        self._round = set[ScriptLoader]()
+        self._last_round = set[ScriptLoader]()
 
-    def find(self, loader: Any) -> Source:
+    def find(self, loader: Any) -> ScriptLoader:
         """A loader that the same code builds anew for each epoch counts as one."""
-        torch, inner = sys.modules.get("torch"), data_loader_in(loader)
-        with_grad, stack = bool(torch and torch.is_grad_enabled()), _stack(sys._getframe())
+        torch = sys.modules.get("torch")
+        inner = data_loader_in(loader)
+        with_grad = bool(torch and torch.is_grad_enabled())
+        stack = _stack(sys._getframe())
         dataset = getattr(inner, "dataset", None)
         alike = [known for known in self.all if known.with_grad == with_grad]
         same = (known for known in alike if known.loader() is loader)
@@ -122,25 +127,29 @@ class Sources:
             return known
         kind = type(loader).__name__ + ("" if dataset is None else f" of {type(dataset).__name__}")
         workers = getattr(inner, "num_workers", None)
-        self.all.append(Source(len(self.all) + 1, weakref.ref(loader), _id(dataset), stack, with_grad, kind, workers))
+        self.all.append(
+            ScriptLoader(len(self.all) + 1, weakref.ref(loader), _id(dataset), stack, with_grad, kind, workers)
+        )
         return self.all[-1]
 
-    def _is_replaced(self, known: Source, dataset: object) -> bool:
+    def _is_replaced(self, known: ScriptLoader, dataset: object) -> bool:
         """An earlier epoch's loader may live on, but one that has just been iterated stands beside the new one."""
         if known is self.picked and not known.is_new_epoch:
             return True
         return known.loader() is None or 0 != known.dataset == _id(dataset)
 
-    def on_batch(self, source: Source) -> None:
+    def on_batch(self, source: ScriptLoader) -> None:
         self._round.add(source)
         if not self.picked and _is_inside_a_module():
             self._inside_steps.add(source)
         if self.picked or source.batches != BATCHES_TO_PICK:
             return
         if source.number == self._wanted and not _may_train(("backward",)):
-            self.picked, self.picked_by = source, "key"
+            self.picked = source
+            self.picked_by = "key"
         elif not (self._wanted or self._last_round) and source.with_grad and not _may_train(("backward", "optim")):
-            self.picked, self.picked_by = source, "first"
+            self.picked = source
+            self.picked_by = "first"
 
     def on_step(self, *, is_backward: bool) -> bool:
         """Note a backward pass, or an update with none. Tell whether it was on other loaders' batches alone."""
@@ -151,9 +160,11 @@ class Sources:
         self._last_round = self._round
         self._round = set()
         if steady - self._inside_steps and not (self.picked or self._wanted):
-            self.picked, self.picked_by = _likeliest(steady - self._inside_steps), "backward"
+            self.picked = _likeliest(steady - self._inside_steps)
+            self.picked_by = "backward"
         elif not self.picked and (wanted := [source for source in steady if source.number == self._wanted]):
-            self.picked, self.picked_by = wanted[0], "key"
+            self.picked = wanted[0]
+            self.picked_by = "key"
         if self.picked in self._last_round:
             self._inputs |= steady - {self.picked}
             return False
@@ -161,7 +172,7 @@ class Sources:
             self._inputs |= {source for source in self._last_round if source.with_grad}
         return True
 
-    def is_trained_on(self, source: Source) -> bool:
+    def is_trained_on(self, source: ScriptLoader) -> bool:
         """Tell whether the steps read another loader: beside the picked one, in turn with it, or inside a model."""
         if source not in self._inputs and source not in self._asked:
             self._asked.add(source)
@@ -175,13 +186,13 @@ class Sources:
         inputs = sorted(self._inputs, key=lambda source: -source.wait_s)
         return [OtherInput(source.number, 1e3 * source.wait_s / steps) for source in inputs]
 
-    def costlier_than_picked(self) -> Batches | None:
+    def costlier_than_picked(self) -> ScriptBatches | None:
         """Find the iterator of the other loader that the steps wait for most, if they wait more for that."""
         costliest = max(self._inputs, key=lambda source: source.wait_s, default=None)
         return costliest.latest() if costliest and self.picked and costliest.wait_s > self.picked.wait_s else None
 
-    def best_guess(self) -> Source | None:
-        """For a script that ended before a second backward pass."""
+    def best_guess(self) -> ScriptLoader | None:
+        """Guess the loader for a script that ended before a second backward pass."""
         return self.picked or (_likeliest(self._last_round) if self._last_round and not self._wanted else None)
 
 
@@ -199,8 +210,8 @@ def _id(dataset: object) -> int:
     return 0 if dataset is None else id(dataset)
 
 
-def _likeliest(sources: set[Source]) -> Source:
-    return max(sources, key=lambda one: (one.with_grad, one.wait_s))
+def _likeliest(sources: set[ScriptLoader]) -> ScriptLoader:
+    return max(sources, key=lambda source: (source.with_grad, source.wait_s))
 
 
 def _stack(frame: FrameType | None) -> list[tuple[str, int]]:

@@ -9,19 +9,21 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
-from audiobench.analysis.delivery import may_be_drifting
+from audiobench.analysis.delivery import may_be_drifting, unpaused_ms
 from audiobench.analysis.epochs import UNEVEN_RATIO
 from audiobench.analysis.rare import are_regular
 from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.debug import log
 from audiobench.result.timings import Block, Epoch, Lap, RankTimings, Stretch
 from audiobench.timing import calibrate, restarts
+from audiobench.timing.course import CLEARLY_STARVED
 from audiobench.timing.laps import time_laps
 from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
 from audiobench.timing.recorder import EMPTY_BLOCK
 from audiobench.timing.reference import Reference
 from audiobench.timing.scan import scan, scan_across
 from audiobench.timing.stream import MIN_PAUSE_MS, ExhaustedError
-from audiobench.timing.training import CLEARLY_STARVED, Training
+from audiobench.timing.training import TrainingEngine
 
 # Shares of the budget:
 PACE_SHARE = 0.03
@@ -45,7 +47,7 @@ SCAN_OVERRUN = 1.4  # of its share, that a finer round may take the scan to
 class Afterwards:
     """Goes on with the stream from where `training` ended. Without a `reference`, it times no laps."""
 
-    def __init__(self, training: Training, reference: Reference | None) -> None:
+    def __init__(self, training: TrainingEngine, reference: Reference | None) -> None:
         self._training = training
         self._feed = training.feed
         self._clock = training.clock
@@ -69,7 +71,9 @@ class Afterwards:
         return self._record(trained.epoch)
 
     def _time_all(self, trained: RankTimings) -> Pace:
-        feed, stream, budget_ms = self._feed, self._stream, self._training.budget_ms
+        feed = self._feed
+        stream = self._stream
+        budget_ms = self._training.budget_ms
         assert trained.epoch
         pace = self._pace(trained)
         self._block = self._time_pace(pace, sum(trained.restart_ms) / trained.pulls)
@@ -95,7 +99,8 @@ class Afterwards:
 
     def _time_restarts(self, first_batch_ms: float, pace: Pace | None) -> None:
         """Ranks do it together, since a loader may have them meet at the start of an epoch."""
-        feed, group = self._feed, self._training.group
+        feed = self._feed
+        group = self._training.group
         can_restart = pace is not None and restarts.can_restart(feed)
         if not all(group.gather(can_restart)):
             return
@@ -148,7 +153,7 @@ class Afterwards:
         return Pace(max(1e-3, loader_ms, wait_ms), period_ms - wait_ms, ahead.burst, ahead.capacity)
 
     def _time_pace(self, pace: Pace, restarting_ms: float) -> Block:
-        """From a full queue, whose first batches show what a hand-over costs. `restarting_ms` is for each batch."""
+        """Start on a full queue, whose first batches show what a hand-over costs. `restarting_ms` is for each batch."""
         share = SAMPLE_PACE_SHARE if self._feed.is_sample else PACE_SHARE
         wanted = min(MOST_TIMED_BATCHES, share * self._training.budget_ms / (pace.loader_ms + restarting_ms))
         least = 3 * pace.burst if len(self._stream.epoch_starts) > 1 else 2  # a restart spoils two rounds
@@ -158,31 +163,42 @@ class Afterwards:
 
     def _scan(self, trained: RankTimings, pace: Pace) -> None:
         """Look at what training did not reach: across the epoch, unless it is shuffled or can only be read in order."""
-        stream, budget_ms, epoch = self._stream, self._training.budget_ms, trained.epoch
+        epoch = trained.epoch
         assert epoch
+        pulls, scan_ms = self._size_scan(trained.first_batch_ms, epoch, pace)
+        if self._stream.order:
+            self._scan_across(pace, pulls, scan_ms)
+        else:
+            unseen = (self._feed.distinct_batches or epoch.batches or math.inf) - self._stream.pulls
+            self._stretches += self._scan_on(pace, min(pulls, unseen), scan_ms, self._is_within_epoch)
+            if may_be_drifting(self._record(epoch), max(1e-3, pace.step_ms)):
+                log.debug("the loader's pace may be drifting, so its scan goes on")
+                self._stretches += self._scan_until(LONG_SCAN_END, pace, self._is_within_epoch)
+        self._count_pauses(pace)
+
+    def _size_scan(self, first_batch_ms: float, epoch: Epoch, pace: Pace) -> tuple[float, float]:
+        """Give the batches and the time that the scan may take. A stall shows in a few, and its absence in many."""
+        budget_ms = self._training.budget_ms
         step_ms = max(1e-3, pace.step_ms)
-        first_wait_steps = 2 * trained.first_batch_ms / STALL_LIMIT / max(step_ms, pace.loader_ms)
-        wanted = max(CLEARING_BUDGETS * budget_ms / step_ms, first_wait_steps)
-        scan_ms = (SCAN_SHARE + (0.0 if self._laps else LAPS_SHARE)) * budget_ms
-        is_stream = epoch.drawn == "start" and not stream.order
-        if self._training.waiting_share() > CLEARLY_STARVED:  # a stall shows in a few batches, and its absence in many
+        first_wait_steps = 2 * first_batch_ms / STALL_LIMIT / max(step_ms, pace.loader_ms)
+        scan_ms = (SCAN_SHARE if self._laps else SCAN_SHARE + LAPS_SHARE) * budget_ms
+        if self._training.waiting_share() > CLEARLY_STARVED:
+            is_stream = epoch.drawn == "start" and not self._stream.order
             scan_ms = (SCAN_SHARE if is_stream else STARVED_SCAN_SHARE) * budget_ms
         elif epoch.drawn == "start":  # whatever delayed the first batch may come again
             scan_ms = max(scan_ms, min(self._spare_ms(), first_wait_steps * pace.loader_ms))
-        pulls = min(MOST_SCANNED_BATCHES, wanted, scan_ms / pace.loader_ms)
-        if stream.order:
-            self._scan_across(pace, pulls, scan_ms)
-        else:
-            unseen = (self._feed.distinct_batches or epoch.batches or math.inf) - stream.pulls
-            self._stretches += self._scan_on(pace, min(pulls, unseen), scan_ms, self._is_within_epoch)
-            if may_be_drifting(self._record(epoch), step_ms):
-                self._stretches += self._scan_until(LONG_SCAN_END, pace, self._is_within_epoch)
-        pauses = stream.pauses(pace.burst, step_ms)
+        wanted = max(CLEARING_BUDGETS * budget_ms / step_ms, first_wait_steps)
+        return min(MOST_SCANNED_BATCHES, wanted, scan_ms / pace.loader_ms), scan_ms
+
+    def _count_pauses(self, pace: Pace) -> None:
+        """If the loader has paused, read on until it is known how often. That stands for no part of the epoch."""
+        stream = self._stream
+        pauses = stream.pauses(pace.burst, pace.step_ms)
         if pauses and stream.order:  # on from the last, which then gives the first gap
-            stream.order.prepare(position := stream.position(max(pauses)) + 1)
-            stream.jump(position, 0)
+            stream.jump(stream.position(max(pauses)) + 1)
         if pauses or self._has_sought_long(pace):
-            self._scan_until(PAUSE_SCAN_END, pace, lambda: not self._knows_pauses(pace))  # which stands for no part
+            log.debug("the loader has paused, so its scan goes on")
+            self._scan_until(PAUSE_SCAN_END, pace, lambda: not self._knows_pauses(pace))
 
     def _has_sought_long(self, pace: Pace) -> bool:
         """A long wait right after a jump was taken for a seek, and may have been a pause."""
@@ -214,10 +230,7 @@ class Afterwards:
             self._stretches += scan_across(self._stream, pace, parts, length, known)
             spent_ms = self._clock.now_ms() - start_ms
             pauses = self._stream.pauses(pace.burst, pace.step_ms)
-            paces_ms = [
-                fmean(0.0 if pull in pauses else ms for pull, ms in enumerate(stretch.wait_ms, stretch.first_pull))
-                for stretch in self._stretches
-            ]
+            paces_ms = [fmean(unpaused_ms(stretch, pauses)) for stretch in self._stretches]
             is_uneven = max(paces_ms) > UNEVEN_RATIO * min(paces_ms) and max(paces_ms) > pace.step_ms / UNEVEN_RATIO
             left_ms = SCAN_OVERRUN * scan_ms - spent_ms if parts < USUAL_PARTS else 0.0
             if is_uneven:

@@ -9,7 +9,7 @@ from typing import Any
 from audiobench.analysis.intervals import typical_ms
 from audiobench.result.timings import ReadAhead, Series
 from audiobench.timing.clock import Clock
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 
 SAMPLE_MS = 400.0
 MAX_SAMPLE_PULLS = 128
@@ -22,8 +22,8 @@ GROWING_SHARE = 0.6  # a loader that made this share of what its idle time allow
 BURST_START_SHARE = 0.7  # a pull that takes over this share of a batch's time waited for a new burst
 
 
-def sample_loader_ms(stream: Stream, burst: int) -> float:
-    """Rough time per batch. A sample that began on queued batches, or may have met a pause, is taken again."""
+def sample_loader_ms(stream: BatchStream, burst: int) -> float:
+    """Time a batch roughly. A sample that began on queued batches, or may have met a pause, is taken again."""
     waits = _sample_waits_ms(stream, burst)
     is_lopsided = QUEUED_RATIO * min(sum(waits[: len(waits) // 2]), sum(waits) - max(waits)) < sum(waits)
     if max(waits) > LONG_WAIT_MS or (is_lopsided and len(waits) > 4 * max(2, burst)):
@@ -31,7 +31,7 @@ def sample_loader_ms(stream: Stream, burst: int) -> float:
     return fmean(waits)
 
 
-def _sample_waits_ms(stream: Stream, burst: int) -> list[float]:
+def _sample_waits_ms(stream: BatchStream, burst: int) -> list[float]:
     """It ends on a slow pull, so as to span whole bursts."""
     start = stream.pulls
     while True:
@@ -43,7 +43,7 @@ def _sample_waits_ms(stream: Stream, burst: int) -> list[float]:
             return waits
 
 
-def probe_read_ahead(stream: Stream, clock: Clock, loader_ms: float, limit_ms: float) -> ReadAhead:
+def probe_read_ahead(stream: BatchStream, clock: Clock, loader_ms: float, limit_ms: float) -> ReadAhead:
     """Leave the loader idle for longer and longer, until the batches that pile up stop growing in number."""
     if loader_ms < INSTANT_MS:
         return ReadAhead(0, 0, "probed")
@@ -68,7 +68,7 @@ def probe_read_ahead(stream: Stream, clock: Clock, loader_ms: float, limit_ms: f
 
 
 def _piled_up(waits_ms: list[float], loader_ms: float) -> int:
-    """How many pulls came at once. One slow pull among quick ones is a hiccup, and not the end of them."""
+    """Count how many pulls came at once. One slow pull among quick ones is a hiccup, and not the end of them."""
     for index, wait_ms in enumerate(waits_ms):
         following_ms = fmean(waits_ms[index : index + max(3, index // 2)])
         if min(wait_ms, following_ms) > READY_SHARE * loader_ms:
@@ -77,7 +77,7 @@ def _piled_up(waits_ms: list[float], loader_ms: float) -> int:
 
 
 def hidden_read_ahead(ahead: ReadAhead, alone: Series) -> ReadAhead:
-    """With the queue that the loader showed `alone`, if far more batches were ready than `ahead` allows for."""
+    """Take the queue that the loader showed `alone`, if far more batches were ready than `ahead` allows for."""
     instant_ms = HANDOVER_SHARE * fmean(alone.timed_ms or [0.0])
     found = len(list(takewhile(lambda ms: ms < instant_ms, alone.wait_ms[: alone.timed_from])))
     if ahead.source == "unbounded" or found <= ahead.capacity + 2 * max(1, ahead.burst):

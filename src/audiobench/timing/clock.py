@@ -32,11 +32,11 @@ class Clock:
         time.sleep(duration_ms / 1e3)
 
     def mark(self) -> Any:
-        """The moment at which the device reaches this point of the program. Never waits for it."""
+        """Give the moment at which the device reaches this point of the program. Never waits for it."""
         return self.now_ms()
 
     def gaps_ms(self, marks: list[Any]) -> list[float]:
-        """The time between consecutive marks. Waits for the device to reach the last."""
+        """Give the time between consecutive marks. Waits for the device to reach the last."""
         return [later - earlier for earlier, later in pairwise(marks)]
 
     def gaps_once_reached_ms(self, marks: list[Any]) -> list[float]:
@@ -48,7 +48,7 @@ class Clock:
         self._children = find_helpers()
 
     def usage(self) -> Usage:
-        """Running totals; subtract two with `usage_since`."""
+        """Read running totals; subtract two with `usage_since`."""
         own = psutil.Process().cpu_times()
         children_s = own.children_user + own.children_system  # those that have ended
         for child in self._children:
@@ -89,7 +89,8 @@ class CudaClock(Clock):
         from audiobench.host.gpus import gpu_uuid
 
         super().__init__()
-        self.device, self.gpu = device, gpu_uuid(torch.device(device))
+        self.device = device
+        self.gpu = gpu_uuid(torch.device(device))
         self._cuda = torch.cuda
 
     def mark(self) -> Any:
@@ -108,7 +109,7 @@ class CudaClock(Clock):
 
 
 def clock_for(device: object) -> Clock:
-    """The clock of `device`. With None, it is that of the current CUDA device if this process uses CUDA."""
+    """Give the clock of `device`. With None, it is that of the current CUDA device if this process uses CUDA."""
     if device is None:
         torch = sys.modules.get("torch")
         device = f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_initialized() else "cpu"

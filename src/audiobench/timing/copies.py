@@ -7,7 +7,7 @@ from typing import Any
 from audiobench.errors import InputError
 from audiobench.loader.feed import Feed
 from audiobench.nested import arrays_in, outer_arrays, with_arrays
-from audiobench.result.timings import Replayed
+from audiobench.result.timings import BatchFacts
 
 
 def keep(batch: Any) -> Any:
@@ -51,11 +51,11 @@ def _host_tensors(batch: Any) -> list[Any]:
     return [array for array in outer_arrays(batch) if getattr(array, "is_cpu", False)]
 
 
-def record(batch: Any, feed: Feed) -> tuple[Replayed, list[str]]:
-    """With its clips' ids, if it can be described."""
+def record(batch: Any, feed: Feed) -> tuple[BatchFacts, list[str]]:
+    """Describe a batch, with its clips' ids if it can be described."""
     if feed.describe is None:
         weigh = feed.weigh or feed.weigh_copy
-        return Replayed(size_bytes(batch), *((weigh and weigh(batch)) or (None, None))), []
+        return BatchFacts(size_bytes(batch), *((weigh and weigh(batch)) or (None, None))), []
     description = feed.describe(batch)
     try:
         names, durations = description
@@ -63,4 +63,4 @@ def record(batch: Any, feed: Feed) -> tuple[Replayed, list[str]]:
         seconds = [float(duration) for duration in durations]
     except (TypeError, ValueError):
         raise InputError("describe must return a pair: the batch's ids, and each clip's seconds.") from None
-    return Replayed(size_bytes(batch), sum(seconds), max(seconds, default=0.0) * len(seconds)), ids
+    return BatchFacts(size_bytes(batch), sum(seconds), max(seconds, default=0.0) * len(seconds)), ids

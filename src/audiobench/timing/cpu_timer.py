@@ -24,13 +24,15 @@ class CpuTimer:
     """The calling thread's. The kernel looks at it once in each of its ticks, so it may fire less often than asked."""
 
     def __init__(self, signal_number: int, interval_ns: int) -> None:
-        self._library, self._id = ctypes.PyDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
+        self._library = ctypes.PyDLL("librt.so.1", use_errno=True)
+        self._id = ctypes.c_void_p()
         event = _Event(None, signal_number, _SIGEV_THREAD_ID, threading.get_native_id())
         if self._library.timer_create(time.CLOCK_THREAD_CPUTIME_ID, ctypes.byref(event), ctypes.byref(self._id)):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._interval_ns = interval_ns
         # Each is a `struct itimerspec`: the interval, and then the time left, in seconds and nanoseconds.
-        self._paused, self._off = (ctypes.c_long * 4)(), (ctypes.c_long * 4)()
+        self._paused = (ctypes.c_long * 4)()
+        self._off = (ctypes.c_long * 4)()
 
     def resume(self) -> None:
         """It goes on from where it was paused, so that calls shorter than the interval get their share."""

@@ -42,7 +42,7 @@ def is_own(file: str) -> bool:
 
 
 def _started_package() -> Path | None:
-    """That of the module which `python -m` runs. One named `__main__` is a tool's, which runs the user's code."""
+    """Find the package that `python -m` runs. A module named `__main__` is a tool's, which runs the user's code."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     if not (spec and spec.origin) or spec.name.endswith("__main__"):
         return None
@@ -51,7 +51,7 @@ def _started_package() -> Path | None:
 
 @cache
 def library_path(file: str) -> str:
-    """As it is imported, without the folders that lead to the library, whose names say nothing of its work."""
+    """Give it without the folders that lead to the library, whose names say nothing of its work."""
     roots = [root for root in map(Path, sys.path) if root.is_absolute() and Path(file).is_relative_to(root)]
     return str(Path(file).relative_to(max(roots, key=lambda root: len(root.parts)))) if roots else file
 

@@ -11,7 +11,8 @@ from audiobench.result.hotspots import Call, Category, Hotspot
 from audiobench.timing.frames import category_of, is_own, library_path
 from audiobench.timing.sampler import Frame, Samples, Spent, Stack
 
-MOST_HOTSPOTS, MOST_CALLS = 50, 8
+MOST_HOTSPOTS = 50
+MOST_CALLS = 8
 LEAST_SHARE = 0.002  # of all the time: less is a stray sample
 MOSTLY = 0.5
 MAX_SOURCE_CHARACTERS = 200
@@ -32,7 +33,7 @@ class _Share:
 
 
 def hotspots_from(weighted: Iterable[tuple[Samples, float]], idle: Samples | None = None) -> list[Hotspot]:
-    """Costliest first. A weight turns its samples' totals into a batch's. Of the `idle` ones, only own waits count."""
+    """List the costliest first. A weight turns totals into a batch's. Of the `idle` samples, only own waits count."""
     lines: dict[Frame, list[_Share]] = defaultdict(list)
     for samples, weight in weighted:
         for stack, spent in samples.spent.items():
@@ -40,15 +41,17 @@ def hotspots_from(weighted: Iterable[tuple[Samples, float]], idle: Samples | Non
                 line, call, category = _blame(stack)
                 kept = spent._replace(waiting=0.0) if samples is idle and not is_own(line.file) else spent
                 lines[line].append(_Share(call, category, Spent(*(ms * weight for ms in kept))))
-    found = sorted(_with_loops_joined(lines), key=lambda one: -one.ms_per_batch)
-    least_ms = LEAST_SHARE * sum(one.ms_per_batch for one in found)
-    return [one for one in found[:MOST_HOTSPOTS] if one.ms_per_batch > least_ms]
+    found = sorted(_with_loops_joined(lines), key=lambda hotspot: -hotspot.ms_per_batch)
+    least_ms = LEAST_SHARE * sum(hotspot.ms_per_batch for hotspot in found)
+    return [hotspot for hotspot in found[:MOST_HOTSPOTS] if hotspot.ms_per_batch > least_ms]
 
 
 def _blame(stack: Stack) -> tuple[Frame, str, Category]:
-    """The innermost line of the user's, the library's function that it called, and the kind of work."""
+    """Find the innermost line of the user's, the library's function that it called, and the kind of work."""
     depth = next((depth for depth, frame in enumerate(stack) if is_own(frame.file)), None)
-    kinds = [category_of(("" if is_own(one.file) else f"{library_path(one.file)} ") + one.function) for one in stack]
+    kinds = [
+        category_of(("" if is_own(frame.file) else f"{library_path(frame.file)} ") + frame.function) for frame in stack
+    ]
     if depth is None:
         category = _first_known(kinds)
         frame = stack[0] if category == "other" else stack[len(kinds) - 1 - kinds[::-1].index(category)]
@@ -67,7 +70,7 @@ def _first_known(kinds: list[Category]) -> Category:
 
 
 def _only_forwards(frame: Frame) -> bool:
-    """A decorator's wrapper, or the machinery of torch's `Module`."""
+    """Tell whether it is a decorator's wrapper, or the machinery of torch's `Module`."""
     return "<locals>" in frame.function or frame.function.endswith("_call_impl")
 
 
@@ -81,10 +84,12 @@ def _with_loops_joined(lines: dict[Frame, list[_Share]]) -> Iterator[Hotspot]:
     loops = {file: _loops_in(file) for file in {line.file for line in lines if is_own(line.file)}}
     for line, shares in lines.items():
         around = [loop for loop in loops.get(line.file, ()) if loop[0] <= line.line <= loop[1]]
-        is_python = sum(one.spent.python for one in shares if not one.call) > MOSTLY * sum(one.ms for one in shares)
+        is_python = sum(share.spent.python for share in shares if not share.call) > MOSTLY * sum(
+            share.ms for share in shares
+        )
         groups[(line.file, line.function, max(around)) if around and is_python else line].append(line)
     for group in groups.values():
-        group.sort(key=lambda line: -sum(one.ms for one in lines[line]))
+        group.sort(key=lambda line: -sum(share.ms for share in lines[line]))
         numbers = sorted(line.line for line in group)
         loop = (numbers[0], numbers[-1]) if len(numbers) > 1 else None
         if hotspot := _hotspot(group[0], [share for line in group for share in lines[line]], loop):
@@ -100,22 +105,24 @@ def _loops_in(file: str) -> list[tuple[int, int]]:
 
 
 def _hotspot(line: Frame, shares: list[_Share], loop: tuple[int, int] | None) -> Hotspot | None:
-    if not (total_ms := sum(one.ms for one in shares)):
+    if not (total_ms := sum(share.ms for share in shares)):
         return None
-    calls, categories = defaultdict[tuple[str, Category], float](float), defaultdict[Category, float](float)
-    for one in shares:
-        calls[one.call, one.category] += one.ms
-        categories[one.category] += one.ms
+    calls = defaultdict[tuple[str, Category], float](float)
+    categories = defaultdict[Category, float](float)
+    for share in shares:
+        calls[share.call, share.category] += share.ms
+        categories[share.category] += share.ms
     costliest = sorted(calls.items(), key=lambda call: -call[1])[:MOST_CALLS]
+    python_ms = sum(share.spent.python for share in shares if not share.call) if is_own(line.file) else 0.0
     return Hotspot(
         function=line.function,
         file=line.file if is_own(line.file) else library_path(line.file),
         line=line.line,
         category=max(categories, key=categories.__getitem__),
         ms_per_batch=round(total_ms, 4),
-        waiting_share=round(sum(one.spent.waiting for one in shares) / total_ms, 4),
-        queued_ms=round(sum(one.spent.queued for one in shares), 4),
-        python_share=round(sum(one.spent.python for one in shares if not one.call) / total_ms, 4) * is_own(line.file),
+        waiting_share=round(sum(share.spent.waiting for share in shares) / total_ms, 4),
+        queued_ms=round(sum(share.spent.queued for share in shares), 4),
+        python_share=round(python_ms / total_ms, 4),
         is_own=is_own(line.file),
         source=_source(line),
         loop=loop,

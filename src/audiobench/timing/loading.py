@@ -10,7 +10,7 @@ from audiobench.loader.feed import Feed
 from audiobench.result.timings import Block, Series
 from audiobench.timing.clock import Clock
 from audiobench.timing.recorder import EMPTY_BLOCK
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 from audiobench.timing.workers import queued_ms_between, workers_between
 
 MOST_TIMED_BATCHES = 1000  # in one series
@@ -45,7 +45,9 @@ class Pace:
         return self.capacity * self.loader_ms
 
 
-def time_loader(feed: Feed, stream: Stream, clock: Clock, pace: Pace, untimed: int, timed: int) -> tuple[Block, Any]:
+def time_loader(
+    feed: Feed, stream: BatchStream, clock: Clock, pace: Pace, untimed: int, timed: int
+) -> tuple[Block, Any]:
     """Pull batches without a break, and give a block that holds only them, with the last batch.
 
     The `untimed` ones empty the queue. There are more of those for as long as batches come without a wait.

@@ -9,13 +9,14 @@ from typing import Any, TypeVar, cast
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.nested import arrays_in, outer_bytes
-from audiobench.result.timings import RankTimings, Replayed, Timings
+from audiobench.result.timings import BatchFacts, RankTimings, Timings
 from audiobench.timing import copies
 from audiobench.timing.clock import Clock
+from audiobench.timing.course import ALONE_SHARE, BLOCK_SHARE, Recent
 from audiobench.timing.loading import await_idle_loader
 from audiobench.timing.recorder import Recording, Weight
-from audiobench.timing.stream import Stream
-from audiobench.timing.training import ALONE_SHARE, BLOCK_SHARE, Recent, Steps, Training
+from audiobench.timing.stream import BatchStream
+from audiobench.timing.training import Steps, TrainingEngine
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ SETTLED_SHARE = 0.5  # of the usual wait: once steps wait as much again, the que
 SETTLING_PARTS = 4  # of a block, after each of which the ranks look whether it is
 
 
-class Loop(Training):
+class Loop(TrainingEngine):
     """Steps on each batch of `feed` once, in order, and starts a new epoch whenever one ends.
 
     It takes its first step when it is made. `find_clock` is asked again after that, since a step may start CUDA.
@@ -40,7 +41,7 @@ class Loop(Training):
         group: RankGroup,
     ) -> None:
         clock = find_clock()
-        stream = Stream(feed.batches, clock)
+        stream = BatchStream(feed.batches, clock)
         try:
             batch = stream.pull()
             loaded = [array for _, array in arrays_in(batch)]  # now, since the batch may be moved in place
@@ -51,6 +52,7 @@ class Loop(Training):
             super().__init__(feed, seconds, stream, find_clock(), group)
             self._step = step
             self._ahead: deque[Any] = deque()
+            self._loads_with_other_ranks = False
             self._weighed_pull = 0
             self._weight: Weight | None = None
             self._ids: set[str] = set()  # of the first epoch's clips that have been described
@@ -106,7 +108,10 @@ class Loop(Training):
 
     def _take(self) -> Any:
         stream = self.stream
+        collectives = self.group.collectives()
         batch = stream.pull()
+        if self.group.collectives() != collectives:
+            self._loads_with_other_ranks = True
         wait_ms = stream.waits_ms[-1]
         if stream.epoch_starts[-1] == stream.pulls - 1:
             self.recorder.set_aside()
@@ -118,10 +123,10 @@ class Loop(Training):
             self.recorder.turn_to("copy")
         return self.feed.on_device(batch)
 
-    def _sample(self) -> Replayed:
+    def _sample(self) -> BatchFacts:
         return self._describe(self._batch)
 
-    def _describe(self, batch: Any) -> Replayed:
+    def _describe(self, batch: Any) -> BatchFacts:
         record, ids = copies.record(batch, self.feed)
         if len(self.stream.epoch_starts) == 1:
             self._ids.update(ids)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.analysis.unseen_device import QUEUED_SHARE
+from audiobench.debug import log
 from audiobench.result.timings import Timings
 from audiobench.timing.afterwards import Afterwards
+from audiobench.timing.course import ALONE_SHARE, LOOKS, MOST_BLOCK_STEPS, Recent
 from audiobench.timing.loop import Loop
 from audiobench.timing.reference import Reference
 from audiobench.timing.stream import ExhaustedError
-from audiobench.timing.training import ALONE_SHARE, LOOKS, MOST_BLOCK_STEPS, Recent, Steps
+from audiobench.timing.training import Steps
 
 KEEP_EVERY_MS = 3000.0  # between two updates of `so_far`
 LATER_RATIO = 1.2  # an end that moves out by this much is announced again
@@ -50,7 +52,12 @@ class Measurement(Loop):
         self._batch = None
         self._gather_so_far()
         self._listener.progress(min(1.0, self.elapsed_ms() / self._end_ms))
-        self.so_far = self.timings(self.group.gather(Afterwards(self, reference).time()))
+        if any(self.group.gather(self._loads_with_other_ranks)):  # at paces of their own, they would wait for ever
+            log.debug("the ranks meet inside the loader, so it is not timed alone")
+            own = self.own_timings()
+        else:
+            own = Afterwards(self, reference).time()
+        self.so_far = self.timings(self.group.gather(own))
         return self.so_far
 
     def _on_block(self, recent: Recent, block_steps: int) -> None:

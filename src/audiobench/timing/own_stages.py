@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import torch
 
@@ -16,20 +16,18 @@ LEAST_BATCHES = 2
 
 
 def own_hotspots(loader: Loader, seconds: float) -> list[Hotspot]:
-    """From one worker's batches, made in this thread for a share of a measurement's `seconds`."""
-    job, backend = loader.job, loader.backend
-    if (
-        not job.has_own_code
-        or backend.traits.native_threads
-        or threading.current_thread() is not threading.main_thread()
-    ):
+    """Sample one worker's batches, made in this thread for a share of a measurement's `seconds`."""
+    job = loader.job
+    backend = loader.backend
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not (job.has_own_code and is_main_thread) or backend.traits.native_threads:
         return []
-    preprocess, sampler = backend.preprocessor(torch.Generator()), None
-    with ExitStack() as stack:
-        with suppress(OSError):
-            sampler = stack.enter_context(closing(Sampler()))
-        if not sampler:
-            return []
+    preprocess = backend.preprocessor(torch.Generator())
+    try:
+        sampler = Sampler()
+    except OSError:
+        return []
+    with closing(sampler), ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # as in a worker
         batches = loader.measuring.endless_plan()[0].read(endless=True)
@@ -40,4 +38,4 @@ def own_hotspots(loader: Loader, seconds: float) -> list[Hotspot]:
             if number >= LEAST_BATCHES and time.perf_counter() > deadline:
                 break
         samples = sampler.samples()
-    return [one for one in hotspots_from([(samples, 1 / samples.batches)]) if one.is_own]
+    return [hotspot for hotspot in hotspots_from([(samples, 1 / samples.batches)]) if hotspot.is_own]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from audiobench.result.timings import Block, Replayed, Series, Usage
+from audiobench.result.timings import BatchFacts, Block, Series, Usage
 from audiobench.timing.clock import Clock
 from audiobench.timing.workers import queued_ms_between
 
@@ -71,10 +71,10 @@ class Recording:
             is_paced_by_step=True,
         )
 
-    def weighed_batches(self) -> list[Replayed]:
+    def weighed_batches(self) -> list[BatchFacts]:
         """Describe each batch that was stepped on, if they were weighed."""
         return [
-            Replayed(iteration.size_bytes, *(round(seconds, 3) for seconds in iteration.stepped))
+            BatchFacts(iteration.size_bytes, *(round(seconds, 3) for seconds in iteration.stepped))
             for iteration in self.iterations
             if iteration.stepped
         ]

@@ -20,7 +20,9 @@ import numpy as np
 from audiobench.timing.workers import Schedule
 
 EVERY_SECONDS = 0.02  # it then takes about a twelfth of one core
-FRESH_BYTES, READ_BYTES, READ_POOL_BYTES = 2**17, 7 * 2**18, 2**26
+FRESH_BYTES = 2**17
+READ_BYTES = 7 * 2**18
+READ_POOL_BYTES = 2**26
 DISTURBED_RATIO = 2  # of a timing over the median: an interrupt took the rest
 PROCESSOR_FIELD = 36  # of /proc/<id>/stat, after the name
 
@@ -36,10 +38,13 @@ class Reference:
 
     def __enter__(self) -> "Reference":
         rng = np.random.default_rng(0)
-        self._frames, self._text = rng.random((24, 512), np.float32), rng.integers(0, 16, 3000, np.uint8).tobytes()
+        self._frames = rng.random((24, 512), np.float32)
+        self._text = rng.integers(0, 16, 3000, np.uint8).tobytes()
         pool = np.ones(READ_POOL_BYTES, np.uint8)
         self._parts = cycle([pool[at : at + READ_BYTES] for at in range(0, len(pool) - READ_BYTES, READ_BYTES)])
-        self._times_ms, self._latest_ms, self.spent_ms = [], self._time_ms(), 0.0
+        self._times_ms = []
+        self._latest_ms = self._time_ms()
+        self.spent_ms = 0.0
         self._stop.clear()
         self._thread = threading.Thread(target=self._repeat, name="audiobench-reference", daemon=True)
         self._thread.start()
@@ -51,7 +56,7 @@ class Reference:
         del self._parts
 
     def others_in(self, schedule: Schedule) -> Schedule:
-        """Without its own thread."""
+        """Give the schedule without its own thread."""
         return {thread: times for thread, times in schedule.items() if thread[1] != self._thread.native_id}
 
     def follow(self, before: Schedule, after: Schedule, own_cpu_ms: float) -> None:
@@ -60,8 +65,9 @@ class Reference:
         self._busy_ns = busy_ns | {(os.getpid(), threading.get_native_id()): 1 + round(1e6 * own_cpu_ms)}
 
     def take_ms(self) -> float:
-        """The workload's mean time since this was last asked."""
-        times_ms, self._times_ms = self._times_ms or [self._latest_ms], []
+        """Give the workload's mean time since this was last asked."""
+        times_ms = self._times_ms or [self._latest_ms]
+        self._times_ms = []
         most_ms = DISTURBED_RATIO * median(times_ms)
         self._latest_ms = fmean(min(ms, most_ms) for ms in times_ms)
         return self._latest_ms
@@ -78,7 +84,7 @@ class Reference:
             self.spent_ms = 1e3 * time.thread_time()
 
     def _time_ms(self) -> float:
-        """What a loader does, in like parts: arithmetic, Python, decoding, fresh pages, and memory beyond the cache."""
+        """Do like parts of what a loader does: arithmetic, Python, decoding, fresh pages and uncached memory."""
         self._compute()  # into the cache, whatever the loader has left there
         start = time.thread_time()
         self._compute()

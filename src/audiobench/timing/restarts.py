@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 from audiobench.loader.feed import Feed
 from audiobench.timing.clock import Clock
 from audiobench.timing.loading import Pace, await_idle_loader
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 
 NEGLIGIBLE_SHARE = 0.005  # of an epoch: a restart that cannot cost more is not worth timing
 MOST_RESTARTS = 3
@@ -23,10 +23,12 @@ def is_worth_timing(feed: Feed, first_batch_ms: float, step_ms: float) -> bool:
     return first_batch_ms > NEGLIGIBLE_SHARE * (feed.epoch_batches or 0) * step_ms
 
 
-def time_restarts(feed: Feed, running: Stream, clock: Clock, pace: Pace, has_time: Callable[[], bool]) -> list[float]:
+def time_restarts(
+    feed: Feed, running: BatchStream, clock: Clock, pace: Pace, has_time: Callable[[], bool]
+) -> list[float]:
     """Give the waits of one restart, and of more while it `has_time`."""
     first_round = min(pace.round_batches, feed.epoch_batches or 1)
-    with closing(Stream(feed.real_epochs, clock)) if feed.real_epochs else nullcontext(running) as stream:
+    with closing(BatchStream(feed.real_epochs, clock)) if feed.real_epochs else nullcontext(running) as stream:
         stream.pull()
         for count in range(1, MOST_RESTARTS + 1):  # noqa: B007
             await_idle_loader(clock, pace.filling_ms)  # as at an epoch's end, the workers have nothing in hand

@@ -75,21 +75,26 @@ class Sampler:
     """Make it on the main thread, and `call` it there. It raises OSError where the kernel lacks what it needs."""
 
     def __init__(self) -> None:
-        self._ident, task = threading.get_ident(), f"/proc/self/task/{threading.get_native_id()}"
-        self._cpu_clock, self._timer = time.pthread_getcpuclockid(self._ident), CpuTimer(SIGNAL, TICK_NS)
+        self._ident = threading.get_ident()
+        task = f"/proc/self/task/{threading.get_native_id()}"
+        self._cpu_clock = time.pthread_getcpuclockid(self._ident)
+        self._timer = CpuTimer(SIGNAL, TICK_NS)
         self._stat = os.open(f"{task}/stat", os.O_RDONLY)
         self._schedule = os.open(f"{task}/schedstat", os.O_RDONLY) if os.access(f"{task}/schedstat", os.R_OK) else -1
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._call: _Call | None = None
-        self._python, self._native, self._waits_s = Counter[Stack](), Counter[Stack](), defaultdict[Stack, float](float)
-        self._batches, self._cpu_s, self._queued_s, self._waited_s, self._own_cpu_s = 0, 0.0, 0.0, 0.0, 0.0
+        self._python = Counter[Stack]()
+        self._native = Counter[Stack]()
+        self._waits_s = defaultdict[Stack, float](float)
+        self._batches = 0
+        self._cpu_s = self._queued_s = self._waited_s = self._own_cpu_s = 0.0
         self._children_s = defaultdict[Stack, float](float)
         self._is_parked = self._is_closed = False
         self._thread = threading.Thread(target=self._watch, name="audiobench-sampler", daemon=True)
         self._thread.start()
 
     def call(self, function: Callable[..., T], *arguments: Any, looks: bool = True) -> T:
-        """`function(*arguments)`, which makes one batch. It leaves the process's signal handling as it was.
+        """Call `function(*arguments)`, which makes one batch. It leaves the process's signal handling as it was.
 
         Without `looks` it costs less, and sees no waiting.
         """
@@ -107,7 +112,8 @@ class Sampler:
             return batch
         finally:
             self._timer.pause()
-            self._call, after = None, self._clocks_s()
+            self._call = None
+            after = self._clocks_s()
             if call.waiting_at:
                 self._waits_s[call.waiting_at] += max(0.0, after[2] - call.waited_s)
             self._charge_children(call)
@@ -120,9 +126,13 @@ class Sampler:
 
     def samples(self) -> Samples:
         """The samples give the shares, and the kernel's own clocks the totals."""
-        python, native, waits_s = Counter(self._python), Counter(self._native), dict(self._waits_s)
-        ticks, seen_s = max(1, python.total() + native.total()), sum(waits_s.values())
-        tick_ms, queued_ms = 1e3 * self._cpu_s / ticks, 1e3 * self._queued_s / ticks
+        python = Counter(self._python)
+        native = Counter(self._native)
+        waits_s = dict(self._waits_s)
+        ticks = max(1, python.total() + native.total())
+        seen_s = sum(waits_s.values())
+        tick_ms = 1e3 * self._cpu_s / ticks
+        queued_ms = 1e3 * self._queued_s / ticks
         # Up to the thread's own CPU time of the waiting was for the GIL, which the thread held.
         waited_s = min(max(seen_s, self._waited_s - self._own_cpu_s), self._waited_s, MAX_UNSEEN_RATIO * seen_s)
         scale = 1e3 * max(0.0, waited_s) / (seen_s or 1.0)
@@ -148,14 +158,18 @@ class Sampler:
 
     def _on_tick(self, number: int, frame: FrameType | None) -> None:
         if (ticks := self._take_ticks()) and (call := self._call):
-            (self._python if ticks == 1 else self._native)[_stack(frame, call.base)] += ticks
+            tally = self._python if ticks == 1 else self._native
+            tally[_stack(frame, call.base)] += ticks
 
     def _watch(self) -> None:
-        poll, dice = select.poll(), random.Random()  # its own, since the global one is the user's
+        # its own, since the global one is the user's
+        poll = select.poll()
+        dice = random.Random()
         poll.register(self._reader, select.POLLIN)
         while not self._is_closed:
             self._is_parked = True  # first, or a call that starts just now would not wake it
-            self._is_parked, wait_ms = not (self._call and self._call.looks), dice.randint(*LOOK_MS)
+            self._is_parked = not (self._call and self._call.looks)
+            wait_ms = dice.randint(*LOOK_MS)
             due_s = time.perf_counter() + wait_ms / 1e3
             poll.poll(None if self._is_parked else wait_ms)
             ticks = self._take_ticks()
@@ -164,13 +178,16 @@ class Sampler:
                 self._own_cpu_s = time.thread_time()
 
     def _look(self, call: _Call, ticks: int, late_s: float, interval_s: float) -> None:
-        stack, (cpu_s, _, waited_s) = _stack(frame_of(self._ident), call.base), self._clocks_s()
+        stack = _stack(frame_of(self._ident), call.base)
+        cpu_s, _, waited_s = self._clocks_s()
         self._native[stack] += ticks
         if not call.looks:
             return
         self._charge_children(call)
-        earlier, new_s = call.waiting_at, max(0.0, waited_s - call.waited_s)
-        call.waiting_at, call.waited_s = None, waited_s
+        earlier = call.waiting_at
+        new_s = max(0.0, waited_s - call.waited_s)
+        call.waiting_at = None
+        call.waited_s = waited_s
         # This read lets go of the GIL, so a thread that waited only for that is running by the time of it.
         is_running = os.pread(self._stat, 1024, 0).rpartition(b") ")[2].startswith(b"R")
         if not is_running and time.clock_gettime(self._cpu_clock) == cpu_s:
@@ -201,10 +218,11 @@ class Sampler:
         return buffer.raw[:size].count(SIGNAL)
 
     def _clocks_s(self) -> tuple[float, float, float]:
-        """The sampled thread's time on a core, queued for one, and otherwise."""
+        """Give the sampled thread's time on a core, queued for one, and otherwise."""
         buffer = ctypes.create_string_buffer(128)
         is_read = _holding_gil.pread(self._schedule, buffer, len(buffer) - 1, ctypes.c_long(0)) > 0
-        cpu_s, queued_s = time.clock_gettime(self._cpu_clock), int(buffer.value.split()[1]) / 1e9 if is_read else 0.0
+        cpu_s = time.clock_gettime(self._cpu_clock)
+        queued_s = int(buffer.value.split()[1]) / 1e9 if is_read else 0.0
         return cpu_s, queued_s, time.perf_counter() - cpu_s - queued_s
 
 
@@ -224,7 +242,7 @@ def frame_of(ident: int) -> FrameType | None:
 
 
 def _stack(frame: FrameType | None, base: FrameType) -> Stack:
-    """From `frame` up to `base`. A function that is only being entered has spent nothing: its caller has."""
+    """Walk from `frame` up to `base`. A function that is only being entered has spent nothing: its caller has."""
     if frame and frame is not base and frame.f_code.co_code[frame.f_lasti] == _RESUME:
         frame = frame.f_back
     frames: list[Frame] = []
@@ -240,6 +258,6 @@ def _stack(frame: FrameType | None, base: FrameType) -> Stack:
 
 
 def _line_before(frame: FrameType) -> int:
-    """For an instruction that has no line, such as the jump at a loop's end."""
+    """Find the line for an instruction that has no line, such as the jump at a loop's end."""
     lines = [line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti]
     return lines[-1] if lines else frame.f_code.co_firstlineno

@@ -27,7 +27,9 @@ T = TypeVar("T")
 SAVE_EVERY_SECONDS = 0.25  # a worker may be killed, so it cannot leave saving to its end
 PHASE_SHARE = 0.07  # of a measurement's budget
 MOST_PHASE_SECONDS = 10.0  # some thousands of samples a worker, which is plenty
-LEAST_BATCHES, MOST_PHASES = 8, 3  # a slow loader's phase is drawn out towards that many batches
+# a slow loader's phase is drawn out towards that many batches
+LEAST_BATCHES = 8
+MOST_PHASES = 3
 SLOW_SAMPLER_MS = 2.0  # for a batch, beyond which the training process is sampled for waiting too
 _CONTROL = struct.Struct("Qd")  # the id of the dataset to sample, or 0 for any; and the share of its batches
 _FEEDER = (Frame("multiprocessing/queues.py", "Queue._feed", 0),)  # the thread that sends a worker's batches
@@ -37,24 +39,29 @@ def phase_seconds(budget_seconds: float) -> float:
     return min(MOST_PHASE_SECONDS, PHASE_SHARE * budget_seconds)
 
 
-class Sampling:
+class LoaderSampling:
     """Enter it before the workers start. Nothing is sampled until `select`.
 
-    with Sampling() as sampling:
+    with LoaderSampling() as sampling:
         batches = iter(loader)
         sampling.run_phase(lambda: next(batches), seconds=3)
         sampling.hotspots()
     """
 
     def __init__(self, parent: Path | None = None) -> None:
-        self._parent, self._stack, self._dice = parent, ExitStack(), random.Random(0)
-        self._dataset, self._share, self._pulls, self._fetched = 0, 0.0, 0, 0
+        self._parent = parent
+        self._stack = ExitStack()
+        self._dice = random.Random(0)
+        self._dataset = 0
+        self._share = 0.0
+        self._pulls = 0
+        self._fetched = 0
         self.sampler_ms = 0.0  # in all, in the sampler of the dataset that the `board` follows
         self._has_slow_sampler = False
         self._sampler: Sampler | None = None
         self._waits_for_workers = False  # then the workers' own samples account for this process's waiting
 
-    def __enter__(self) -> "Sampling":
+    def __enter__(self) -> "LoaderSampling":
         self._folder = Path(mkdtemp(prefix="audiobench-", dir=self._parent))
         self._stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
         (self._folder / "control").write_bytes(bytes(_CONTROL.size))
@@ -73,7 +80,8 @@ class Sampling:
         def count(original: Callable[[Any], T], iterator: Any) -> T:
             batch = original(iterator)
             if self._share and self._dataset in (0, id(iterator._dataset)):
-                self._fetched, self._waits_for_workers = self._fetched + 1, iterator._num_workers > 0
+                self._fetched = self._fetched + 1
+                self._waits_for_workers = iterator._num_workers > 0
             return batch
 
         def time_sampler(original: Callable[[Any], T], iterator: Any) -> T:
@@ -96,28 +104,28 @@ class Sampling:
 
     def select(self, dataset: object | None, share: float) -> None:
         """Sample this share of the batches from now on: those of `dataset`, or with None of any."""
-        self._dataset, self._share = 0 if dataset is None else id(dataset), share
+        self._dataset = 0 if dataset is None else id(dataset)
+        self._share = share
         _CONTROL.pack_into(self._control, 0, self._dataset, share)
 
     def pull(self, next_batch: Callable[[], T]) -> T:
-        """`next_batch()`, with what this process does for it sampled in its turn."""
+        """Call `next_batch()`, with what this process does for it sampled in its turn."""
         is_sampled = self._dice.random() < self._share and threading.current_thread() is threading.main_thread()
         if is_sampled and not self._sampler:
             with suppress(OSError):
                 self._sampler = Sampler()
                 self._stack.callback(self._sampler.close)
         sampler = self._sampler if is_sampled else None
-        batch = (
-            sampler.call(next_batch, looks=self._has_slow_sampler or not self._waits_for_workers)
-            if sampler
-            else next_batch()
-        )
-        self._pulls += bool(self._share)
+        looks = self._has_slow_sampler or not self._waits_for_workers
+        batch = sampler.call(next_batch, looks=looks) if sampler else next_batch()
+        if self._share:
+            self._pulls += 1
         return batch
 
     def run_phase(self, next_batch: Callable[[], object], seconds: float) -> None:
         """Sample every batch of the loader alone, for about `seconds`."""
-        start, first = time.perf_counter(), self._pulls
+        start = time.perf_counter()
+        first = self._pulls
         self.select(None, 1.0)
         try:
             while (phases := (time.perf_counter() - start) / seconds) < MOST_PHASES:
@@ -132,10 +140,11 @@ class Sampling:
 
         If it `is_in_process`, any workers are another loader's.
         """
-        workers, own = self._workers(), self._sampler.samples() if self._sampler else Samples()
+        workers = self._workers()
+        own = self._sampler.samples() if self._sampler else Samples()
         if is_in_process:
             return hotspots_from([(own, 1 / max(1, own.batches))])
-        fetches = sum(one.batches for one in workers)
+        fetches = sum(worker.batches for worker in workers)
         if self._has_workers() and not fetches:
             return []
         # A wrapper may make its batch from several of the DataLoader's.
@@ -145,7 +154,7 @@ class Sampling:
                 stack: spent if _is_in_sampler(stack) else spent._replace(waiting=0.0)
                 for stack, spent in own.spent.items()
             }
-        weighted = [*((one, weight) for one in workers), (own, 1 / max(1, own.batches))]
+        weighted = [*((worker, weight) for worker in workers), (own, 1 / max(1, own.batches))]
         return hotspots_from(weighted, own if works_ahead else None)
 
     def _has_workers(self) -> bool:
@@ -153,7 +162,7 @@ class Sampling:
 
     def _has_enough(self) -> bool:
         """What lay in the workers' queues was made before the sampling began."""
-        return not self._has_workers() or sum(one.batches for one in self._workers()) >= LEAST_BATCHES
+        return not self._has_workers() or sum(samples.batches for samples in self._workers()) >= LEAST_BATCHES
 
     def _workers(self) -> list[Samples]:
         return [pickle.loads(file.read_bytes()) for file in self._folder.glob("*.samples")]
@@ -189,8 +198,13 @@ def _run_worker(loop: Callable[..., None], folder: Path, dataset: int, *argument
 
 class _Worker:
     def __init__(self, folder: Path, dataset: int) -> None:
-        self._file, self._control, self._dataset = folder / f"{os.getpid()}.samples", _control_in(folder), dataset
-        self._dice, self._fetches, self._saved_at, self._is_fetching = random.Random(), 0, 0.0, False
+        self._file = folder / f"{os.getpid()}.samples"
+        self._control = _control_in(folder)
+        self._dataset = dataset
+        self._dice = random.Random()
+        self._fetches = 0
+        self._saved_at = 0.0
+        self._is_fetching = False
         self._sampler: Sampler | None = None
         self._board = Board(folder / "board")
         (folder / f"{dataset}.started").touch()
@@ -206,12 +220,13 @@ class _Worker:
                 self._sampler = Sampler()
         number = sys.modules["torch.utils.data"].get_worker_info().id
         noting = self._board.making(number, is_timed=self._fetches > 0)
-        self._fetches, self._is_fetching = self._fetches + 1, True
+        self._fetches = self._fetches + 1
+        self._is_fetching = True
         try:
             with noting if self._board.follows(self._dataset) else nullcontext():
-                return (
-                    self._sampler.call(original, *arguments) if is_sampled and self._sampler else original(*arguments)
-                )
+                if is_sampled and self._sampler:
+                    return self._sampler.call(original, *arguments)
+                return original(*arguments)
         finally:
             self._is_fetching = False
             if is_sampled and time.monotonic() - self._saved_at > SAVE_EVERY_SECONDS:
@@ -222,7 +237,9 @@ class _Worker:
             return
         samples = self._sampler.samples()
         with suppress(OSError):  # the folder goes with the measurement, and a persistent worker does not
-            feeders = [one.ident for one in threading.enumerate() if one.name == "QueueFeederThread" and one.ident]
+            feeders = [
+                thread.ident for thread in threading.enumerate() if thread.name == "QueueFeederThread" and thread.ident
+            ]
             sending_s = sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in feeders)
             samples.spent[_FEEDER] = Spent(native=1e3 * sending_s * samples.batches / max(1, self._fetches - 1))
             self._file.with_suffix(".partial").write_bytes(pickle.dumps(samples))

@@ -8,7 +8,7 @@ from statistics import fmean
 from audiobench.nested import outer_bytes
 from audiobench.result.timings import Stretch
 from audiobench.timing.loading import Pace
-from audiobench.timing.stream import MIN_PAUSE_MS, Stream
+from audiobench.timing.stream import MIN_PAUSE_MS, BatchStream
 
 STRETCHES = 16
 LEAST_ROUNDS = 4  # of the workers in a stretch, beyond their queue
@@ -16,7 +16,7 @@ SEEK_RATIO = 3  # of the longest wait of later rounds
 PART_MS = 500.0  # between two looks at the clock
 
 
-def scan(stream: Stream, pace: Pace, pulls: int, goes_on: Callable[[], bool]) -> list[Stretch]:
+def scan(stream: BatchStream, pace: Pace, pulls: int, goes_on: Callable[[], bool]) -> list[Stretch]:
     """Time about `pulls` batches from where the stream is, for as long as it `goes_on`."""
     size = pace.round_batches
     length = max(math.ceil(pulls / STRETCHES), pace.capacity + LEAST_ROUNDS * size)
@@ -37,7 +37,9 @@ def scan(stream: Stream, pace: Pace, pulls: int, goes_on: Callable[[], bool]) ->
     return stretches
 
 
-def scan_across(stream: Stream, pace: Pace, places: int, length: int, known: Collection[int] = ()) -> list[Stretch]:
+def scan_across(
+    stream: BatchStream, pace: Pace, places: int, length: int, known: Collection[int] = ()
+) -> list[Stretch]:
     """Time `length` batches in the middle of each of so many equal parts of the epoch, but for `known` positions."""
     order = stream.order
     assert order
@@ -48,8 +50,7 @@ def scan_across(stream: Stream, pace: Pace, places: int, length: int, known: Col
     first_pulls = []
     starting_pulls = pace.round_batches if order.starts_workers else 0
     for start in starts:
-        order.prepare(start)
-        stream.jump(start, 0)
+        stream.jump(start)
         first_pulls.append(stream.pulls + stream.pulls_to_jump())
         # The loader has asked ahead for the rest of this part, which comes after the next jump has been ordered.
         asked_ahead = 0 if start == starts[-1] or order.starts_workers else pace.capacity

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
-from audiobench.result.timings import Replayed
+from audiobench.result.timings import BatchFacts
 from audiobench.timing.board import Board
 from audiobench.timing.clock import Clock
+from audiobench.timing.course import ALONE_SHARE, Recent
 from audiobench.timing.recorder import Activity, Recording
-from audiobench.timing.stream import Stream
-from audiobench.timing.training import ALONE_SHARE, Recent, Steps, Training
+from audiobench.timing.stream import BatchStream
+from audiobench.timing.training import Steps, TrainingEngine
 
 T = TypeVar("T")
 
@@ -22,12 +23,14 @@ HOLD_SECONDS = 60.0  # after which the workers go on by themselves, should a ste
 STRANDED_SECONDS = 0.25  # and after which they do if the script waits for a batch
 
 
-class ScriptedTraining(Training):
+class ScriptedTraining(TrainingEngine):
     """Times the step alone by holding the workers, and stepping on what they have queued.
 
     The script makes each iterator through `start_epoch` and takes each batch through `pull`, until it `is_done`.
     If it `only_watches`, it holds no worker, waits for no other rank, and is never done.
     """
+
+    board: Board
 
     def __init__(
         self,
@@ -41,10 +44,10 @@ class ScriptedTraining(Training):
         position: int = 0,
         first_batch_ms: float = 0.0,
     ) -> None:
-        super().__init__(feed, seconds, Stream(feed.batches, clock), clock, group)
+        super().__init__(feed, seconds, BatchStream(feed.batches, clock), clock, group)
         self.stream.note_epoch(position)
         self.is_done = False
-        self.board = self._board = board
+        self.board = board
         self._first_batch_ms = first_batch_ms
         self._position = position
         self._restart_ms = 0.0  # of the restart that is under way
@@ -69,7 +72,7 @@ class ScriptedTraining(Training):
         """Call `next_batch`, which may end the epoch with StopIteration."""
         self.turn_to("aside" if self._is_restarting else "wait")
         if self._is_holding:
-            self._board.hold(STRANDED_SECONDS)
+            self.board.hold(STRANDED_SECONDS)
         start_ms = self.clock.now_ms()
         try:
             batch = next_batch()
@@ -81,7 +84,7 @@ class ScriptedTraining(Training):
             raise
         wait_ms = self.clock.now_ms() - start_ms
         if self._is_holding:
-            self._board.hold(HOLD_SECONDS)
+            self.board.hold(HOLD_SECONDS)
         self.step_on(batch, wait_ms)
         return batch
 
@@ -120,7 +123,7 @@ class ScriptedTraining(Training):
         finally:
             self.recorder.turn_to(before)
 
-    def _sample(self) -> Replayed:
+    def _sample(self) -> BatchFacts:
         self._note_memory(self._batch)
         return super()._sample()
 
@@ -136,7 +139,7 @@ class ScriptedTraining(Training):
 
     def _time_alone(self, recent: Recent) -> Steps[Recording | None]:
         is_full = self._await_full_queue()
-        self._board.hold(HOLD_SECONDS if is_full else 0)
+        self.board.hold(HOLD_SECONDS if is_full else 0)
         self._is_holding = is_full
         self.group.gather(None)
         alone = yield from self._record(self._steps_alone(recent))
@@ -159,10 +162,10 @@ class ScriptedTraining(Training):
         quiet_looks = 0
         while quiet_looks < 2 and self.clock.now_ms() < deadline_ms:
             self.clock.sleep(QUIET_MS)
-            quiet_looks = 0 if self._board.work().is_busy else quiet_looks + 1
+            quiet_looks = 0 if self.board.work().is_busy else quiet_looks + 1
         return quiet_looks == 2
 
     def _release_workers(self) -> None:
         if self._is_holding:
             self._is_holding = False
-            self._board.hold(0)
+            self.board.hold(0)

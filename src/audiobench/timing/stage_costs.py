@@ -22,8 +22,10 @@ from audiobench.errors import InputError
 from audiobench.loader.loader import Loader
 from audiobench.result.answer import SlowClip
 
-SAMPLE_CLIPS, MAX_GROUP_CLIPS = 64, 2048
-LARGEST_CLIPS, NAMED_CLIPS = 8, 5
+SAMPLE_CLIPS = 64
+MAX_GROUP_CLIPS = 2048
+LARGEST_CLIPS = 8
+NAMED_CLIPS = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class _Timed:
 
 
 def find_costs(loader: Loader) -> Costs:
-    job, backend, measuring = loader.job, loader.backend, loader.measuring
+    job = loader.job
+    backend = loader.backend
+    measuring = loader.measuring
     planned = [(plan, batch) for plan in measuring.endless_plan() for batch in plan.batches]
     batch_clips = fmean(len(batch) for _, batch in planned)
     drawn = random.Random(0).sample(planned, min(len(planned), 1 + max(2, math.ceil(SAMPLE_CLIPS / batch_clips))))
@@ -72,18 +76,21 @@ def find_costs(loader: Loader) -> Costs:
     if measuring.cache != "warm" or is_sequential:
         in_tars = job.catalog.layout == "tarred"
         streamed = timed[1:] if in_tars and len(timed) > 1 else timed  # the first pays for the seek
-        stage_ms = {"read": 0.0} | stage_ms | {"read": batch_clips * fmean(one.storage_ms for one in streamed)}
+        stage_ms = {"read": 0.0} | stage_ms | {"read": batch_clips * fmean(timing.storage_ms for timing in streamed)}
 
     clips = job.catalog.clips
     largest = [] if is_sequential else list(_time_clips(clips.take(clips.longest(LARGEST_CLIPS)), job.skip_bad))
-    slowest = sorted({one.clip.id: one for one in largest + timed}.values(), key=lambda one: -one.total_ms)
+    slowest = sorted(
+        {timing.clip.id: timing for timing in largest + timed}.values(), key=lambda timing: -timing.total_ms
+    )
     return Costs(
         stage_ms=stage_ms,
         first_sight_ms=first_sight_ms,
-        batch_bytes=batch_clips * fmean(one.size_bytes for one in timed),
+        batch_bytes=batch_clips * fmean(timed_clip.size_bytes for timed_clip in timed),
         batch_opens=batch_clips * (job.catalog.shards / len(clips) or 1),
-        slowest=[SlowClip(one.clip.id, one.total_ms, one.seconds) for one in slowest[:NAMED_CLIPS]],
-        audio_second_bytes=sum(one.size_bytes for one in timed) / sum(one.seconds for one in timed),
+        slowest=[SlowClip(timing.clip.id, timing.total_ms, timing.seconds) for timing in slowest[:NAMED_CLIPS]],
+        audio_second_bytes=sum(timed_clip.size_bytes for timed_clip in timed)
+        / sum(timed_clip.seconds for timed_clip in timed),
         idle_stages=tuple(_idle_stages(largest + timed, job.pipeline.rate_hz)),
     )
 
@@ -96,20 +103,26 @@ def _idle_stages(timed: list[_Timed], rate_hz: int) -> Iterator[str]:
 
 
 def _time_clips(clips: Clips, skip_bad: bool) -> Iterator[_Timed]:
-    for group in clips.by_shard() if clips[0].source.in_shard else (clips[at : at + 1] for at in range(len(clips))):
-        start, previous = time.perf_counter(), None
+    singly = (clips[at : at + 1] for at in range(len(clips)))
+    for group in clips.by_shard() if clips[0].source.in_shard else singly:
+        start = time.perf_counter()
+        previous = None
         for clip, encoded in audio.read_many(group):
-            read, cpu = time.perf_counter(), time.thread_time()
+            read = time.perf_counter()
+            cpu = time.thread_time()
             try:
                 samples, rate_hz = audio.decode(clip, encoded)
             except BadClipError:
                 if skip_bad:
                     continue
                 raise
-            done, cpu = time.perf_counter(), time.thread_time() - cpu
+            done = time.perf_counter()
+            cpu = time.thread_time() - cpu
             if encoded is None:  # a segment is read as it is decoded, so its wait is the time off the CPU
-                read, whole_bytes = done - cpu, clip.source.size_bytes
-                whole_bytes = paths.size_of(clip.source.path) or 0 if whole_bytes == UNKNOWN else whole_bytes
+                read = done - cpu
+                whole_bytes = clip.source.size_bytes
+                if whole_bytes == UNKNOWN:
+                    whole_bytes = paths.size_of(clip.source.path) or 0
                 size_bytes = whole_bytes * len(samples) / (audio.header(clip, None).recording_frames or len(samples))
             else:
                 size_bytes = 0 if encoded is previous else len(encoded)
@@ -117,15 +130,16 @@ def _time_clips(clips: Clips, skip_bad: bool) -> Iterator[_Timed]:
             storage_ms = 1e3 * max(0.0, read - start)
             channels = math.prod(samples.shape[1:])
             yield _Timed(clip, storage_ms, own_ms, size_bytes, len(samples) / rate_hz, rate_hz, channels)
-            start, previous = time.perf_counter(), encoded
+            start = time.perf_counter()
+            previous = encoded
 
 
 def _usable(batches: list[list[Clip]], skip_bad: bool, scratch: Path | None, sound: Clip) -> list[Sequence[Clip]]:
-    """With `sound` in place of any bad clip; and copied into `scratch`, if there is one."""
+    """Put `sound` in place of any bad clip, and copy the clips into `scratch`, if there is one."""
     if not (skip_bad or scratch):
         return list(batches)
     distinct = {sound, *(clip for batch in batches for clip in batch)}
-    clips = sorted(distinct, key=lambda one: (one.source.path, getattr(one.source, "offset", 0)))
+    clips = sorted(distinct, key=lambda clip: (clip.source.path, getattr(clip.source, "offset", 0)))
     usable: dict[Clip, Clip] = {}
     for number, (clip, encoded) in enumerate(audio.read_many(clips)):
         try:
@@ -140,7 +154,8 @@ def _usable(batches: list[list[Clip]], skip_bad: bool, scratch: Path | None, sou
 def _local_copy(clip: Clip, encoded: bytes | None, stem: Path) -> Clip:
     path = stem.with_suffix(f".{clip.format}")
     if encoded is None:
-        encoded, clip = as_file(clip, None, "same")[1], Clip(clip.id, clip.source, frame_rate_hz=clip.frame_rate_hz)
+        encoded = as_file(clip, None, "same")[1]
+        clip = Clip(clip.id, clip.source, frame_rate_hz=clip.frame_rate_hz)
     if not clip.source.in_shard:
         path.write_bytes(encoded)
         return clip._replace(source=Source(str(path), len(encoded)))

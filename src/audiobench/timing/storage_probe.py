@@ -11,14 +11,16 @@ from audiobench.corpus.catalog import Catalog, Clip
 from audiobench.corpus.storage import paths
 from audiobench.result.plans import Storage
 
-LATENCY_REQUESTS, MOST_REQUESTS, STREAMS = 9, 2048, 32
+LATENCY_REQUESTS = 9
+MOST_REQUESTS = 2048
+STREAMS = 32
 MOST_BYTES = 2**20  # in one request
 CROWDED_RATIO = 2  # of a request's time among many over its time alone, that shows that the storage is full
 BUSY_SHARE = 0.7  # of a core: a client that uses more is itself the limit
 
 
 def probe_storage(catalog: Catalog, seconds: float) -> Storage | None:
-    """None if local files cannot be made to leave the page cache."""
+    """Measure the storage; or give None if local files cannot be made to leave the page cache."""
     drawn = random.Random(0).sample(range(len(catalog.clips)), min(len(catalog.clips), MOST_REQUESTS))
     clips = catalog.clips.take(drawn)
 
@@ -28,19 +30,23 @@ def probe_storage(catalog: Catalog, seconds: float) -> Storage | None:
     if not is_cold():
         return None
     _request(clips[0], 1)  # connects
-    cpu_s, some = time.process_time(), [clips[-1 - at % len(clips)] for at in range(LATENCY_REQUESTS)]
+    cpu_s = time.process_time()
+    some = [clips[-1 - at % len(clips)] for at in range(LATENCY_REQUESTS)]
     latency_s = median(_request(clip, 1)[1] for clip in some)
-    request_cpu_s = (time.process_time() - cpu_s) / len(some) / (1 + catalog.is_remote)  # each asked for a size too
+    requests = 2 * len(some) if catalog.is_remote else len(some)  # each asked a server for a size too
+    request_cpu_s = (time.process_time() - cpu_s) / requests
     is_cold()
     alone_s = fmean(_request(clip, MOST_BYTES)[1] for clip in some[:3])
-    start_s, cpu_s = time.monotonic(), time.process_time()
+    start_s = time.monotonic()
+    cpu_s = time.process_time()
 
     def in_time(number: int) -> tuple[int, float] | None:
         return _request(clips[number % len(clips)], MOST_BYTES) if time.monotonic() < start_s + seconds else None
 
     with ThreadPoolExecutor(STREAMS) as pool:  # a local file that is read again comes from memory
         done = list(filter(None, pool.map(in_time, range(MOST_REQUESTS if catalog.is_remote else len(clips)))))
-    spent_s, cpu_s = time.monotonic() - start_s, time.process_time() - cpu_s
+    spent_s = time.monotonic() - start_s
+    cpu_s = time.process_time() - cpu_s
     megabytes = max(1, sum(size for size, _ in done)) / 1e6
     is_crowded = fmean([own_s for _, own_s in done] or [0.0]) > CROWDED_RATIO * alone_s
     megabyte_cpu_s = max(0.0, cpu_s - len(done) * request_cpu_s) / megabytes
@@ -49,8 +55,9 @@ def probe_storage(catalog: Catalog, seconds: float) -> Storage | None:
 
 
 def _request(clip: Clip, most_bytes: int) -> tuple[int, float]:
-    """The bytes that came, from where the clip starts, and the seconds that they took."""
-    source, start_s = clip.source, time.perf_counter()
+    """Give the bytes that came, from where the clip starts, and the seconds that they took."""
+    source = clip.source
+    start_s = time.perf_counter()
     with suppress(FileNotFoundError):  # the loader names a missing clip, or skips it
         if paths.is_remote(source.path) and most_bytes > 1 and not (source.in_shard or clip.is_segment):
             return len(source.read()), time.perf_counter() - start_s

@@ -23,7 +23,7 @@ class ExhaustedError(InputError):
     """The loader ended, and gives nothing when it is iterated again."""
 
 
-class Stream:
+class BatchStream:
     """A leg is a stretch of pulls in the loader's own order. A new one begins at each restart and each jump."""
 
     def __init__(self, batches: Iterable[Any], clock: Clock) -> None:
@@ -49,17 +49,19 @@ class Stream:
             if self._legs and not (self._is_abandoned or self.order):
                 self.epoch_lengths.append(self.position(self.pulls))
             self.close()
-            self._iterator, self._is_abandoned = iter(self._batches), False
+            self._iterator = iter(self._batches)
+            self._is_abandoned = False
             batch = next(self._iterator, _END)
             if batch is _END:
+                if not self.pulls:
+                    raise ExhaustedError("The loader yields no batches.")
                 raise ExhaustedError(
                     f"The loader ended after {self.pulls} batches and cannot start again, which is too few to measure."
                     "\nPass the loader itself rather than an iterator over it, or make the generator endless."
-                    if self.pulls
-                    else "The loader yields no batches."
                 )
             self.note_epoch(0)
-            self.order = self.order if self.order and self.order.served else None  # a subclass may ignore its sampler
+            if self.order and not self.order.served:  # a subclass may ignore its sampler
+                self.order = None
         self.waits_ms.append(self._clock.now_ms() - start_ms)
         return batch
 
@@ -78,23 +80,24 @@ class Stream:
         """Make the next pull start a new epoch, and pay for stopping this one's workers."""
         self._is_abandoned = True
 
-    def jump(self, position: int, pulls_from_now: int) -> None:
-        """Go on from `position`, which the order has prepared, after so many pulls or as soon after as it can."""
+    def jump(self, position: int) -> None:
+        """Go on from `position`, as soon as the loader has given the batches that it has already asked for."""
         assert self.order
+        self.order.prepare(position)
         start = self.epoch_starts[-1]
-        self._legs[start + self.order.jump(self.pulls + pulls_from_now - start)] = position
+        self._legs[start + self.order.jump(self.pulls - start)] = position
 
     def pulls_to_jump(self) -> int:
-        """The batches of the old position that are still to come."""
+        """Give the batches of the old position that are still to come."""
         return max(0, max(self._legs) - self.pulls)
 
     def position(self, pull: int) -> int:
-        start = max(one for one in self._legs if one <= pull)
+        start = max(leg for leg in self._legs if leg <= pull)
         position = self._legs[start] + pull - start
         return position % self.order.batches if self.order else position
 
     def steady_waits_ms(self, since: int = 0) -> list[float]:
-        """Waits from pull `since` on, with those that began an epoch read as zero."""
+        """Give waits from pull `since` on, with those that began an epoch read as zero."""
         waits = self.waits_ms[since:].tolist()
         for start in self.epoch_starts:
             if start >= since:
@@ -102,16 +105,22 @@ class Stream:
         return waits
 
     def starting_pulls(self, burst: int) -> set[int]:
-        """Those that waited for workers to start, or to find a new position."""
+        """Give those that waited for workers to start, or to find a new position."""
         return {start + offset for start in self._legs for offset in range(burst + 1)} | self.unsteady
 
     def restarts_ms(self, burst: int, step_ms: float) -> list[float]:
-        """What training would wait at the start of each epoch but the first. Some workers may start after others."""
+        """Give what training would wait at the start of each epoch but the first.
+
+        Some workers may start after others.
+        """
         rounds = (self.waits_ms[start : start + max(1, burst)] for start in self.epoch_starts[1:])
         return [waits[0] + sum(max(0.0, ms - step_ms) for ms in waits[1:]) for waits in rounds]
 
     def pauses(self, burst: int, step_ms: float) -> dict[int, float]:
-        """The waits, by pull, that are far longer than those around them. A costly part of the epoch makes none."""
+        """Give the waits, by pull, that are far longer than those around them.
+
+        A costly part of the epoch makes none.
+        """
         size = max(1, burst)
         waits = np.array(self.waits_ms)
         waits[[pull for pull in self.starting_pulls(burst) if pull < len(waits)]] = np.nan

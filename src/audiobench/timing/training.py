@@ -1,6 +1,5 @@
 """Times real training. Its consumer gets each batch once, in the loader's own order, and its epochs end."""
 
-import math
 import socket
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,34 +11,33 @@ from typing import Any, NamedTuple, TypeVar
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.contention import SLOWED_SHARE
-from audiobench.analysis.shapes import may_hide_a_stall
-from audiobench.analysis.stall import LOOK_ALPHAS, MIN_BLOCKS, STALL_LIMIT
+from audiobench.debug import log
 from audiobench.distributed.group import RankGroup
 from audiobench.host.resources import affinity
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
-from audiobench.result.timings import Block, Drawn, Epoch, RankTimings, ReadAhead, Replayed, Timings
+from audiobench.result.timings import BatchFacts, Block, Drawn, Epoch, RankTimings, ReadAhead, Timings
 from audiobench.timing.board import Board, Work
 from audiobench.timing.clock import Clock
 from audiobench.timing.copies import on_gpu, unpinned_bytes
+from audiobench.timing.course import (
+    LAST_LOOK,
+    SETTLING_SHARE,
+    Move,
+    Recent,
+    Seen,
+    due_look,
+    is_clear,
+    next_move,
+    steps_of_a_block,
+)
 from audiobench.timing.recorder import EMPTY_BLOCK, EMPTY_SERIES, Recorder, Recording
-from audiobench.timing.stream import Stream
+from audiobench.timing.stream import BatchStream
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]  # yields once for each step that is to be taken
 
-LAST_LOOK = len(LOOK_ALPHAS) - 1
-# Shares of the budget:
-LOOKS = (0.12, 0.35, 0.63)  # the last ends the training, which leaves the rest to the loader alone
-BLOCK_SHARE = 0.02
-SETTLING_SHARE = 0.04  # the most that is given to emptying the queue that filled during the first steps
-ALONE_SHARE = 0.12  # the most that one timing of the step alone may take
-SECOND_EPOCH_END = 1.25  # by when a second epoch that began within the budget has been seen for long enough
 
-CLEAR_WIDTH = 0.06  # an early look ends the training only if the interval is this narrow, or far above the mark
-CLEARLY_FED = 0.8 * STALL_LIMIT
-CLEARLY_STARVED = 2 * STALL_LIMIT  # one slow step that is still to come could undo a smaller stall
-MOST_BLOCK_STEPS = 1000
 GROWTH_RATIO = 4  # of the steps from one untimed block to the next
 RECENT_BLOCKS = 8  # that set the pace. What a single one held must not decide which steps are timed next
 MOST_BLOCKS = 64  # that are kept of a run that is watched to its end, evenly spread
@@ -60,25 +58,8 @@ class _Totals(NamedTuple):
     contention_ms: float  # the most that is plausible
 
 
-class Recent(NamedTuple):
-    """What recent blocks showed. For each field, the largest of all ranks' suits them all."""
-
-    period_ms: float  # with its share of restarts
-    wait_ms: float
-    step_ms: float
-    batch_bytes: int
-    burst: int
-    capacity: int
-    may_have_queue: bool
-    is_waiting: bool
-    is_saturated: bool
-    may_contend: bool
-    has_unseen_workers: bool
-    is_often_alone: bool
-
-
 @dataclass
-class Recorded:
+class UnreadBlock:
     """A block whose marks have not been read."""
 
     block: Block
@@ -86,13 +67,13 @@ class Recorded:
     alone: Recording | None = None
 
 
-class Training(ABC):
+class TrainingEngine(ABC):
     """Records every wait and step, in blocks. After some it times the step alone, in its subclass's way.
 
     Its methods that take steps are generators. Whoever owns the loop resumes them with the next batch in hand.
     """
 
-    def __init__(self, feed: Feed, seconds: float, stream: Stream, clock: Clock, group: RankGroup) -> None:
+    def __init__(self, feed: Feed, seconds: float, stream: BatchStream, clock: Clock, group: RankGroup) -> None:
         self.feed = feed
         self.clock = clock
         self.group = group
@@ -103,8 +84,6 @@ class Training(ABC):
         self.board: Board | None = None  # on which a DataLoader's workers note their pace
         self.look = LAST_LOOK
         self.so_far: Timings | None = None  # of all ranks
-        self._looks = 0
-        self._warm_share = 0.0  # of the budget, that the first steps took
         self._start_ms = clock.now_ms()
         self._first_batch_ms = 0.0
         self._first_step_ms = 0.0
@@ -121,7 +100,7 @@ class Training(ABC):
         self._unpinned_bytes = 0
         self._totals: deque[_Totals] = deque(maxlen=RECENT_BLOCKS)
         self._blocks: list[Block] = []
-        self._unread: list[Recorded] = []
+        self._unread: list[UnreadBlock] = []
 
     # What differs with the owner of the loop.
 
@@ -137,10 +116,10 @@ class Training(ABC):
     def _settle(self, recent: Recent, block_steps: int) -> Steps[None]:
         """Take steps that do not count, since a pause has changed the depth of the queue."""
 
-    def _sample(self) -> Replayed:
+    def _sample(self) -> BatchFacts:
         """Describe the batch in hand."""
         weights = self.feed.weigh_copy and self.feed.weigh_copy(self._batch)
-        return Replayed(outer_bytes(self._batch), *(weights or (None, None)))
+        return BatchFacts(outer_bytes(self._batch), *(weights or (None, None)))
 
     def _on_block(self, recent: Recent, block_steps: int) -> None:  # noqa: B027
         """Take note that a block has ended."""
@@ -174,31 +153,59 @@ class Training(ABC):
     # The course of the measurement.
 
     def _train(self) -> Steps[Recent]:
-        """Go on until the answer is in."""
+        """Make the moves that `next_move` chooses, until the answer is in."""
         recent = yield from self._warm_up()
-        self._warm_share = self._spent_share()
-        while True:
-            steps = self._block_steps(recent)
-            recorded, recent = yield from self._time_block(steps)
-            self._keep(recorded)
-            self._on_block(recent, steps)
-            has_looked = self._is_look_due()
-            if has_looked and self._is_answered():
-                return recent
-            if recent.may_contend and not recent.is_often_alone and self._is_worth_timing_alone(recent):
+        warm_share = self._spent_share()
+        looks = 0
+        move: Move = "block"
+        while move != "stop":
+            if move == "block":
+                steps = steps_of_a_block(recent, self.budget_ms)
+                recorded, recent = yield from self._time_block(steps)
+                self._keep(recorded)
+                self._on_block(recent, steps)
+                seen = self.group.gather(self._seen(recent, warm_share, looks))[0]
+            elif move == "look":
+                timings = self._gather_so_far()
+                if due_look(seen) == looks < LAST_LOOK and is_clear(Analysis(replace(timings, look=looks))):
+                    seen = replace(seen, is_clear=True)
+                    self.look = looks
+                looks += 1
+            elif move == "step alone":
                 start_ms = self.recorder.training_ms()
                 recorded.alone = yield from self._time_alone(recent)
                 self._alone_ms += self.recorder.training_ms() - start_ms
-            elif not has_looked:
-                continue
-            yield from self._settle(recent, steps)
+            else:
+                yield from self._settle(recent, steps)
+            move = next_move(move, seen)
+        log.debug("training stops: %s", seen)
+        return recent
+
+    def _spent_share(self) -> float:
+        return (self.recorder.training_ms() + self._restarting_ms) / self.budget_ms
+
+    def _seen(self, recent: Recent, warm_share: float, looks: int) -> Seen:
+        blocks = [*self._blocks, *(unread.block for unread in self._unread)]
+        spent_share = self._spent_share()
+        epoch_end_share = None
+        if self.feed.epoch_batches and not self.feed.is_sample and self._position <= self.feed.epoch_batches:
+            epoch_end_share = spent_share * (1 + (self.feed.epoch_batches - self._position) / self.stream.pulls)
+        return Seen(
+            spent_share=spent_share,
+            warm_share=warm_share,
+            looks=looks,
+            blocks=len(blocks),
+            second_epoch_blocks=sum(block.epoch > 0 for block in blocks) if self._epoch_lengths else None,
+            epoch_end_share=epoch_end_share,
+            wants_step_alone=recent.may_contend and not recent.is_often_alone and self._is_worth_timing_alone(recent),
+        )
 
     def _watch(self) -> Steps[None]:
         """Go on for ever, and leave the loader alone."""
         recent = yield from self._warm_up()
         stride = 1
         for number in count():
-            recorded, recent = yield from self._time_block(self._block_steps(recent))
+            recorded, recent = yield from self._time_block(steps_of_a_block(recent, self.budget_ms))
             if number % stride == 0:
                 self._keep(recorded)
             if len(self._blocks) >= MOST_BLOCKS:
@@ -209,19 +216,15 @@ class Training(ABC):
         self.clock.find_children()
         _, recent = yield from self._time_block(2)
         self._totals.clear()  # the first steps may have been slow
-        if steps := min(recent.capacity + recent.burst, int(SETTLING_SHARE * self.budget_ms / recent.period_ms)):
+        steps = min(recent.capacity + recent.burst, int(SETTLING_SHARE * self.budget_ms / recent.period_ms))
+        if steps:
             _, recent = yield from self._time_block(steps)
         # Or they may only have been queued on a device, and a block sized by them would last for minutes.
-        while (steps := GROWTH_RATIO * max(2, steps)) < self._block_steps(recent) / 2:
+        while (steps := GROWTH_RATIO * max(2, steps)) < steps_of_a_block(recent, self.budget_ms) / 2:
             _, recent = yield from self._time_block(steps)
         return recent
 
-    def _block_steps(self, recent: Recent) -> int:
-        steps = max(2, min(MOST_BLOCK_STEPS, round(BLOCK_SHARE * self.budget_ms / recent.period_ms)))
-        burst = recent.burst
-        return burst * math.ceil(steps / burst) if recent.is_waiting and burst else steps
-
-    def _time_block(self, steps: int) -> Steps[tuple[Recorded, Recent]]:
+    def _time_block(self, steps: int) -> Steps[tuple[UnreadBlock, Recent]]:
         block = replace(
             EMPTY_BLOCK,
             batches=[self._sample()],
@@ -252,7 +255,7 @@ class Training(ABC):
         self._totals.append(totals)
         self._stepped_ms = self.recorder.training_ms()
         recent = self._recent(block.batches[0].size_bytes, has_unseen_workers=making_ms is None)
-        return Recorded(replace(block, making_ms=making_ms), together), recent
+        return UnreadBlock(replace(block, making_ms=making_ms), together), recent
 
     def _work(self) -> Work:
         return self.board.work() if self.board else Work(False, 0, 0.0)
@@ -282,41 +285,9 @@ class Training(ABC):
             yield
         return self.recorder.stop()
 
-    def _spent_share(self) -> float:
-        return (self.recorder.training_ms() + self._restarting_ms) / self.budget_ms
-
-    def _is_look_due(self) -> bool:
-        """It goes by the first rank's clock."""
-        spent_share = self._spent_share()
-        has_blocks = len(self._blocks) + len(self._unread) >= MIN_BLOCKS
-        due_share = min(LOOKS[-1], LOOKS[self._looks] + self._warm_share)
-        is_due = has_blocks and spent_share >= due_share and not self._awaits_second_epoch(spent_share)
-        is_due, is_last = self.group.gather((is_due, spent_share >= LOOKS[-1]))[0]
-        if is_due and is_last:
-            self._looks = LAST_LOOK
-        return is_due
-
-    def _is_answered(self) -> bool:
-        timings = replace(self._gather_so_far(), look=self._looks)
-        if self._looks == LAST_LOOK or _is_clear(Analysis(timings)):
-            self.look = self._looks
-            return True
-        self._looks += 1
-        return False
-
-    def _awaits_second_epoch(self, spent_share: float) -> bool:
-        """If the first epoch ends within the budget, what follows it is seen too."""
-        if self._epoch_lengths:
-            later_blocks = sum(block.epoch > 0 for block in [*self._blocks, *(last.block for last in self._unread)])
-            return later_blocks < MIN_BLOCKS and spent_share < SECOND_EPOCH_END
-        if not self.feed.epoch_batches or self.feed.is_sample or spent_share >= SECOND_EPOCH_END:
-            return False
-        steps_left = self.feed.epoch_batches - self._position
-        return steps_left >= 0 and spent_share * (1 + steps_left / self.stream.pulls) <= 1 + SETTLING_SHARE
-
     # The record.
 
-    def _keep(self, recorded: Recorded) -> None:
+    def _keep(self, recorded: UnreadBlock) -> None:
         """The device has long passed the marks of earlier blocks, so reading those does not wait for it."""
         self._read_marks()
         self._unread.append(recorded)
@@ -390,13 +361,3 @@ class Training(ABC):
         trained = min(trained, batches or trained)
         drawn: Drawn = "sample" if feed.is_shuffled else "start"
         return Epoch(batches, trained, drawn, feed.counts_restarts, feed.keeps_workers, trained=trained)
-
-
-def _is_clear(analysis: Analysis) -> bool:
-    """Whether a long first wait comes again is left to the loader alone, which gets further in the same time."""
-    low, high = analysis.stall.interval
-    keeps_up = analysis.epoch.interval[1] - analysis.epoch.doubts.get("first_wait", 0.0) < CLEARLY_FED
-    is_starved = analysis.verdict == "data_bound" and analysis.epoch.share > CLEARLY_STARVED
-    is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
-    may_get_quicker = may_hide_a_stall(analysis.counted, analysis.block_stall.step_ms)
-    return is_narrow and (keeps_up or is_starved) and not may_get_quicker

@@ -1,4 +1,4 @@
-"""A loader that takes brief turns with others, so that a machine's drift cancels. `compare` and `tune` use it."""
+"""A loader as a contestant in a race. `compare` and `tune` use it."""
 
 import math
 import random
@@ -14,13 +14,15 @@ from audiobench.analysis.steady import steady_pulls
 from audiobench.distributed.group import RankGroup
 from audiobench.errors import InputError
 from audiobench.loader.feed import Feed
-from audiobench.result.timings import Block, Replayed, Series, Timings
+from audiobench.result.timings import BatchFacts, Block, Series, Timings
 from audiobench.timing import calibrate
 from audiobench.timing.clock import Clock
+from audiobench.timing.course import Recent
 from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
 from audiobench.timing.loop import MOST_ALONE_STEPS, Loop
+from audiobench.timing.race import Contestant
 from audiobench.timing.recorder import Recording
-from audiobench.timing.training import Recent, Recorded, Steps
+from audiobench.timing.training import Steps, UnreadBlock
 
 BRIEF_SHARE = 1 / 400  # of a comparison's seconds: what one turn times at a time
 TRIAL_PARTS = 3  # of a trial's seconds: the loader alone, the two together, and all else
@@ -47,7 +49,7 @@ class Guess:
         return cls(analysis.loader_ms, analysis.stall.step_ms)
 
 
-class TurnTaker(Loop):
+class TurnTaker(Loop, Contestant):
     """Its loader is idle between its turns. Each turn times the loader alone, and then training, for `seconds` each.
 
         with closing(TurnTaker(feed, step, 0.15, Clock, RankGroup())) as taker:
@@ -98,7 +100,7 @@ class TurnTaker(Loop):
         self._turns += 1
         self._working_ms += self.clock.now_ms() - start_ms
 
-    def train_for_a_turn(self) -> tuple[list[Replayed], Series]:
+    def train_for_a_turn(self) -> tuple[list[BatchFacts], Series]:
         """Time only training, and keep no record of it. Give the batches that were stepped on too."""
         pace = self._agree_on_pace()
         self._empty_queue(pace, 0)
@@ -144,7 +146,7 @@ class TurnTaker(Loop):
         block, self._batch = time_loader(self.feed, self.stream, self.clock, pace, untimed, timed)
         return block
 
-    def _train_briefly(self, pace: Pace) -> Steps[tuple[Recorded, Recent]]:
+    def _train_briefly(self, pace: Pace) -> Steps[tuple[UnreadBlock, Recent]]:
         steps = self._timed_steps(pace)
         self.group.gather(None)
         for _ in range(self._settling_steps(pace, steps)):

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from audiobench.distributed.launcher import find_place
 from audiobench.result.watched import Watched
@@ -20,7 +20,7 @@ class Tally:
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self._now = now
         self._asked = self._got = self._wait = 0.0
-        self._is_first, self._in_step = True, False
+        self._state: Literal["opening", "stepping", "between steps"] = "opening"
         self._steps = self._epochs = 0
         self._waits = self._works = self._longest = self._starts = 0.0
         self._stride = 1
@@ -28,15 +28,18 @@ class Tally:
 
     def start_epoch(self) -> None:
         """The step in hand is left out, since whatever lay between the epochs would count as part of it."""
-        self._is_first, self._in_step, self._asked = True, False, self._now()
+        self._state = "opening"
+        self._asked = self._now()
 
     def skip_step(self) -> None:
-        self._in_step = False
+        """Leave the step in hand out."""
+        if self._state == "stepping":
+            self._state = "between steps"
 
     def asking(self) -> None:
         now = self._now()
-        if self._in_step:
-            self._in_step = False
+        if self._state == "stepping":
+            self._state = "between steps"
             self._steps += 1
             self._waits += self._wait
             self._works += now - self._got
@@ -44,18 +47,25 @@ class Tally:
             if self._steps % self._stride == 0:
                 self._totals.append((self._waits, self._works))
                 if len(self._totals) == MAX_POINTS:
-                    self._totals, self._stride = self._totals[1::2], 2 * self._stride
-        if not self._is_first:
+                    self._totals = self._totals[1::2]
+                    self._stride = 2 * self._stride
+        if self._state != "opening":
             self._asked = now
 
     def got(self) -> None:
+        """Note that a batch has come. The step on an epoch's first is left out, along with its wait."""
         self._got = self._now()
-        self._wait, self._in_step = self._got - self._asked, not self._is_first
-        if self._is_first:
-            self._is_first, self._epochs, self._starts = False, self._epochs + 1, self._starts + self._wait
+        self._wait = self._got - self._asked
+        if self._state == "opening":
+            self._epochs += 1
+            self._starts += self._wait
+            self._state = "between steps"
+        else:
+            self._state = "stepping"
 
     def summary(self) -> Watched:
-        per_step, per_point = 1e3 / max(1, self._steps), 1e3 / self._stride
+        per_step = 1e3 / max(1, self._steps)
+        per_point = 1e3 / self._stride
         pairs = zip([(0.0, 0.0), *self._totals], self._totals, strict=False)
         return Watched(
             steps=self._steps,
@@ -80,13 +90,13 @@ class Tally:
 
 
 def figures_since(then: Watched, now: Watched) -> dict[str, float]:
-    """For a training framework's log; none if no step has been counted meanwhile."""
+    """Give the figures for a training framework's log; none if no step has been counted meanwhile."""
     if not (steps := now.steps - then.steps):
         return {}
     wait_ms = (now.wait_ms * now.steps - then.wait_ms * then.steps) / steps
     step_ms = (now.step_ms * now.steps - then.step_ms * then.steps) / steps
     figures = {"wait_ms": wait_ms, "step_ms": step_ms, "wait_share": wait_ms / (wait_ms + step_ms)}
-    return {f"audiobench/{name}": one for name, one in figures.items()}
+    return {f"audiobench/{name}": figure for name, figure in figures.items()}
 
 
 class Watcher(Generic[T]):
@@ -100,7 +110,7 @@ class Watcher(Generic[T]):
         tally.start_epoch()
 
     def summary(self) -> Watched:
-        """The figures so far. Print it for a sentence."""
+        """Give the figures so far. Print it for a sentence."""
         return self._watched_tally.summary()
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
@@ -144,7 +154,8 @@ class _Batches(Iterator[T]):
     """Not a generator, which would keep each batch alive during the next wait, and end for good at an error."""
 
     def __init__(self, batches: Iterator[T], tally: Tally) -> None:
-        self._batches, self._tally = batches, tally
+        self._batches = batches
+        self._tally = tally
 
     def __next__(self) -> T:
         self._tally.asking()

@@ -16,7 +16,7 @@ POOL_SHARE = 0.5  # of the busiest thread's, in one process
 
 
 def read_schedule(children: Iterable[int]) -> Schedule:
-    """Of every thread of this process and of its `children`, but the calling one. Empty where Linux does not tell."""
+    """Read every thread of this process and of its `children`, but the calling one. Only Linux tells."""
     schedule: Schedule = {}
     for process in (os.getpid(), *children):
         with suppress(OSError):  # it has ended
@@ -56,5 +56,5 @@ def workers_between(before: Schedule, after: Schedule) -> Workers | None:
     children = [threads for process, threads in running.items() if process != os.getpid()]
     most = max(map(sum, children), default=0)
     working = [threads for threads in children if sum(threads) > WORKING_SHARE * most]
-    pools = [sum(one >= POOL_SHARE * max(threads) for one in threads) for threads in working]
+    pools = [sum(running_ns >= POOL_SHARE * max(threads) for running_ns in threads) for threads in working]
     return Workers(round(queued_ns / 1e6, 3), len(working), min(pools, default=0))

@@ -15,32 +15,40 @@ from audiobench.result.tuning import BatchTrial
 from audiobench.timing.clock import Clock
 
 KNEE = 1.05  # a larger batch must be this much faster to be worth its change to optimisation
-MAX_DOUBLINGS, MAX_LAPS = 6, 1000
+MAX_DOUBLINGS = 6
+MAX_LAPS = 1000
 
 Probe = Callable[[float], BatchTrial]
 
 
 def search_sizes(start: float, probe: Probe, *, on_host: bool) -> list[BatchTrial]:
-    """The trials of sizes around `start`. Sizes are whole numbers if `start` is."""
+    """Try sizes around `start`: larger ones while they gain, and then smaller ones. They are whole if `start` is."""
     trials = {start: probe(start)}
 
     def scaled(size: float, factor: float) -> float:
         return math.floor(size * factor) if isinstance(start, int) else size * factor
 
+    def is_usable(size: float) -> bool:
+        # Running out of a GPU's memory is safe, but a host's kernel kills a process for it.
+        if on_host and _share_at(size, trials) > DEVICE_MEMORY_SHARE:
+            return False
+        trials[size] = trials.get(size) or probe(size)
+        return fits(trials[size])
+
     size = start
     for _ in range(MAX_DOUBLINGS if fits(trials[start]) else 0):
-        known = trials[size]
-        for larger in dict.fromkeys((scaled(size, 2), scaled(size, 1.5))):
-            # Running out of a GPU's memory is safe, but a host's kernel kills a process for it.
-            if larger > size and (not on_host or _share_at(larger, trials) <= DEVICE_MEMORY_SHARE):
-                trials[larger] = trials.get(larger) or probe(larger)
-                if fits(trials[larger]):
-                    size = larger
-                    break
-        if size != scaled(known.size, 2) or trials[size].rate < KNEE * known.rate:
+        doubled = scaled(size, 2)
+        if not is_usable(doubled):
+            if scaled(size, 1.5) > size:
+                is_usable(scaled(size, 1.5))
             break
+        if trials[doubled].rate < KNEE * trials[size].rate:
+            break
+        size = doubled
+
     size = start
-    while (knee(list(trials.values())) or size) == size and (size := scaled(size, 0.5)) >= 1:
+    while knee(list(trials.values())) in (None, size) and scaled(size, 0.5) >= 1:
+        size = scaled(size, 0.5)
         trials[size] = probe(size)
         if trials[size].status == "failed":
             break
@@ -48,7 +56,7 @@ def search_sizes(start: float, probe: Probe, *, on_host: bool) -> list[BatchTria
 
 
 def knee(trials: Sequence[BatchTrial]) -> float | None:
-    """The smallest size that is about as fast as the best; None if no size fits."""
+    """Find the smallest size that is about as fast as the best; None if no size fits."""
     usable = list(filter(fits, trials))
     best = max((trial.rate for trial in usable), default=0.0)
     return min((trial.size for trial in usable if KNEE * trial.rate >= best), default=None)
@@ -59,7 +67,7 @@ def fits(trial: BatchTrial) -> bool:
 
 
 def _share_at(size: float, trials: dict[float, BatchTrial]) -> float:
-    """The memory that `size` would take, going by the two largest sizes that fit, or by the only one."""
+    """Find the memory that `size` would take, going by the two largest sizes that fit, or by the only one."""
     *smaller, last = sorted(filter(fits, trials.values()), key=lambda trial: trial.size)
     if not smaller:
         return last.memory_share * size / last.size
@@ -76,7 +84,7 @@ def probe_size(
     group: RankGroup,
     budget_ms: float,
 ) -> BatchTrial:
-    """The model alone at one size: its memory on the `worst` batches, and then its speed on `ordinary` ones.
+    """Measure the model alone at one size: its memory on the `worst` batches, and its speed on `ordinary` ones.
 
     Each of those comes with its amount of audio. They are timed in whole laps, after one that pays for new shapes.
     """
@@ -91,7 +99,8 @@ def probe_size(
         (total_ms,) = clock.gaps_ms([start, clock.mark()])
         return max(group.gather(total_ms)) / (laps * len(batches))
 
-    pace_ms = step_ms(max(1, min(MAX_LAPS, int(budget_ms / max(step_ms(1) * len(batches), 1e-3)))))
+    lap_ms = max(step_ms(laps=1) * len(batches), 1e-3)
+    pace_ms = step_ms(laps=max(1, min(MAX_LAPS, int(budget_ms / lap_ms))))
     means, shares = zip(*group.gather((fmean(amounts), share)), strict=True)
     return BatchTrial(size, "measured", None, 1e3 * sum(means) / pace_ms, max(shares))
 
@@ -101,7 +110,7 @@ def is_out_of_memory(reason: str) -> bool:
 
 
 def _peak_memory_share(step: Callable[[Any], object], batch: Any, clock: Clock) -> float:
-    """The peak over two steps, since the first makes the optimizer's state. On the CPU it is the whole process's."""
+    """Take two steps, since the first makes the optimizer's state. On the CPU it is the whole process's."""
     if clock.device == "cpu":
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far

@@ -1,58 +1,75 @@
 """A search picks its luckiest trial. So close settings, and then its proposal, are measured afresh and in turns."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from audiobench.analysis.compare import paired_ratio
 from audiobench.analysis.model import TOLERANCE
 from audiobench.result.tuning import Confirmation
+from audiobench.timing.race import Contestant, race
 
 # The rounds after which the figures are looked at.
 RUN_OFF_LOOKS = (3, 6, 10)
-CONFIRMING_LOOKS, CHEAP_CONFIRMING_LOOKS = (3, 5, 7), (3, 8, 16)
+CONFIRMING_LOOKS = (3, 5, 7)
+CHEAP_CONFIRMING_LOOKS = (3, 8, 16)
 FEWEST_ROUNDS = 2
+CHEAP_ROUNDS = 5  # a measurement is cheap if there is time for so many
 LEAST_SPEED = 0.95  # that a cheaper setting must surely keep
 
 Rate = Callable[[], float | None]  # one fresh measurement, of which more is better; None if it failed
 
 
-def run_off(entrants: Sequence[Rate], affordable_rounds: int) -> list[float]:
-    """Each one's speed over the fastest's; empty if a measurement failed. One that is surely slower drops out."""
-    rates: dict[Rate, list[float]] = {entrant: [] for entrant in entrants}
-    left, last = list(entrants), min(max(FEWEST_ROUNDS, affordable_rounds), RUN_OFF_LOOKS[-1])
-    for rounds in range(1, last + 1):
-        if not _play_round(left, rounds, rates):
-            return []
-        if rounds in (*RUN_OFF_LOOKS, last):
-            fastest = max(left, key=lambda one: geometric_mean(rates[one]))
-            ratios = {one: ratio for one in entrants if (ratio := paired_ratio(rates[one], rates[fastest]))}
-            left = [one for one in left if ratios[one].interval[1] >= 1]
-            if len(left) == 1:
-                break
-    return [ratio.value for ratio in ratios.values()]
+@dataclass
+class _Entrant(Contestant):
+    """A setting whose every turn is one fresh measurement."""
+
+    measure: Rate
+    rates: list[float] = field(default_factory=list)
+    has_failed: bool = False
+
+    def take_turn(self) -> None:
+        if rate := self.measure():
+            self.rates.append(rate)
+        else:
+            self.has_failed = True
+
+
+def run_off(measures: Sequence[Rate], affordable_rounds: int) -> list[float]:
+    """Give each one's speed over the fastest's, or none if one failed. One that is surely slower drops out."""
+    entrants = [_Entrant(measure) for measure in measures]
+    last_round = min(max(FEWEST_ROUNDS, affordable_rounds), RUN_OFF_LOOKS[-1])
+    for rounds in race(entrants):
+        if any(entrant.has_failed for entrant in entrants):
+            break
+        if rounds not in (*RUN_OFF_LOOKS, last_round):
+            continue
+        fastest = max((entrant.rates for entrant in entrants if entrant.is_running), key=geometric_mean)
+        speeds = []
+        for entrant in entrants:
+            ratio = paired_ratio(entrant.rates, fastest)
+            assert ratio
+            speeds.append(ratio.value)
+            entrant.is_running = entrant.is_running and ratio.interval[1] >= 1
+        if rounds == last_round or sum(entrant.is_running for entrant in entrants) == 1:
+            return speeds
+    return []
 
 
 def confirm(
     pair: Sequence[Rate], affordable_rounds: int, *, overrides: list[str], predicted_gain: float, is_cheaper: bool
 ) -> Confirmation:
-    """The second of the pair must be surely faster than the first; or, if it `is_cheaper`, surely about as fast."""
-    (old, new), looks = pair, CHEAP_CONFIRMING_LOOKS if affordable_rounds > 4 else CONFIRMING_LOOKS
-    rates: dict[Rate, list[float]] = {old: [], new: []}
-    worthwhile, sure = (1 / TOLERANCE, LEAST_SPEED) if is_cheaper else (TOLERANCE, 1.0)
-    for rounds in range(1, looks[-1] + 1):
-        if not _play_round(pair, rounds, rates):
-            return Confirmation(overrides, predicted_gain, None, rounds, False)
-        if rounds in looks and (gain := paired_ratio(rates[new], rates[old])):
-            confirmed = gain.value >= worthwhile and gain.interval[0] > sure
-            if confirmed or (gain.interval[1] if rounds == looks[0] else gain.value) < worthwhile:
-                break
-    return Confirmation(overrides, predicted_gain, gain, rounds, confirmed)
-
-
-def _play_round(entrants: Sequence[Rate], number: int, rates: dict[Rate, list[float]]) -> bool:
-    """There and back, so that a drift favours none. False if a measurement failed."""
-    for entrant in entrants if number % 2 else reversed(entrants):
-        if not (rate := entrant()):
-            return False
-        rates[entrant].append(rate)
-    return True
+    """Test whether the second of the pair is surely faster than the first; or about as fast, if it `is_cheaper`."""
+    old, new = map(_Entrant, pair)
+    looks = CHEAP_CONFIRMING_LOOKS if affordable_rounds >= CHEAP_ROUNDS else CONFIRMING_LOOKS
+    worthwhile_gain = 1 / TOLERANCE if is_cheaper else TOLERANCE
+    least_gain = LEAST_SPEED if is_cheaper else 1.0
+    for rounds in race([old, new]):
+        if old.has_failed or new.has_failed:
+            break
+        if rounds in looks and (gain := paired_ratio(new.rates, old.rates)):
+            is_confirmed = gain.value >= worthwhile_gain and gain.interval[0] > least_gain
+            hoped_gain = gain.interval[1] if rounds == looks[0] else gain.value
+            if is_confirmed or hoped_gain < worthwhile_gain or rounds == looks[-1]:
+                return Confirmation(overrides, predicted_gain, gain, rounds, is_confirmed)
+    return Confirmation(overrides, predicted_gain, None, rounds, confirmed=False)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.model import MAX_WORKERS, TOLERANCE
-from audiobench.analysis.trials import Reading, exceeded, pace_ms, readings, usual_seconds
+from audiobench.analysis.trials import Trialled, exceeded, pace_ms, readings, usual_seconds
 from audiobench.result.answer import Setup
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import Budget, Setting, Trial
@@ -46,29 +46,34 @@ class Search:
         setup: Setup | None = None,
         in_turns: InTurns | None = None,
     ) -> None:
-        self.start, self.space, self.setup, self._attempt, self._in_turns = start, space, setup, attempt, in_turns
+        self.start = start
+        self.space = space
+        self.setup = setup
+        self._attempt = attempt
+        self._in_turns = in_turns
         self._native_threads = bool(setup and setup.traits.native_threads)
         self.repeats: dict[Setting, list[Timings]] = {}  # empty for a setting that failed
-        self.readings: dict[Setting, Reading] = {}
+        self.readings: dict[Setting, Trialled] = {}
         self._settled_ms: dict[Setting, float] = {}  # paces that a run-off has corrected
         self._left_out: set[Setting] = set()  # of a run-off: their one trial is no match for a corrected pace
 
     def run(self) -> Setting | None:
-        """The best setting; None if nothing could be measured."""
+        """Find the best setting; None if nothing could be measured."""
         self._try_all(self._workers_and_pools())
         if not self.readings:
             return None
         self._run_off(list(self.readings), None)
         if self.space.prefetch:
-            leader, known = self.best(), len(self.readings)
+            leader = self.best()
+            known = len(self.readings)
             self._try_all(self._queues())
             self._try_all(self._fill_cores())
             self._run_off(list(self.readings)[known:], leader)
         return self.best()
 
     def judged(self, settings: list[Setting], judge: Judge[T]) -> T:
-        """`judge`'s answer on fresh measurements: brief turns if all fit in memory at once, or else whole trials."""
-        fit = not exceeded(self.space.budget, {one: self.readings[one] for one in settings})
+        """Judge fresh measurements: brief turns if all fit in memory at once, or else whole trials."""
+        fit = not exceeded(self.space.budget, {setting: self.readings[setting] for setting in settings})
         answer: T | None = self._in_turns(settings, judge) if self._in_turns and fit else None
         usual = self.usual_seconds()
 
@@ -76,37 +81,45 @@ class Search:
             timings = self._try(setting)
             return 1 / pace_ms(Analysis(timings, self.setup), usual) if timings else None
 
-        return judge([partial(rate, one) for one in settings], 0) if answer is None else answer
+        return judge([partial(rate, setting) for setting in settings], 0) if answer is None else answer
 
     def usual_seconds(self) -> float:
-        return usual_seconds([one for some in self.repeats.values() for one in some])
+        return usual_seconds([timings for some in self.repeats.values() for timings in some])
 
     def best(self, pool: str | None = None) -> Setting:
-        standing = (one for one in self.readings if one not in self._left_out)
-        among = {one: self.readings[one] for one in standing if pool in (None, one.pool)}
+        standing = (setting for setting in self.readings if setting not in self._left_out)
+        among = {setting: self.readings[setting] for setting in standing if pool in (None, setting.pool)}
         fastest_ms = min(reading.pace_ms for reading in among.values())
         # One that keeps the model fed is as good as any, even if its steps happened to be slow.
-        good = [one for one, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms]
+        good = [
+            setting for setting, reading in among.items() if reading.is_fed or reading.pace_ms <= TOLERANCE * fastest_ms
+        ]
         # A loader slower than the step ties with one that keeps up only as long as the hand-over hides it.
-        return min([one for one in good if among[one].keeps_up] or good, key=self.cost)
+        return min([setting for setting in good if among[setting].keeps_up] or good, key=self.cost)
 
     def cost(self, setting: Setting) -> tuple[int, bool, int]:
         return setting.workers, setting.pool != self.start.pool, max(setting.prefetch, min(2, self.start.prefetch))
 
     def trials(self, reasons: Mapping[Setting, str]) -> list[Trial]:
-        """A row for each setting that was tried, given why those that failed did."""
+        """Give a row for each setting that was tried. `reasons` say why some failed."""
         rows = []
         for setting, timings in self.repeats.items():
             row = Trial(setting, self.start.overrides_to(setting), "failed", reasons.get(setting))
             if reading := self.readings.get(setting):
-                limit = "model" if reading.is_fed else reading.model.limit
-                figures = (reading.analysis.summary, reading.pace_ms, limit, reading.memory_bytes(setting))
-                row = Trial(setting, row.overrides, "measured", row.reason, *figures, list(timings))
+                row = replace(
+                    row,
+                    status="measured",
+                    summary=reading.analysis.summary,
+                    pace_ms=reading.pace_ms,
+                    limit="model" if reading.is_fed else reading.model.limit,
+                    memory_bytes=reading.memory_bytes(setting),
+                    repeats=list(timings),
+                )
             rows.append(row)
         return rows
 
     def _workers_and_pools(self) -> Iterator[Setting]:
-        """The settings to try. Each is proposed in the light of the trials before it."""
+        """List the settings to try. Each is proposed in the light of the trials before it."""
         start = self.start
         yield start
         lean = replace(start, workers=1, prefetch=1 if start.workers == 1 else start.prefetch)
@@ -118,15 +131,21 @@ class Search:
         if not self.readings[self.best()].is_fed and (workers := self._from_stage_costs()):
             yield self._affordable(replace(self.best(), workers=workers))
         yield from self._climb(self.best().pool)
-        if self.space.pools and not self.readings[best := self.best()].is_fed:
+        best = self.best()
+        if self.space.pools and not self.readings[best].is_fed:
             other = replace(best, workers=max(1, best.workers), pool="thread" if best.pool == "process" else "process")
-            yield (other := self._affordable(other))
-            found, rival = self.readings.get(other), self.readings[best]
+            other = self._affordable(other)
+            yield other
+            found = self.readings.get(other)
+            rival = self.readings[best]
             if found and (found.pace_ms < NOISE * rival.pace_ms or rival.model.limit in ("gil", "hand_over")):
                 yield from self._climb(other.pool)
 
     def _from_stage_costs(self) -> int | None:
-        """Enough workers to keep up with the step, as far as whole cores allow. Reading that waits needs no core."""
+        """Give enough workers to keep up with the step, as far as whole cores allow.
+
+        Reading that waits needs no core.
+        """
         if not self.setup:
             return None
         total_ms = sum(self.setup.stage_ms.values())
@@ -139,27 +158,33 @@ class Search:
     def _climb(self, pool: str) -> Iterator[Setting]:
         while len(self.repeats) < MAX_TRIALS:
             best = self.best(pool)
-            tried = {one.workers for one in self.repeats if one.pool == pool or not one.workers}
-            wanted = (self._affordable(replace(best, workers=one)) for one in self._neighbours(best, tried))
-            if not (fresh := next((one for one in wanted if one.workers not in tried), None)):
+            tried = {timings.workers for timings in self.repeats if timings.pool == pool or not timings.workers}
+            wanted = (self._affordable(replace(best, workers=workers)) for workers in self._neighbours(best, tried))
+            if not (fresh := next((setting for setting in wanted if setting.workers not in tried), None)):
                 return
             yield fresh
 
     def _neighbours(self, best: Setting, tried: set[int]) -> Iterator[int]:
-        reading, workers, least = self.readings[best], best.workers, self.space.least_workers
-        model, cores = reading.model, math.ceil(self.space.budget.cores)
-        above = min((one for one in tried if one > workers), default=None)
-        below = max((one for one in tried if one < workers), default=least - 1)
+        reading = self.readings[best]
+        workers = best.workers
+        least = self.space.least_workers
+        model = reading.model
+        cores = math.ceil(self.space.budget.cores)
+        above = min((count for count in tried if count > workers), default=None)
+        below = max((count for count in tried if count < workers), default=least - 1)
         if model.limit in ("cpu", "nested_threads") and below < cores < workers:
             yield cores
         # Only workers that wait may outnumber the cores by much.
         waits = model.limit == "latency" or model.load.workers_wait
         most = min(MAX_WORKERS, 4 * max(2, workers)) if waits else max(cores, workers)
-        if below < (ideal := model.fewest_workers(workers if reading.is_fed else most, least)) < (above or math.inf):
+        ideal = model.fewest_workers(workers if reading.is_fed else most, least)
+        if below < ideal < (above or math.inf):
             yield ideal
         # Native threads share each batch, and so idle at its end, however many there are.
-        is_saturated = model.limit == "cpu" and (workers > cores or self._native_threads)
-        is_saturated |= self._native_threads and workers >= cores and not waits
+        if self._native_threads:
+            is_saturated = model.limit == "cpu" or (workers >= cores and not waits)
+        else:
+            is_saturated = model.limit == "cpu" and workers > cores
         if not reading.is_fed and above is None and (waits or workers <= cores) and not is_saturated:
             yield min(MAX_WORKERS, workers + max(1, workers // 3))
         if not reading.is_fed and above and above > workers + 1 and model.limit in ("workers", "latency"):
@@ -177,21 +202,24 @@ class Search:
             deeper = replace(best, prefetch=2 * best.prefetch)
             if not exceeded(self.space.budget, {deeper: self.readings[best]}):
                 yield deeper
-            if (best := self.best()) != deeper:
+            best = self.best()
+            if best != deeper:
                 return
 
     def _fill_cores(self) -> Iterator[Setting]:
         """Batches come in order, so workers idle behind a late one. More of them, with deeper queues, fill the gaps."""
-        best, workers = self.best(), 2 * math.ceil(self.space.budget.cores)
+        best = self.best()
+        workers = 2 * math.ceil(self.space.budget.cores)
         if best.pool == "thread" or self._native_threads or best.workers > workers:  # more threads would only contend
             return
         if self.readings[best].model.limit == "cpu" and self._leaves_gaps(best):
             yield self._affordable(replace(best, workers=workers, prefetch=max(8, best.prefetch)))
 
     def _leaves_gaps(self, setting: Setting) -> bool:
-        """Whether the step waits, for more than the hand-over, while a core is idle."""
+        """Tell whether the step waits, for more than the hand-over, while a core is idle."""
         reading = self.readings[setting]
-        load, step_ms = reading.model.load, reading.model.step_ms
+        load = reading.model.load
+        step_ms = reading.model.step_ms
         one_at_a_time = self._native_threads and self.setup and self.setup.features_on == "cpu"
         if one_at_a_time and setting.prefetch > 1 and load.loader_ms > 2 * step_ms:
             return False  # a queue only evens out a close race
@@ -199,16 +227,16 @@ class Search:
         return waits and TOLERANCE * load.busy_cores < load.cores
 
     def _run_off(self, tried: list[Setting], leader: Setting | None) -> None:
-        """Corrects the paces of the closest of `tried`, relative to that of the `leader` of an earlier run-off."""
-        paces = {one: reading.pace_ms for one, reading in self.readings.items()}
+        """Correct the paces of the closest of `tried`, relative to that of the `leader` of an earlier run-off."""
+        paces = {setting: reading.pace_ms for setting, reading in self.readings.items()}
         anchor_ms = paces[leader] if leader else min(paces.values())
-        close = [one for one in sorted(tried, key=paces.__getitem__) if paces[one] <= NOISE * anchor_ms]
+        close = [setting for setting in sorted(tried, key=paces.__getitem__) if paces[setting] <= NOISE * anchor_ms]
         field = list(dict.fromkeys([leader or self.best(), *close]))[:RUN_OFF_SETTINGS]
         if len(field) > 1 and not self.readings[self.best()].is_fed and (speeds := self.judged(field, run_off)):
             # Every trial is a witness of the fastest one's pace. The best trial alone would be the luckiest.
-            witnesses_ms = [paces[one] * speed for one, speed in zip(field, speeds, strict=True)]
+            witnesses_ms = [paces[setting] * speed for setting, speed in zip(field, speeds, strict=True)]
             scale_ms = witnesses_ms[0] if leader else geometric_mean(witnesses_ms)
-            self._settled_ms |= {one: scale_ms / speed for one, speed in zip(field, speeds, strict=True)}
+            self._settled_ms |= {setting: scale_ms / speed for setting, speed in zip(field, speeds, strict=True)}
             self._left_out |= set(tried) - set(field)
             self._read()
 
@@ -225,12 +253,14 @@ class Search:
 
     def _try(self, setting: Setting) -> Timings | None:
         timings = self._attempt(setting)
-        self.repeats[setting] = [*self.repeats.get(setting, ()), *([timings] if timings else [])]
+        repeats = self.repeats.setdefault(setting, [])
+        if timings:
+            repeats.append(timings)
         self._read()
         return timings
 
     def _read(self) -> None:
         self.readings = {
-            one: replace(reading, pace_ms=self._settled_ms.get(one, reading.pace_ms))
-            for one, reading in readings(self.repeats, self.setup).items()
+            setting: replace(reading, pace_ms=self._settled_ms.get(setting, reading.pace_ms))
+            for setting, reading in readings(self.repeats, self.setup).items()
         }

@@ -22,10 +22,10 @@ class SizedBatches(Protocol):
     start: int
 
     def worst(self, size: int) -> Any:
-        """The batch that takes the most memory."""
+        """Give the batch that takes the most memory."""
 
     def ordinary(self, size: int) -> Iterator[tuple[Any, float]]:
-        """A few batches, each with its amount of work."""
+        """Give a few batches, each with its amount of work."""
 
 
 def sized_batches(loader: "DataLoader[Any]") -> SizedBatches:
@@ -50,7 +50,8 @@ class _Clips:
                 "This DataLoader has no batch_size to choose, nor a Lhotse sampler with a max_duration: its sampler or "
                 "its dataset makes the batches."
             )
-        self.start, self._collate = size, loader.collate_fn
+        self.start = size
+        self._collate = loader.collate_fn
 
         def checked(batch: Any) -> Any:
             if not isinstance(batch, _Uncollated):
@@ -81,12 +82,13 @@ class _Cuts:
     setting = "max_duration"
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
-        self.start, self._dataset = math.ceil(sampler.max_duration), dataset
+        self.start = math.ceil(sampler.max_duration)
+        self._dataset = dataset
         try:
             own = copy.deepcopy(sampler)
         except TypeError:
             raise InputError("This Lhotse sampler is being iterated, and cannot be copied. Pass a new one.") from None
-        batches = (one for one in own if not isinstance(one, tuple))  # those of pairs of cuts
+        batches = (batch for batch in own if not isinstance(batch, tuple))  # those of pairs of cuts
         self._cuts = list(islice(chain.from_iterable(batches), SAMPLE_CLIPS))
         if not self._cuts:
             raise InputError("The sampler yields no batches of single cuts.")
@@ -96,11 +98,14 @@ class _Cuts:
         return self._batch_of([self._longest] * max(1, math.floor(size / self._longest.duration)))
 
     def ordinary(self, size: int) -> Iterator[tuple[Any, float]]:
-        batches, clips, cuts = 0, 0, list[Any]()
+        batches = clips = 0
+        cuts: list[Any] = []
         for cut in cycle(self._cuts):
-            if cuts and (len(cuts) + 1) * max(one.duration for one in (cut, *cuts)) > size:
-                yield self._batch_of(cuts), sum(one.duration for one in cuts)
-                batches, clips, cuts = batches + 1, clips + len(cuts), []
+            if cuts and (len(cuts) + 1) * max(member.duration for member in (cut, *cuts)) > size:
+                yield self._batch_of(cuts), sum(cut.duration for cut in cuts)
+                batches += 1
+                clips += len(cuts)
+                cuts = []
                 if batches >= 2 and clips >= TIMED_CLIPS:
                     return
             cuts.append(cut)

@@ -35,6 +35,7 @@ from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip, Clips
 from audiobench.corpus.decoding import spans
 from audiobench.corpus.storage import paths
+from audiobench.debug import log
 from audiobench.errors import InputError, SetupWarning, redact
 from audiobench.host.compatibility import dali_warnings
 from audiobench.pipeline.acoustic_stages import MixNoise
@@ -44,14 +45,18 @@ from audiobench.result.timings import ReadAhead
 
 MAX_GRAPH_CLIPS = 2**16  # a reader takes its whole list before it starts, so a long epoch is several graphs in turn
 MAX_REMOTE_GRAPH_CLIPS = 2**12  # for a native reader, since vetting each takes a request
-SAMPLE_CLIPS, REMOTE_SAMPLE_CLIPS = 2048, 64  # that are vetted before the reader is chosen
-TIMED_BATCHES, TIMED_CLIPS = 12, 3  # on which stages are timed; the clips of each, on the CPU
+# that are vetted before the reader is chosen
+SAMPLE_CLIPS = 2048
+REMOTE_SAMPLE_CLIPS = 64
+TIMED_BATCHES = 12  # on which stages are timed
+TIMED_CLIPS = 3  # in each of those, on the CPU
 STATED_SLACK_SECONDS = 0.02  # by which a manifest may round a duration
 READER_QUEUE_BATCHES = 2  # each reader keeps a queue of its own, ahead of the pipeline's
 
 
 class DaliBackend(Backend):
-    takes_collate, features_on_device = False, True
+    takes_collate = False
+    features_on_device = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -62,13 +67,18 @@ class DaliBackend(Backend):
             require_gpu_support(job)
         for message in dali_warnings(on_gpu=job.device.type == "cuda"):
             warnings.warn(message, SetupWarning, stacklevel=1)
-        self._vetting, self._feeder = Vetting(seeks=reader_name(job) == NEMO), Feeder()
-        clips, most = job.catalog.clips, REMOTE_SAMPLE_CLIPS if job.catalog.is_remote else SAMPLE_CLIPS
+        self._vetting = Vetting(seeks=reader_name(job) == NEMO)
+        self._feeder = Feeder()
+        clips = job.catalog.clips
+        most = REMOTE_SAMPLE_CLIPS if job.catalog.is_remote else SAMPLE_CLIPS
         sample = clips.take([*clips.kinds(), *range(0, len(clips), math.ceil(len(clips) / most))])
-        self.reader, self.features_on, self.plans = reader_name(self._job_for(sample)), features_device(job), 1
+        self.reader = reader_name(self._job_for(sample))
+        self.features_on = features_device(job)
+        self.plans = 1
         where = "GPU" if self.features_on == "cuda" else "CPU"
         has_features = len(job.pipeline.stages) > len(AUDIO_STAGES)
         work = f"computed the features on the {where}" if has_features else "gave waveforms, and computed no features"
+        log.debug("DALI reads with %s; going by the layout alone, it would with %s", self.reader, reader_name(job))
         self._notes = [f"DALI {work}.", *reader_notes(job, self.reader)]
         if job.pipeline.find(MixNoise):
             self._notes.append("DALI has no reader for mix_noise, so Python reads the noise, one clip at a time.")
@@ -112,11 +122,12 @@ class DaliBackend(Backend):
         ]
 
     def prepare(self, plans: Callable[[], Sequence[WorkerPlan]]) -> None:
-        for _, part in islice(self._parts(*plans()), 1) if self.reader != EXTERNAL else ():
-            self._job_for(part.clips)
+        if self.reader != EXTERNAL:
+            for _, part in islice(self._parts(*plans()), 1):
+                self._job_for(part.clips)
 
     def _parts(self, plan: WorkerPlan) -> Iterator[tuple[int, WorkerPlan]]:
-        """One for each graph, with the number of its first batch."""
+        """Give a plan for each graph, with the number of its first batch."""
         is_costly = self.job.catalog.is_remote and self.reader != EXTERNAL
         step = math.ceil(
             len(plan.batches) * (MAX_REMOTE_GRAPH_CLIPS if is_costly else MAX_GRAPH_CLIPS) / len(plan.clips)
@@ -124,7 +135,7 @@ class DaliBackend(Backend):
         return ((start, plan.part(plan.batches[start : start + step])) for start in range(0, len(plan.batches), step))
 
     def _job_for(self, clips: Clips) -> Job:
-        """With the feeder in place of a native reader, if that would misread one of `clips`."""
+        """Give the job with the feeder in place of a native reader, if that would misread one of `clips`."""
         if reader_name(self.job) == EXTERNAL or not (unfit := self._vetting.first_unfit(clips)):
             return self.job
         if self.job.backend.reader == "native":
@@ -138,11 +149,14 @@ class DaliBackend(Backend):
     def _run_graph(self, plan: WorkerPlan, seed: int, endless: bool) -> Generator[Batch, None, None]:
         steps = math.inf if endless else len(plan.batches)
         job = replace(self._job_for(plan.clips), prefetch=int(min(self.job.prefetch, steps)))
-        is_fed, texts, threads = reader_name(job) == EXTERNAL, dict[int, str | None](), job.workers // self._readers
+        is_fed = reader_name(job) == EXTERNAL
+        texts = dict[int, str | None]()
+        threads = job.workers // self._readers
         parts = [self._feeder.inputs(part, texts, threads, endless=endless) for part in plan.dealt(self._readers)]
         # The threads start only if the graph asks.
         with closing(in_threads(parts, READER_QUEUE_BATCHES, job.timeout_seconds)) as inputs:
-            graph = _build(job, plan, inputs, seed, sums=(sums := self._vetting.has_floats and not is_fed))
+            sums = self._vetting.has_floats and not is_fed
+            graph = _build(job, plan, inputs, seed, sums=sums)
             self.pipelines.add(graph.pipeline)
             clips = graph.source.clips
             delivered = np.zeros(len(clips), bool)
@@ -180,7 +194,8 @@ class DaliBackend(Backend):
 
     def stage_ms(self, batches: Sequence[Sequence[Clip]]) -> tuple[dict[str, float], float]:
         # On the CPU it works clip by clip, and the smaller a batch, the less a core's speed changes during it.
-        clips, whole = [clip for batch in batches for clip in batch], fmean(map(len, batches))
+        clips = [clip for batch in batches for clip in batch]
+        whole = fmean(map(len, batches))
         size = round(whole) if self.features_on == "cuda" else min(round(whole), TIMED_CLIPS)
         drawn = cycle(clips)
         plan = WorkerPlan.of([list(islice(drawn, size)) for _ in range(TIMED_BATCHES)])
@@ -215,7 +230,7 @@ class DaliBackend(Backend):
     def _suspects(
         self, plan: WorkerPlan, number: int, clips: Sequence[Clip], delivered: Any, is_fed: bool
     ) -> Iterator[Clip]:
-        """The clips that the pipeline may have had in hand when batch `number` failed."""
+        """List the clips that the pipeline may have had in hand when batch `number` failed."""
         near = plan.batches[: number + self.read_ahead.capacity + 1]
         if is_fed:
             positions: Iterable[int] = (position for batch in near for position in batch)
@@ -224,11 +239,14 @@ class DaliBackend(Backend):
         return (clips[position] for position in positions if not delivered[position])
 
     def _to_batch(self, outputs: Any, clips: list[Clip]) -> Batch:
-        (padded, frames, samples, _, *retimings), pipeline = outputs, self.job.pipeline
+        padded, frames, samples, _, *retimings = outputs
+        pipeline = self.job.pipeline
         sample_counts = samples.as_array()[: len(clips)]
         if not sample_counts.all() or sample_counts.max() > spans.MAX_CLIP_SECONDS * pipeline.rate_hz:
             _name_bad_clip(clips)
-        seconds = math.prod((one.as_array()[: len(clips)] for one in retimings), start=sample_counts / pipeline.rate_hz)
+        seconds = math.prod(
+            (retiming.as_array()[: len(clips)] for retiming in retimings), start=sample_counts / pipeline.rate_hz
+        )
         features = from_dlpack(padded.as_tensor())[: len(clips)]
         return Batch(
             ids=[clip.id for clip in clips],
@@ -255,9 +273,10 @@ def _build(
 
 def _name_lost_file(clips: Clips, error: RuntimeError) -> None:
     """Raise InputError for one that has been deleted or cut short since the corpus was listed."""
-    for clip in clips.recordings() if re.search("reader|decoder", str(error), re.IGNORECASE) else ():
-        if not paths.is_remote(clip.source.path):
-            audio.header(clip, None)
+    if re.search("reader|decoder", str(error), re.IGNORECASE):
+        for clip in clips.recordings():
+            if not paths.is_remote(clip.source.path):
+                audio.header(clip, None)
 
 
 def _name_bad_clip(suspects: Iterable[Clip]) -> None:

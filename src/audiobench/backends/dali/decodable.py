@@ -42,7 +42,7 @@ class Vetting:
         self.has_floats = False
 
     def has_changed(self, clip: Clip, size_bytes: int | None) -> bool:
-        """Whether a file was of another size when it was looked at."""
+        """Tell whether a file was of another size when it was looked at."""
         return self._sizes.get(hash(clip.source.path), size_bytes) != size_bytes
 
     def first_unfit(self, clips: Clips) -> Clip | None:

@@ -30,7 +30,8 @@ class Feeder:
         with ThreadPoolExecutor(threads, "audiobench-feeder") as pool:
             for number, batch in enumerate(plan.read(endless=endless)):
                 is_shared = threads > 1 and (self.undecodable or batch[0][0].is_segment)
-                files, keep = zip(*(pool.map if is_shared else map)(self._as_file, batch), strict=True)
+                each = pool.map if is_shared else map
+                files, keep = zip(*each(self._as_file, batch), strict=True)
                 positions = plan.batches[number % len(plan.batches)]
                 texts.update(zip(positions, (clip.text for clip, _ in batch), strict=True))
                 yield [np.frombuffer(file, np.uint8) for file in files], np.array(positions), np.array(keep)

@@ -62,11 +62,13 @@ def define(
             signal = signal.with_values(nodes["copy"])
         retimings = []
         for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:
-            length, signal = signal.length, translate(stage, job.pipeline, signal)
+            length = signal.length
+            signal = translate(stage, job.pipeline, signal)
             nodes[stage.name] = signal.values
             if stage.name in job.pipeline.retiming:
                 retimings.append(signal.length / length)
-        is_waveform, multiple = job.pipeline.output.kind == "waveform", job.pipeline.pad_multiple
+        is_waveform = job.pipeline.output.kind == "waveform"
+        multiple = job.pipeline.pad_multiple
         align = [multiple] if is_waveform else [1, multiple]
         features = nodes["collate"] = fn.pad(signal.values, fill_value=0, **({"align": align} if multiple > 1 else {}))
         if on_gpu and "copy" not in nodes:

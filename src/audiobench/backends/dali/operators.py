@@ -73,8 +73,11 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, signal: Nodes) -
 @translate.register
 def _kaldi_spectrogram(stage: stages.KaldiSpectrogram, pipeline: Pipeline, signal: Nodes) -> Nodes:
     """DALI's spectrogram cannot take each frame's mean out, so the frames are laid end to end for it."""
-    width, hop, values = stage.win_length, stage.hop_length, signal.values
-    frames, hops = math.max((signal.length + hop // 2) // hop, 1), -(-width // hop)
+    width = stage.win_length
+    hop = stage.hop_length
+    values = signal.values
+    frames = math.max((signal.length + hop // 2) // hop, 1)
+    hops = -(-width // hop)
     ends = (values[:width][::-1], values, values[-width:][::-1])
     start = fn.cast(math.min(signal.length, width) - stage.edge, dtype=types.INT32)
     size = fn.cast((frames + hops) * hop, dtype=types.INT32)
@@ -107,13 +110,16 @@ def _mel(stage: stages.Mel, pipeline: Pipeline, signal: Nodes) -> Nodes:
         mels = fn.mel_filter_bank(signal.values, mel_formula=stage.scale, normalize=True, **bank)
     else:
         # DALI's triangles are straight in hertz. No two even ones overlap, nor two odd, so scaling the bins bends each.
-        bins, axes, mels = pipeline.before(stage).bins, (1, -1) if pipeline.fused_mel else (-1, 1), 0
+        bins = pipeline.before(stage).bins
+        axes = (1, -1) if pipeline.fused_mel else (-1, 1)
+        mels = 0
         edges_hz = np.geomspace(700 + stage.min_hz, 700 + top_hz, stage.n_mels + 2) - 700
         bins_hz = np.linspace(0, pipeline.rate_hz / 2, bins)
         straight = np.array([np.interp(bins_hz, edges_hz[at : at + 3], [0, 1, 0]) for at in range(stage.n_mels)])
         bends = stage.kaldi_filters(bins, pipeline.rate_hz) / np.maximum(straight, 1e-6)
         for parity in range(2):
-            scale, kept = bends[parity::2].sum(0), np.arange(stage.n_mels) % 2 == parity
+            scale = bends[parity::2].sum(0)
+            kept = np.arange(stage.n_mels) % 2 == parity
             scaled = signal.values * _constant(scale.reshape(axes), signal)
             bands = fn.mel_filter_bank(scaled, mel_formula="htk", normalize=False, **bank)
             mels = mels + bands * _constant(kept.reshape(axes), signal)
@@ -190,7 +196,8 @@ def _dither(stage: random_stages.Dither, pipeline: Pipeline, signal: Nodes) -> N
 
 @translate.register
 def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, signal: Nodes) -> Nodes:
-    bins, chosen = pipeline.before(stage).bins, _chosen(stage.probability, signal)
+    bins = pipeline.before(stage).bins
+    chosen = _chosen(stage.probability, signal)
     values = _warped(stage, bins, signal) if stage.time_warp else signal.values
     mean = fn.reductions.mean(values) if stage.fill == "mean" else None
     values = values if mean is None else values - mean  # a fill value would have to be on the host
@@ -209,7 +216,8 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, signal: 
 
 def _warped(stage: random_stages.SpecAugment, bins: int, signal: Nodes) -> Node:
     """Each side of the moved frame is resized as an image. One that is not warped is split, and joined again."""
-    reach, frames = stage.time_warp, signal.length
+    reach = stage.time_warp
+    frames = signal.length
     is_warped = (frames > 2 * reach + 1) * _chosen(stage.probability, signal) * 1.0
     old = math.max(math.floor(reach + 1 + _uniform(signal, range=[0, 1]) * (frames - 2 * reach - 1)) * is_warped, 1)
     new = old + (math.floor(_uniform(signal, range=[0, 1]) * (2 * reach + 1)) - reach) * is_warped
@@ -222,7 +230,7 @@ def _warped(stage: random_stages.SpecAugment, bins: int, signal: Nodes) -> Node:
 
 
 def _chosen(probability: float, signal: Nodes) -> Node:
-    """1 for each clip that is to be changed, else 0."""
+    """Give 1 for each clip that is to be changed, else 0."""
     return 1.0 if probability == 1 else (_uniform(signal, range=[0, 1]) < probability) * 1.0
 
 
@@ -235,5 +243,5 @@ def _amplitude(min_db: float, max_db: float, signal: Nodes) -> Node:
 
 
 def _uniform(signal: Nodes, **distribution: object) -> Node:
-    """One number for each clip, on the CPU. The length gives it its shape, and the batch its size."""
+    """Draw one number for each clip, on the CPU. The length gives it its shape, and the batch its size."""
     return fn.random.uniform(signal.length, **distribution)

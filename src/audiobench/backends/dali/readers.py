@@ -23,7 +23,8 @@ from audiobench.corpus.storage.tars import TarMember
 from audiobench.errors import InputError
 
 Node = Any  # a DALI DataNode
-EXTERNAL, NEMO = "external_source", "readers.nemo_asr"
+EXTERNAL = "external_source"
+NEMO = "readers.nemo_asr"
 MAX_INDEXES = 4096
 
 
@@ -50,7 +51,7 @@ def reader_name(job: Job) -> str:
 
 
 def reader_notes(job: Job, name: str) -> Iterator[str]:
-    """What the report must say of the reader `name`."""
+    """List what the report must say of the reader `name`."""
     if name == EXTERNAL:
         if obstacle := job.backend.reader == "auto" and _native_obstacle(job):
             yield f"DALI's own readers cannot {obstacle}, so this times audiobench's feeder with it."
@@ -145,7 +146,7 @@ def _write_manifest(clips: Clips, scratch: Path) -> str:
 
 
 def _write_indexes(clips: Clips, scratch: Path) -> tuple[list[str], list[str]]:
-    """One index for each stretch of a tar. A member's name in it is its position in `clips`."""
+    """Write one index for each stretch of a tar. A member's name in it is its position in `clips`."""
     paths: list[str] = []
     indexes: list[str] = []
     position = 0

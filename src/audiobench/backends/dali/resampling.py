@@ -50,7 +50,7 @@ def _resample(waveform: Node, ratio: Node, **size: Node) -> Node:
 
 
 def _low_pass_kernel(ratio: Node, taps: Node) -> Node:
-    """A sinc under a Hann window. For upsampling, which needs no filter, it is the single weight 1."""
+    """Make a sinc under a Hann window. For upsampling, which needs no filter, it is the single weight 1."""
     reach = fn.cast(math.min(math.ceil(REACH * ratio) * (ratio > 1), MAX_REACH), dtype=types.INT64)
     offsets = taps[MAX_REACH - reach : MAX_REACH + reach + 1]
     phases = offsets * (np.pi * CUTOFF / ratio) + 1e-9  # so that the middle one is not 0 / 0

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 SURE_ERRORS = 4.0  # standard errors, by which a stage's cost must stand out to be given by itself
 SLIGHT_SHARE = 0.02  # of the whole: a cost that is surely under this is known well enough
-QUIET_SECONDS, QUIET_SHARE, MOST_QUIET_LOOKS = 0.002, 0.25, 500
+QUIET_SECONDS = 0.002
+QUIET_SHARE = 0.25
+MOST_QUIET_LOOKS = 500
 
 
 def time_beginnings(pipelines: Sequence[Any], batches: int, *, decodes_ahead: bool) -> NDArray[np.float64]:
-    """Ms, as [batch, pipeline]. All make a batch before any makes the next, since a core's speed soon changes.
+    """Give ms, as [batch, pipeline]. All make a batch before any makes the next, since a core's speed soon changes.
 
     A reader that `decodes_ahead` has threads of its own, behind which later stages take no wall time. There it is CPU
     time that counts, until those threads are at rest.
@@ -32,7 +34,7 @@ def time_beginnings(pipelines: Sequence[Any], batches: int, *, decodes_ahead: bo
 
 
 def stage_costs(names: Sequence[str], times_ms: NDArray[np.float64]) -> tuple[dict[str, float], list[tuple[str, ...]]]:
-    """Each stage's ms; and the groups of neighbours whose costs can be trusted only as a sum."""
+    """Give each stage's ms; and the groups of neighbours whose costs can be trusted only as a sum."""
     # Batches differ in length, and in the speed of their moment. So each is scaled to the mean one.
     totals = np.pad(times_ms / times_ms.sum(axis=1, keepdims=True) * times_ms.sum(axis=1).mean(), ((0, 0), (1, 0)))
 

@@ -25,9 +25,8 @@ class TorchBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         find_decoder(job.backend.decoder)  # so that a missing one is refused here, and not in a worker
-        self.reader = _SHARD_READERS.get(job.catalog.layout, "") + (
-            "NumPy" if job.catalog.features else job.backend.decoder
-        )
+        decoder = "NumPy" if job.catalog.features else job.backend.decoder
+        self.reader = _SHARD_READERS.get(job.catalog.layout, "") + decoder
         if job.backend.decoder == "torchcodec":
             self.traits = replace(self.traits, quicker_decoder="backend.decoder=soundfile")
 

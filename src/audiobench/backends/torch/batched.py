@@ -20,7 +20,7 @@ def zero_padding(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def reflected(places: Tensor, lengths: Tensor) -> Tensor:
-    """The samples that stand at `places` when a clip is mirrored about its ends, as often as it takes."""
+    """Give the samples that stand at `places` when a clip is mirrored about its ends, as often as it takes."""
     period = (2 * lengths - 2).clamp(min=1)
     return torch.minimum(places % period, -places % period)
 
@@ -53,7 +53,8 @@ def _preemphasis(stage: stages.Preemphasis, pipeline: Pipeline, device: torch.de
 
 @translate.register
 def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, device: torch.device) -> Transform:
-    window, edge = torch.from_numpy(stage.window_values()).to(device), stage.n_fft // 2
+    window = torch.from_numpy(stage.window_values()).to(device)
+    edge = stage.n_fft // 2
 
     def spectrogram(values: Tensor, lengths: Tensor, _: torch.Generator) -> Tensor:
         if stage.padding == "reflect":  # about each clip's own end
@@ -70,13 +71,15 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, device: torch.de
 
 @translate.register
 def _kaldi_spectrogram(stage: stages.KaldiSpectrogram, pipeline: Pipeline, device: torch.device) -> Transform:
-    window, width = torch.from_numpy(stage.window_values()).to(device), stage.win_length
+    window = torch.from_numpy(stage.window_values()).to(device)
+    width = stage.win_length
 
     def spectrogram(values: Tensor, lengths: Tensor, _: torch.Generator) -> Tensor:
         end = (stage.length(values.shape[2]) - 1) * stage.hop_length + width - stage.edge
         padded = torch.nn.functional.pad(values[:, 0], (stage.edge, width))
         # Only the samples just outside each clip are looked up.
-        before, after = torch.arange(-stage.edge, 0, device=device), torch.arange(width, device=device)
+        before = torch.arange(-stage.edge, 0, device=device)
+        after = torch.arange(width, device=device)
         places = torch.cat([before.expand(len(values), -1), lengths[:, None] + after], 1)
         padded.scatter_(1, places + stage.edge, mirrored(values[:, 0], places, lengths[:, None]))
         frames = padded[:, : stage.edge + end].unfold(1, width, stage.hop_length)
@@ -88,7 +91,7 @@ def _kaldi_spectrogram(stage: stages.KaldiSpectrogram, pipeline: Pipeline, devic
 
 
 def mirrored(samples: Tensor, places: Tensor, lengths: Tensor) -> Tensor:
-    """The samples at `places` of clips that are mirrored once about each end, and are zero beyond that."""
+    """Give the samples at `places` of clips that are mirrored once about each end, and are zero beyond that."""
     inside = torch.where(places < 0, -1 - places, 2 * lengths - 1 - places)
     return samples.gather(1, inside.clamp(0, samples.shape[1] - 1)) * ((inside >= 0) & (inside < lengths))
 
@@ -168,7 +171,7 @@ def _dither(stage: random_stages.Dither, pipeline: Pipeline, device: torch.devic
 @translate.register
 def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, device: torch.device) -> Transform:
     def bands(most: int, count: Tensor, widest: Tensor, valid: Tensor, size: int, rng: torch.Generator) -> Tensor:
-        """[B, size]: whether each place lies in one of its clip's `count` bands."""
+        """Tell, as [B, size], whether each place lies in one of its clip's `count` bands."""
         draws = torch.rand(2, len(valid), most, 1, device=device, generator=rng)
         is_used = torch.arange(most, device=device)[:, None] < count[:, None, None]
         widths = (draws[0] * (widest[:, None, None] + 1)).floor() * is_used
@@ -180,7 +183,7 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, device: 
         values = _warped(values, lengths, stage, rng) if stage.time_warp else values
         bins = torch.full((len(values),), float(values.shape[1]), device=device)
         chosen = _chosen(stage.probability, values, rng).view(-1)
-        count, widest = stage.time_bands(lengths, torch.floor, lambda one, most: one.clamp(max=most))
+        count, widest = stage.time_bands(lengths, torch.floor, lambda widths, most: widths.clamp(max=most))
         high = (chosen * stage.frequency_masks, bins.clamp(max=stage.frequency_bins))
         rows = bands(stage.frequency_masks, *high, bins, values.shape[1], rng)
         columns = bands(stage.time_masks, chosen * count, widest, lengths, values.shape[2], rng)
@@ -194,15 +197,18 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, device: 
 
 def _warped(values: Tensor, lengths: Tensor, stage: random_stages.SpecAugment, rng: torch.Generator) -> Tensor:
     """Each side of the moved frame is resized by itself, as torch's bicubic interpolation would."""
-    reach, frames = stage.time_warp, lengths[:, None]
+    reach = stage.time_warp
+    frames = lengths[:, None]
     draws = torch.rand(2, len(values), 1, device=values.device, generator=rng)
     is_warped = (frames > 2 * reach + 1) * _chosen(stage.probability, values, rng)[:, 0]
     old = ((reach + 1 + draws[0] * (frames - 2 * reach - 1)).floor() * is_warped).clamp(min=1)
     new = old + ((draws[1] * (2 * reach + 1)).floor() - reach) * is_warped
     places = torch.arange(values.shape[2], device=values.device) + 0.5
-    is_left, right_pace = places < new, (frames - old) / (frames - new).clamp(min=1)
+    is_left = places < new
+    right_pace = (frames - old) / (frames - new).clamp(min=1)
     source = torch.where(is_left, places * old / new, old + (places - new) * right_pace) - 0.5
-    first, last = torch.where(is_left, 0, old).minimum(frames - 1), torch.where(is_left, old, frames) - 1
+    first = torch.where(is_left, 0, old).minimum(frames - 1)
+    last = torch.where(is_left, old, frames) - 1
     result = torch.zeros_like(values)
     for step in (-1, 0, 1, 2):
         taps = (source.floor() + step).maximum(first).minimum(last).long()[:, None].expand_as(values)
@@ -211,13 +217,13 @@ def _warped(values: Tensor, lengths: Tensor, stage: random_stages.SpecAugment, r
 
 
 def cubic_weight(distance: Tensor) -> Tensor:
-    """Keys's kernel, with torch's constant of -3/4."""
+    """Give Keys's kernel, with torch's constant of -3/4."""
     near = (1.25 * distance - 2.25) * distance**2 + 1
     return torch.where(distance <= 1, near, ((-0.75 * distance + 3.75) * distance - 6) * distance + 3)
 
 
 def _chosen(probability: float, values: Tensor, rng: torch.Generator) -> Tensor:
-    """[B, 1, 1]: 1 for each clip that is to be changed, else 0."""
+    """Give [B, 1, 1], with 1 for each clip that is to be changed, and 0 for the others."""
     if probability == 1:
         return torch.ones(len(values), 1, 1, device=values.device)
     return (torch.rand(len(values), 1, 1, device=values.device, generator=rng) < probability).float()

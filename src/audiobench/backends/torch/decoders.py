@@ -35,14 +35,14 @@ def _torchcodec(clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
 
     if encoded is None and not clip.source.local_file:
         encoded = audio.read_recording(clip)
-    if (
-        clip.perturbation or clip.frame_rate_hz or not audio.ordinary_header(clip, encoded)
-    ):  # it would not say that a file is cut short
+    # With a header that is not ordinary, it would not say that a file is cut short.
+    if clip.perturbation or clip.frame_rate_hz or not audio.ordinary_header(clip, encoded):
         return _soundfile(clip, encoded)
     try:
         decoder = AudioDecoder(clip.source.path if encoded is None else encoded)
         # The span is whole samples, as for soundfile. A lossy stream may not start at time zero.
-        rate_hz, zero_s = decoder.metadata.sample_rate, decoder.metadata.begin_stream_seconds or 0.0
+        rate_hz = decoder.metadata.sample_rate
+        zero_s = decoder.metadata.begin_stream_seconds or 0.0
         start_s = zero_s + int(clip.offset_seconds * rate_hz) / rate_hz
         stop_s = start_s + int(clip.duration_seconds * rate_hz) / rate_hz if clip.duration_seconds else None
         samples = decoder.get_samples_played_in_range(start_s, stop_s) if clip.is_segment else decoder.get_all_samples()

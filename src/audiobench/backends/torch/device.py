@@ -24,7 +24,8 @@ class DeviceStages:
     def __init__(self, job: Job) -> None:
         stages = job.pipeline.stages
         cut = max(at for at, stage in enumerate(stages, 1) if not has_form(stage) or isinstance(stage, Stored))
-        self._pipeline, self.in_workers = job.pipeline, job.pipeline.first(cut)
+        self._pipeline = job.pipeline
+        self.in_workers = job.pipeline.first(cut)
         self._stages = [(stage, translate(stage, job.pipeline, job.device)) for stage in stages[cut:]]
         self._rng = torch.Generator(job.device)
         self._seeds: Iterator[int] = count()
@@ -43,15 +44,17 @@ class DeviceStages:
                 yield batch
 
     def __call__(self, batch: Batch, done: Charge) -> Batch:
-        """Of a padded batch that is on the device. The host works out the lengths, and so never waits for it."""
-        values, lengths = batch.features, batch.lengths
+        """Transform a padded batch on the device. The host works out the lengths, and so never waits for it."""
+        values = batch.features
+        lengths = batch.lengths
         lengths_there = lengths.to(values.device, non_blocking=True)
         if any(stage.is_random for stage, _ in self._stages):
             self._rng.manual_seed(next(self._seeds))
         with torch.autocast(values.device.type, enabled=False):
             for stage, transform in self._stages:
                 values = transform(values, lengths_there, self._rng)
-                if (after := list(map(stage.length, lengths.tolist()))) != lengths.tolist():
+                after = list(map(stage.length, lengths.tolist()))
+                if after != lengths.tolist():
                     lengths = torch.tensor(after)
                     lengths_there = lengths.to(values.device, non_blocking=True)
                 done(stage.name)
@@ -65,16 +68,16 @@ class DeviceStages:
 
 class TorchDeviceBackend(TorchBackend):
     traits = replace(TorchBackend.traits, features_in_workers="backend=torch")
-    takes_collate, features_on_device, has_cpu_form = False, True, False
+    takes_collate = False
+    features_on_device = True
+    has_cpu_form = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._on_device = DeviceStages(job)
-        self._in_workers, self.features_on, self.notes = (
-            self._on_device.in_workers,
-            job.device.type,
-            self._on_device.notes,
-        )
+        self._in_workers = self._on_device.in_workers
+        self.features_on = job.device.type
+        self.notes = self._on_device.notes
         if not self._on_device.has_work:
             self.traits = replace(self.traits, features_in_workers=None)
 

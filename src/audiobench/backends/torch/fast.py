@@ -38,7 +38,9 @@ class FastPreprocessor(Preprocessor):
     def __init__(self, job: Job, pipeline: Pipeline, rng: torch.Generator) -> None:
         super().__init__(job, pipeline, rng)
         self.empty: Empty = Buffers(job.prefetch + MOST_HELD).empty
-        self._samples, self._finished, self._held = Scratch(), Scratch(), 0
+        self._samples = Scratch()
+        self._finished = Scratch()
+        self._held = 0
         self._starts_with_spectra = isinstance(next(iter(self._transforms.values()), None), Spectra)
 
     def _batch(self, clips: Sequence[Encoded], done: Charge) -> Batch:
@@ -77,7 +79,10 @@ class FastPreprocessor(Preprocessor):
         return Resampler(rate_hz, self._pipeline.rate_hz)
 
     def _keep(self, example: Example, done: Charge) -> Example:
-        """Out of the memory that the next clip will overwrite. A user's collate function may hold on to it."""
+        """Copy an example out of the memory that the next clip will overwrite.
+
+        A user's collate function may hold on to it.
+        """
         features = example.features
         kept = torch.empty(features.shape) if self._collate else self._finished.take(*features.shape, after=self._held)
         self._held += features.numel()
@@ -97,7 +102,8 @@ class TorchFastBackend(TorchBackend):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._workers, self._upload = KeptWorkers(job), Uploader(job.device)
+        self._workers = KeptWorkers(job)
+        self._upload = Uploader(job.device)
         self._in_workers = job.pipeline
         self.traits = replace(self.traits, kept_workers=not job.has_own_code)
         formats = {clip.format for clip in job.catalog.examples}
@@ -139,7 +145,7 @@ class TorchFastBackend(TorchBackend):
 
 
 def decode_quickly(clip: Clip, encoded: bytes | None) -> tuple[NDArray[Any], int]:
-    """[frames, channels], as int16 where that loses nothing, and their rate."""
+    """Give the samples as [frames, channels], in int16 where that loses nothing, and their rate."""
     return decode_plain_clip(clip, encoded) or audio.decode(clip, encoded, "quick")
 
 

@@ -34,7 +34,7 @@ class Scratch:
         self._memory = torch.empty(0)
 
     def take(self, *shape: int, after: int = 0) -> Tensor:
-        """Uninitialised. What was taken from the first `after` elements stays valid."""
+        """Give uninitialised memory. What was taken from the first `after` elements stays valid."""
         end = after + math.prod(shape)
         if end > len(self._memory):
             self._memory = torch.empty(end * 3 // 2, dtype=torch.float32, device="cpu")
@@ -45,7 +45,8 @@ class Resampler:
     """It gives torchaudio's samples, and takes int16 too."""
 
     def __init__(self, from_hz: int, to_hz: int) -> None:
-        self._polyphase, self._out = Polyphase(from_hz, to_hz), Scratch()
+        self._polyphase = Polyphase(from_hz, to_hz)
+        self._out = Scratch()
         self._filter = BandedFilter(self._polyphase)
 
     def __call__(self, signal: Tensor) -> Tensor:
@@ -58,17 +59,21 @@ class Spectra:
     """The spectrogram, with the stages around it that `fused_stages` names. It takes int16 too."""
 
     def __init__(self, stage: stages.Spectrogram, pipeline: Pipeline) -> None:
-        bins, mel = stage.gives(Signal()).bins, pipeline.fused_mel
+        bins = stage.gives(Signal()).bins
+        mel = pipeline.fused_mel
         filters = scipy.sparse.identity(bins, np.float32, "csr")
         if mel and mel.scale == "kaldi":
             filters = mel.kaldi_filters(bins, pipeline.rate_hz)
         elif mel:
             span_hz = (mel.min_hz, mel.max_hz or pipeline.rate_hz / 2)
             filters = melscale_fbanks(bins, *span_hz, mel.n_mels, pipeline.rate_hz, "slaney", mel.scale).T.numpy()
-        first, emphasis = (stage.n_fft - stage.win_length) // 2 - stage.n_fft // 2, None
+        first = (stage.n_fft - stage.win_length) // 2 - stage.n_fft // 2
+        emphasis = None
         if isinstance(stage, stages.KaldiSpectrogram):
-            first, emphasis = -stage.edge, stage.preemphasis
-        self._framing, log = Framing(first, PADDINGS[stage.padding]), None
+            first = -stage.edge
+            emphasis = stage.preemphasis
+        self._framing = Framing(first, PADDINGS[stage.padding])
+        log = None
         for fused in fused_stages(pipeline):
             if isinstance(fused, stages.Preemphasis):
                 self._framing = self._framing._replace(preemphasis=fused.coefficient)
@@ -77,7 +82,9 @@ class Spectra:
             elif isinstance(fused, stages.Log):
                 log = Logarithm(fused.floor, fused.offset, 1 / math.log(10) if fused.base == 10 else 1)
         self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters, emphasis, log)
-        self._stage, self._bands, self._out = stage, filters.shape[0], Scratch()
+        self._stage = stage
+        self._bands = filters.shape[0]
+        self._out = Scratch()
 
     def __call__(self, signal: Tensor) -> Tensor:
         frames = self._stage.length(self._framing.length or signal.shape[1])
@@ -87,24 +94,24 @@ class Spectra:
 
 
 def fused_stages(pipeline: Pipeline) -> list[Stage]:
-    """Those that the spectrogram's kernel does on its way: the one before it, the mel bands and their logarithm."""
+    """List what the spectrogram's kernel also does: the stage before it, the mel bands and their logarithm."""
     fused: list[Stage] = [pipeline.fused_mel] if pipeline.fused_mel else []
-    for one, after in pairwise(pipeline.stages):
-        if isinstance(one, stages.Preemphasis | stages.FixLength) and isinstance(after, stages.Spectrogram):
-            fused.append(one)
-        elif one is pipeline.fused_mel and isinstance(after, stages.Log):
+    for stage, after in pairwise(pipeline.stages):
+        if isinstance(stage, stages.Preemphasis | stages.FixLength) and isinstance(after, stages.Spectrogram):
+            fused.append(stage)
+        elif stage is pipeline.fused_mel and isinstance(after, stages.Log):
             fused.append(after)
     return fused
 
 
 def to_floats(samples: NDArray[Any], out: Floats) -> None:
-    """From float32, or from int16, which libsndfile would convert one by one."""
+    """Convert from float32, or from int16, which libsndfile would convert one by one."""
     np.multiply(samples, INT16_SCALE if samples.dtype == np.int16 else np.float32(1), out=out)
 
 
 @singledispatch
 def tuned(stage: Stage) -> Transform | None:
-    """None for a stage whose stock form serves."""
+    """Give a stage's tuned form, or None if its stock form serves."""
     return None
 
 
@@ -150,7 +157,9 @@ def _normalise(stage: stages.Normalise) -> Transform:
     scratch = Scratch()
 
     def normalise(values: Tensor) -> Tensor:
-        values, out = values if values.stride(1) == 1 else values.contiguous(), scratch.take(*values.shape)
+        if values.stride(1) != 1:
+            values = values.contiguous()
+        out = scratch.take(*values.shape)
         stretch = values.as_strided([(len(values) - 1) * values.stride(0) + values.shape[1]], [1])
         _normalise_rows(stretch.numpy(), values.stride(0), stage.epsilon, out.numpy())
         return out
@@ -162,8 +171,10 @@ def _normalise(stage: stages.Normalise) -> Transform:
 def _normalise_rows(values: Floats, stride: int, epsilon: float, out: Floats) -> None:
     """The rows lie `stride` apart. Sums are of doubles, in which a constant row has no rounding to be scaled up."""
     for band in range(len(out)):
-        row, result = values[band * stride : band * stride + out.shape[1]], out[band]
-        total, squares = 0.0, 0.0
+        row = values[band * stride : band * stride + out.shape[1]]
+        result = out[band]
+        total = 0.0
+        squares = 0.0
         for at in range(len(row)):
             total += row[at]
         mean = np.float32(total / len(row))

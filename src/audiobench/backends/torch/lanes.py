@@ -12,9 +12,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 # An AVX-512 register, or else an AVX2 one, which LLVM splits where registers are narrower. Numba's cache is by CPU.
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
-MANTISSA_BITS, ROOT_HALF_BITS = 23, 0x3F3504F3  # of a float32
+# of a float32
+MANTISSA_BITS = 23
+ROOT_HALF_BITS = 0x3F3504F3
 
-_VECTOR, _INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INDICES = ir.VectorType(ir.IntType(32), LANES)
 
 
 class _Lanes(types.Type):
@@ -33,7 +36,7 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, at: Any) -> Any:
-    """`array[at : at + LANES]`."""
+    """Give `array[at : at + LANES]`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature.args[0], *arguments), align=4)
@@ -51,7 +54,7 @@ def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
 
 @intrinsic
 def spread(typing: Any, value: Any) -> Any:
-    """`value` in every lane."""
+    """Put `value` in every lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
@@ -62,7 +65,7 @@ def spread(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def store_transposed(typing: Any, out: Any, to: Any, array: Any, at: Any, stride: Any, scale: Any) -> Any:
-    """The square whose row `r` is `scale * array[at + r * stride :]`, column by column, from `out[to]` on."""
+    """Store the square whose row `r` is `scale * array[at + r * stride :]`, column by column, from `out[to]` on."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def address(array: int, step: Any, times: int) -> Any:
@@ -70,10 +73,11 @@ def store_transposed(typing: Any, out: Any, to: Any, array: Any, at: Any, stride
             return _address(context, builder, signature.args[array], arguments[array], at)
 
         rows = [builder.load(address(2, arguments[4], row), align=4) for row in range(LANES)]
-        rows, half = [builder.fmul(row, arguments[5]) for row in rows], LANES // 2
+        rows = [builder.fmul(row, arguments[5]) for row in rows]
+        half = LANES // 2
         zips = [_INDICES([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
         for _ in range(LANES.bit_length() - 1):
-            rows = [builder.shuffle_vector(rows[row], rows[row + half], one) for row in range(half) for one in zips]
+            rows = [builder.shuffle_vector(rows[row], rows[row + half], order) for row in range(half) for order in zips]
         for column, values in enumerate(rows):
             builder.store(values, address(0, arguments[4].type(LANES), column), align=4)
 
@@ -90,10 +94,11 @@ def at_least(typing: Any, values: Any, least: Any) -> Any:
 
 @intrinsic
 def split_power(typing: Any, values: Any) -> Any:
-    """Of positive, normal floats: the `m` and `e` of `m * 2**e`, with `m` from the root of a half to that of two."""
+    """Split positive, normal floats into `m * 2**e`, with `m` from the root of a half to that of two."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits, shift = builder.bitcast(arguments[0], _INDICES), _INDICES([MANTISSA_BITS] * LANES)
+        bits = builder.bitcast(arguments[0], _INDICES)
+        shift = _INDICES([MANTISSA_BITS] * LANES)
         exponent = builder.ashr(builder.sub(bits, _INDICES([ROOT_HALF_BITS] * LANES)), shift)
         mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), _VECTOR)
         return context.make_tuple(builder, signature.return_type, [mantissa, builder.sitofp(exponent, _VECTOR)])

@@ -13,10 +13,14 @@ from audiobench.pipeline.random_stages import SpecAugment
 
 class Masks:
     def __init__(self, stage: SpecAugment, rng: torch.Generator) -> None:
-        self._stage, self._rng, self._out = stage, rng, Scratch()
+        self._stage = stage
+        self._rng = rng
+        self._out = Scratch()
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        stage, (bins, frames), reach = self._stage, values.shape, self._stage.time_warp
+        stage = self._stage
+        bins, frames = values.shape
+        reach = self._stage.time_warp
         draws = iter(torch.rand(4 + 2 * (stage.frequency_masks + stage.time_masks), generator=self._rng).tolist())
         result = self._out.take(bins, frames).copy_(values)
         out = result.numpy()
@@ -37,9 +41,10 @@ class Masks:
 
 @compiled
 def _warp(values: Floats, old: int, new: int) -> None:
-    """In place. Frame `old` comes to lie at `new`; the interpolation is that of `batched._warped`."""
+    """Move frame `old` to `new`, in place; the interpolation is that of `batched._warped`."""
     frames = values.shape[1]
-    taps, weights = np.empty((frames, 4), np.uint32), np.empty((frames, 4), np.float32)
+    taps = np.empty((frames, 4), np.uint32)
+    weights = np.empty((frames, 4), np.float32)
     for at in range(frames):
         first, last = (0, old - 1) if at < new else (old, frames - 1)
         place = (at + 0.5) * old / new if at < new else old + (at + 0.5 - new) * (frames - old) / (frames - new)

@@ -23,7 +23,7 @@ from audiobench.pipeline.pipeline import AUDIO_STAGES
 
 
 @dataclass
-class Packed(Batch):
+class PackedBatch(Batch):
     """Its `features` are mono clips, end to end and each at its own rate: int16 if all are, or else float32."""
 
     rates_hz: list[int] = field(default_factory=list)
@@ -31,26 +31,36 @@ class Packed(Batch):
 
 class Packer(FastPreprocessor):
     def _batch(self, clips: Sequence[Encoded], done: Charge) -> Batch:
-        waveforms, rates_hz, seconds, to_hz = [], [], [], self._pipeline.rate_hz
+        waveforms = []
+        rates_hz = []
+        seconds = []
+        to_hz = self._pipeline.rate_hz
         for clip, encoded in clips:
             samples, rate_hz = decode_quickly(clip, encoded)
             seconds.append(len(samples) / rate_hz)
             done("decode")
             if samples.shape[1] > 1 or not has_filter(rate_hz, to_hz):
-                to_floats(samples.T, floats := np.empty(samples.T.shape, np.float32))
+                floats = np.empty(samples.T.shape, np.float32)
+                to_floats(samples.T, floats)
                 samples = floats.mean(0)[:, None]
             done("downmix")
             if not has_filter(rate_hz, to_hz):
-                samples, rate_hz = resample(samples, rate_hz, to_hz), to_hz
+                samples = resample(samples, rate_hz, to_hz)
+                rate_hz = to_hz
                 done("resample")
             waveforms.append(samples[:, 0])
             rates_hz.append(rate_hz)
-        lengths, is_int16 = list(map(len, waveforms)), all(one.dtype == np.int16 for one in waveforms)
+        lengths = list(map(len, waveforms))
+        is_int16 = all(waveform.dtype == np.int16 for waveform in waveforms)
         packed = self.empty((sum(lengths),), torch.int16 if is_int16 else torch.float32)
         for samples, out in zip(waveforms, packed.split(lengths), strict=True):
-            np.copyto(out.numpy(), samples) if is_int16 else to_floats(samples, out.numpy())
-        ids, texts = [clip.id for clip, _ in clips], [clip.text for clip, _ in clips]
-        return Packed(ids, packed, torch.tensor(lengths), seconds, texts, rates_hz=rates_hz)
+            if is_int16:
+                np.copyto(out.numpy(), samples)
+            else:
+                to_floats(samples, out.numpy())
+        ids = [clip.id for clip, _ in clips]
+        texts = [clip.text for clip, _ in clips]
+        return PackedBatch(ids, packed, torch.tensor(lengths), seconds, texts, rates_hz=rates_hz)
 
 
 class PackedBackend(TorchFastBackend):
@@ -59,45 +69,51 @@ class PackedBackend(TorchFastBackend):
     traits = replace(
         TorchFastBackend.traits, features_on_gpu=None, features_in_workers="backend.features=host", stage_note=""
     )
-    takes_collate, features_on_device, has_cpu_form = False, True, False
+    takes_collate = False
+    features_on_device = True
+    has_cpu_form = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._on_device, self.features_on = DeviceStages(job), job.device.type
-        self._in_workers, self.notes = self._on_device.in_workers, [*self.notes, *self._on_device.notes]
+        self._on_device = DeviceStages(job)
+        self.features_on = job.device.type
+        self._in_workers = self._on_device.in_workers
+        self.notes = [*self.notes, *self._on_device.notes]
         self._filters: dict[int, Polyphase] = {}
 
     def _new_preprocessor(self, rng: torch.Generator) -> FastPreprocessor:
         only_decodes = len(self._in_workers.stages) == len(AUDIO_STAGES)
-        return (Packer if only_decodes else FastPreprocessor)(self.job, self._in_workers, rng)
+        return Packer(self.job, self._in_workers, rng) if only_decodes else super()._new_preprocessor(rng)
 
     def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
         return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         batch = super().to_device(batch, done)
-        if isinstance(batch, Packed):
+        if isinstance(batch, PackedBatch):
             with torch.autocast(self.job.device.type, enabled=False):
                 batch = self._unpacked(batch, done)
         return self._on_device(batch, done)
 
-    def _unpacked(self, packed: Packed, done: Charge) -> Batch:
-        """Padded, and at the pipeline's rate."""
-        samples, to_hz = packed.features, self.job.pipeline.rate_hz
+    def _unpacked(self, packed: PackedBatch, done: Charge) -> Batch:
+        """Pad the clips, and bring them to the pipeline's rate."""
+        samples = packed.features
+        to_hz = self.job.pipeline.rate_hz
         samples = samples.float().mul_(float(INT16_SCALE)) if samples.dtype == torch.int16 else samples
         clips = list(samples.split(packed.lengths.tolist()))
         done("collate")
         for rate_hz in set(packed.rates_hz) - {to_hz}:
-            alike = [at for at, one in enumerate(packed.rates_hz) if one == rate_hz]
+            alike = [at for at, own_hz in enumerate(packed.rates_hz) if own_hz == rate_hz]
             for at, clip in zip(alike, self._resampled([clips[at] for at in alike], rate_hz), strict=True):
                 clips[at] = clip
         done("resample")
-        waveforms, lengths = pad_sequence(clips, batch_first=True)[:, None], torch.tensor(list(map(len, clips)))
+        waveforms = pad_sequence(clips, batch_first=True)[:, None]
+        lengths = torch.tensor(list(map(len, clips)))
         done("collate")
         return Batch(packed.ids, waveforms, lengths, packed.seconds, packed.texts)
 
     def _resampled(self, clips: list[Tensor], rate_hz: int) -> list[Tensor]:
-        """By a product, since cuDNN would round a convolution to TF32."""
+        """Resample by a product, since cuDNN would round a convolution to TF32."""
         if (polyphase := self._filters.get(rate_hz)) is None:
             polyphase = self._filters[rate_hz] = Polyphase(rate_hz, self.job.pipeline.rate_hz)
             polyphase.matrix = polyphase.matrix.to(self.job.device, non_blocking=True)

@@ -22,7 +22,9 @@ class Polyphase:
 
     def __init__(self, from_hz: int, to_hz: int) -> None:
         stock = torchaudio.transforms.Resample(from_hz, to_hz)
-        self._step, self._phases, self.edge = from_hz // int(stock.gcd), to_hz // int(stock.gcd), int(stock.width)
+        self._step = from_hz // int(stock.gcd)
+        self._phases = to_hz // int(stock.gcd)
+        self.edge = int(stock.width)
         periods = LANES // math.gcd(LANES, self._phases) if self._phases < 4 * LANES else 1  # for whole vectors
         self.stride = periods * self._step
         matrix = torch.zeros(self.stride + 2 * self.edge, periods, self._phases)
@@ -34,7 +36,7 @@ class Polyphase:
         return -(-before * self._phases // self._step)
 
     def rows(self, clips: Tensor) -> Tensor:
-        """[B, rows, a row's samples], of clips that are padded with zeros."""
+        """Give [B, rows, a row's samples], of clips that are padded with zeros."""
         padded_length = math.ceil(clips.shape[1] / self.stride) * self.stride + self.edge
         padded = torch.nn.functional.pad(clips, (self.edge, padded_length - clips.shape[1]))
         return padded.unfold(1, len(self.matrix), self.stride)
@@ -44,7 +46,8 @@ class BandedFilter:
     """Each vector of the matrix's columns has only a short run of rows that are not zero."""
 
     def __init__(self, polyphase: Polyphase) -> None:
-        self._polyphase, (self._width, self._columns) = polyphase, polyphase.matrix.shape
+        self._polyphase = polyphase
+        self._width, self._columns = polyphase.matrix.shape
         matrix = np.pad(polyphase.matrix.numpy(), ((0, 0), (0, -self._columns % LANES)))
         pieces = np.split(matrix, matrix.shape[1] // LANES, axis=1)
         self._runs = np.array([np.flatnonzero(piece.any(1))[[0, -1]] + [0, 1] for piece in pieces], np.intp)
@@ -55,7 +58,7 @@ class BandedFilter:
         self._weights[:] = weights
 
     def room(self, samples: int) -> int:
-        """The floats that it writes for a clip, past the end of its result too."""
+        """Give the floats that it writes for a clip, past the end of its result too."""
         return math.ceil(samples / self._polyphase.stride / ROWS) * ROWS * self._columns + LANES
 
     def __call__(self, samples: NDArray[Any], out: Floats) -> None:
@@ -69,7 +72,8 @@ def _filter(
     clip: Any, edge: int, stride: int, width: int, columns: int, runs: Indices, weights: Floats, out: Floats
 ) -> None:
     span = (ROWS - 1) * stride + width
-    stretch, row = aligned(span)[:span], np.uintp(stride)
+    stretch = aligned(span)[:span]
+    row = np.uintp(stride)
     for block in range((len(out) - LANES) // (ROWS * columns)):
         if not read_stretch(clip, block * ROWS * stride - edge, stretch):
             stretch[:] = 0
@@ -78,7 +82,8 @@ def _filter(
             end -= (runs[piece, 1] - runs[piece, 0]) * LANES
             a = b = c = d = e = f = g = h = spread(0)
             for tap in range(runs[piece, 1] - runs[piece, 0]):
-                weight, at = load(weights, end + tap * LANES), np.uintp(runs[piece, 0] + tap)
+                weight = load(weights, end + tap * LANES)
+                at = np.uintp(runs[piece, 0] + tap)
                 a, b = a + weight * spread(stretch[at]), b + weight * spread(stretch[at + row])
                 at += row + row
                 c, d = c + weight * spread(stretch[at]), d + weight * spread(stretch[at + row])

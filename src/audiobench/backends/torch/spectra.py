@@ -58,7 +58,8 @@ class FilterBank:
         self._log = tuple(map(np.float32, log or Logarithm()))
         self._emphasis = np.float32(-1 if emphasis is None else emphasis)
         self._window = np.pad(window.astype(np.float32), (0, -len(window) % LANES))
-        self._sizes, points = (len(window), hop), n_fft // 2
+        self._sizes = (len(window), hop)
+        points = n_fft // 2
         radices = _radices(points)
         places = np.arange(points).reshape(radices).T.ravel()  # where the FFT leaves each bin
         turns = np.exp(-2j * np.pi * np.arange(n_fft) / n_fft).astype(np.complex64).view(np.float32)
@@ -78,9 +79,10 @@ class FilterBank:
 
 
 def padded_clip(samples: NDArray[Any], framing: Framing) -> tuple[Any, ...]:
-    """What `read_stretch` takes. `samples` are float32, or int16 as they were decoded."""
+    """Give what `read_stretch` takes. `samples` are float32, or int16 as they were decoded."""
     assert samples.dtype in (np.int16, np.float32)
-    length, scale = framing.length or len(samples), INT16_SCALE if samples.dtype == np.int16 else np.float32(1)
+    length = framing.length or len(samples)
+    scale = INT16_SCALE if samples.dtype == np.int16 else np.float32(1)
     samples = np.ascontiguousarray(samples[:length])
     samples.flags.writeable = False  # or Numba would compile a kernel for each kind
     return samples, length, framing.padding, scale, np.float32(framing.preemphasis)
@@ -89,7 +91,7 @@ def padded_clip(samples: NDArray[Any], framing: Framing) -> tuple[Any, ...]:
 def _radices(points: int) -> list[int]:
     if points == 1:
         return []
-    radix = next(one for one in (4, *range(2, points + 1)) if points % one == 0)
+    radix = next(factor for factor in (4, *range(2, points + 1)) if points % factor == 0)
     return [radix, *_radices(points // radix)]
 
 
@@ -110,9 +112,13 @@ def _filter_bank(
     log: Any,
     out: Floats,
 ) -> None:
-    points, frames, span = len(places) - 1, out.shape[1], (LANES - 1) * hop + len(window)
-    data, spare = aligned(points * POINT + LANES * LANES), aligned(points * POINT)
-    stretch, power = aligned(span)[:span], aligned((points + 1) * LANES)
+    points = len(places) - 1
+    frames = out.shape[1]
+    span = (LANES - 1) * hop + len(window)
+    data = aligned(points * POINT + LANES * LANES)
+    spare = aligned(points * POINT)
+    stretch = aligned(span)[:span]
+    power = aligned((points + 1) * LANES)
     silence = _logarithm(spread(0), log)
     for frame in range(0, frames, LANES):
         if not read_stretch(clip, first + frame * hop, stretch):  # as in the zeros that fill Whisper's 30 s
@@ -126,7 +132,8 @@ def _filter_bank(
             total = spread(0)
             for n in range(width):
                 total = total + load(data, n * LANES)
-            mean, last = total * spread(1 / width), spread(0)
+            mean = total * spread(1 / width)
+            last = spread(0)
             for n in range(width):
                 sample = load(data, n * LANES) - mean
                 store(data, n * LANES, (sample - last * spread(emphasis)) * spread(window[n]))
@@ -152,7 +159,7 @@ def _filter_bank(
 
 @inlined
 def _logarithm(values: Any, log: Any) -> Any:
-    """ln(m) = 2 atanh((m - 1) / (m + 1)), whose first four terms leave less than a float32's rounding."""
+    """Use ln(m) = 2 atanh((m - 1) / (m + 1)), whose first four terms leave less than a float32's rounding."""
     floor, offset, scale = log
     if scale:
         mantissa, exponent = split_power(at_least(values, spread(floor)) + spread(offset))
@@ -165,13 +172,15 @@ def _logarithm(values: Any, log: Any) -> Any:
 
 @compiled
 def read_stretch(clip: Any, start: int, out: Floats) -> bool:
-    """The padded clip from sample `start` on. False if that is known to be all zeros."""
+    """Give the padded clip from sample `start` on. False if that is known to be all zeros."""
     samples, length, padding, scale, coefficient = clip
     if start >= len(samples) and (padding == ZERO or start + len(out) <= length):
         return False
     low = min(max(0, 1 - start), len(out))
     high = max(low, min(len(samples) - start, len(out)))
-    inner, own, before = out[low:high], samples[start + low :], samples[start + low - 1 :]
+    inner = out[low:high]
+    own = samples[start + low :]
+    before = samples[start + low - 1 :]
     for at in range(len(inner)):
         inner[at] = (np.float32(own[at]) - coefficient * np.float32(before[at])) * scale
     for begin, end in ((0, low), (high, len(out))):
@@ -210,7 +219,8 @@ def _store_turned(data: Floats, at: int, real: Any, imaginary: Any, turn: Any) -
 @compiled
 def _radix_4(data: Floats, points: int, size: int, turns: Floats) -> None:
     """Split each FFT of `size` points into four, by decimation in frequency."""
-    gap, pace = size // 4 * POINT, 2 * points // size
+    gap = size // 4 * POINT
+    pace = 2 * points // size
     for k in range(size // 4):
         turn_1, turn_2, turn_3 = _turn(turns, k * pace), _turn(turns, 2 * k * pace), _turn(turns, 3 * k * pace)
         a = k * POINT
@@ -230,8 +240,9 @@ def _radix_4(data: Floats, points: int, size: int, turns: Floats) -> None:
 
 @compiled
 def _radix_5(data: Floats, points: int, size: int, turns: Floats) -> None:
-    """The same split into five, of which Whisper's 400 points take two."""
-    gap, pace = size // 5 * POINT, 2 * points // size
+    """Make the same split into five, of which Whisper's 400 points take two."""
+    gap = size // 5 * POINT
+    pace = 2 * points // size
     for k in range(size // 5):
         for a in range(k * POINT, points * POINT, 5 * gap):
             sum_re, near_re, far_re, side_re, turn_re = _fifths(data, a, gap)
@@ -246,7 +257,7 @@ def _radix_5(data: Floats, points: int, size: int, turns: Floats) -> None:
 
 @inlined
 def _fifths(data: Floats, at: int, gap: int) -> Any:
-    """Of five real values: their sum, the cosine sums of bins 1 and 2, and the sine sums of those."""
+    """Give the sum of five real values, the cosine sums of bins 1 and 2, and the sine sums of those."""
     a, b, c = load(data, at), load(data, at + gap), load(data, at + 2 * gap)
     d, e = load(data, at + 3 * gap), load(data, at + 4 * gap)
     cos_1, cos_2, sin_1, sin_2 = spread(COS_1), spread(COS_2), spread(SIN_1), spread(SIN_2)
@@ -261,8 +272,10 @@ def _fifths(data: Floats, at: int, gap: int) -> Any:
 
 @compiled
 def _any_radix(data: Floats, points: int, size: int, turns: Floats, radix: int, spare: Floats) -> None:
-    """The same split, by a plain DFT of `radix` points."""
-    gap, pace, step = size // radix * POINT, 2 * points // size, 2 * points // radix
+    """Make the same split, by a plain DFT of `radix` points."""
+    gap = size // radix * POINT
+    pace = 2 * points // size
+    step = 2 * points // radix
     for start in range(0, points, size):
         for k in range(size // radix):
             first = (start + k) * POINT
@@ -270,7 +283,9 @@ def _any_radix(data: Floats, points: int, size: int, turns: Floats, radix: int, 
                 store(spare, n * POINT, load(data, first + n * gap))
                 store(spare, n * POINT + LANES, load(data, first + n * gap + LANES))
             for part in range(radix):
-                real, imaginary, angle = load(spare, 0), load(spare, LANES), 0
+                real = load(spare, 0)
+                imaginary = load(spare, LANES)
+                angle = 0
                 for n in range(1, radix):
                     angle += part * step - (2 * points if angle + part * step >= 2 * points else 0)
                     cosine, sine = _turn(turns, angle)
@@ -281,10 +296,11 @@ def _any_radix(data: Floats, points: int, size: int, turns: Floats, radix: int, 
 
 @compiled
 def _power(data: Floats, places: Indices, turns: Floats, power: Floats) -> None:
-    """Bins k and n - k of the complex FFT, parted into those of the real frame."""
+    """Part bins k and n - k of the complex FFT into those of the real frame."""
     points = len(places) - 1
     for k in range(points // 2 + 1):
-        low, high = places[k], places[np.uintp(points - k)]
+        low = places[k]
+        high = places[np.uintp(points - k)]
         even_re, even_im = load(data, low) + load(data, high), load(data, low + LANES) - load(data, high + LANES)
         odd_re, odd_im = load(data, low + LANES) + load(data, high + LANES), load(data, high) - load(data, low)
         cosine, sine = _turn(turns, k)

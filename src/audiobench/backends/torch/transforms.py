@@ -28,7 +28,8 @@ class Preprocessor:
     """Encoded clips to a batch, for one worker."""
 
     def __init__(self, job: Job, pipeline: Pipeline, rng: torch.Generator) -> None:
-        self._pipeline, self._decoder = pipeline, find_decoder(job.backend.decoder)
+        self._pipeline = pipeline
+        self._decoder = find_decoder(job.backend.decoder)
         self._collate = job.collate.build() if job.collate else None
         self._resamplers: dict[int, Transform] = {}
         self._retiming = pipeline.retiming
@@ -48,7 +49,7 @@ class Preprocessor:
         )
 
     def _own_stages(self) -> Sequence[Stage]:
-        """Those that are a transform each."""
+        """List those that are a transform each."""
         return [stage for stage in self._pipeline.stages[len(AUDIO_STAGES) :] if not isinstance(stage, stages.Stored)]
 
     def _translate(self, stage: Stage, rng: torch.Generator) -> Transform:
@@ -72,7 +73,8 @@ class Preprocessor:
             signal = self._resampler(rate_hz)(signal)
             done("resample")
         for name, transform in self._transforms.items():
-            length, signal = signal.shape[1], transform(signal)
+            length = signal.shape[1]
+            signal = transform(signal)
             if name in self._retiming:
                 seconds *= signal.shape[1] / length
             done(name)
@@ -99,7 +101,8 @@ class Preprocessor:
         stock: Transform = torchaudio.transforms.Resample(rate_hz, to_hz)
 
         def to_exact_length(signal: torch.Tensor) -> torch.Tensor:
-            length, output = -(-signal.shape[1] * to_hz // rate_hz), stock(signal)
+            length = -(-signal.shape[1] * to_hz // rate_hz)
+            output = stock(signal)
             if output.shape[1] < length:  # torchaudio works it out in float32, which cuts about one clip in 100 short
                 output = stock(torch.nn.functional.pad(signal, (0, rate_hz)))
             return output[:, :length]
@@ -132,11 +135,14 @@ def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Gener
         pad_mode="reflect" if stage.padding == "reflect" else "constant",
     )
     of_tiny_clip = translate.dispatch(Stage)(stage, pipeline, rng)  # torchaudio reflects only once
-    return lambda signal: (
-        transform(signal[0])[:, : stage.length(signal.shape[1])]
-        if signal.shape[1] > stage.n_fft
-        else of_tiny_clip(signal)
-    )
+
+    def spectrogram(signal: torch.Tensor) -> torch.Tensor:
+        if signal.shape[1] <= stage.n_fft:
+            return of_tiny_clip(signal)
+        frames: torch.Tensor = transform(signal[0])
+        return frames[:, : stage.length(signal.shape[1])]
+
+    return spectrogram
 
 
 @translate.register
@@ -150,8 +156,9 @@ def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator
 
 
 def own_form(stage: Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
-    """The stage's `torch_form`, held to the shape that the stage says it gives."""
-    transform, bins = stage.torch_form(pipeline, rng), stage.gives(pipeline.before(stage)).bins
+    """Give the stage's `torch_form`, held to the shape that the stage says it gives."""
+    transform = stage.torch_form(pipeline, rng)
+    bins = stage.gives(pipeline.before(stage)).bins
 
     def checked(signal: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():

@@ -15,9 +15,8 @@ from typing import BinaryIO, NamedTuple
 HEAD_BYTES = 4096
 CUT_SHORT = "it is cut short"
 MAX_OGG_PAGE_BYTES = 27 + 255 + 255**2
-SEARCHED_OGG_BYTES = (
-    2**22
-)  # of a larger file that is not in memory, the first and last pages tell whether it is one stream
+# Of a larger file that is not in memory, the first and last pages tell whether it is one stream.
+SEARCHED_OGG_BYTES = 2**22
 MAX_TAG_BYTES = 512  # after an MP3's last frame. More may be audio
 _HEADER_SLACK_BYTES = 9  # some writers count a chunk's own header in its size, or leave out its pad byte
 _STREAMED_SIZE_SLACK = 2**24  # writers that cannot seek state a size near 2 or 4 GiB
@@ -44,7 +43,8 @@ class FileBytes:
     """A file that can be sliced as bytes are, of which only the slices are read."""
 
     def __init__(self, file: BinaryIO, size: int | None = None) -> None:
-        self.file, self._size = file, file.seek(0, io.SEEK_END) if size is None else size
+        self.file = file
+        self._size = file.seek(0, io.SEEK_END) if size is None else size
 
     def __len__(self) -> int:
         return self._size
@@ -76,24 +76,25 @@ class OggPage(NamedTuple):
 
 
 def ogg_pages(data: bytes) -> Iterator[OggPage]:
-    """Of a file that holds nothing else."""
+    """Give the pages of a file that holds nothing else."""
     at = 0
     while at < len(data):
         if not data.startswith(b"OggS\0", at) or at + 27 > len(data):
             raise DamageError("it is damaged or cut short")
         flags, position, serial, number = struct.unpack_from("<BqII", data, at + 5)
-        body, end = at + 27 + data[at + 26], at + _page_size(data, at)
+        body = at + 27 + data[at + 26]
+        end = at + _page_size(data, at)
         yield OggPage(flags, position, serial, number, data[at + 27 : body], data[body:end])
         at = end
 
 
 def kind_of(data: Data) -> str | None:
-    """None if it starts as no audio does."""
+    """Name the kind of audio, or give None if it starts as no audio does."""
     return _kind_and_start(data)[0]
 
 
 def streams_in(data: Data, *, verify: bool = False) -> list[Stream]:
-    """One, unless files were joined. `verify` also checks the sums of Ogg pages."""
+    """List the streams, of which there is one unless files were joined. `verify` also checks the sums of Ogg pages."""
     kind, start = _kind_and_start(data)
     try:
         if kind == "ogg":
@@ -111,7 +112,7 @@ def streams_in(data: Data, *, verify: bool = False) -> list[Stream]:
 
 
 def is_one_stream(data: Data) -> bool:
-    """Whether it holds just the audio that its header says."""
+    """Tell whether it holds just the audio that its header says."""
     head = data[:44]
     if head[:4] == b"RIFF" and head[36:] == b"data" + (len(data) - 44).to_bytes(8, "little", signed=True)[:4]:
         return True  # the usual WAV, at a tenth of the cost
@@ -126,7 +127,9 @@ def _kind_and_start(data: Data) -> tuple[str | None, int]:
     while (head := data[start : start + HEAD_BYTES]).startswith(b"ID3") and len(head) > 10:
         start += 10 + sum((byte & 0x7F) << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True))
     found = _MAGIC.match(head)
-    return found.lastgroup if found else "mp3" if start else None, start
+    if found:
+        return found.lastgroup, start
+    return ("mp3" if start else None), start
 
 
 def _is_streamed(size: int) -> bool:
@@ -136,15 +139,19 @@ def _is_streamed(size: int) -> bool:
 def _wav(data: Data, start: int) -> list[Stream]:
     streams: list[Stream] = []
     while True:
-        head, at = data[start : start + 36], start + 12
+        head = data[start : start + 36]
+        at = start + 12
         chunk = struct.Struct(">4sI" if head.startswith(b"RIFX") else "<4sI")
-        while (found := chunk.unpack(data[at : at + 8]))[0] != b"data":
-            at += 8 + found[1] + found[1] % 2
+        name, size = chunk.unpack(data[at : at + 8])
+        while name != b"data":
+            at += 8 + size + size % 2
             if at + 8 > len(data):  # its chunks are not laid out by the rules, which the decoders may know how to take
                 return [*streams, Stream(start, len(data))]
-        size, riff_end = found[1], start + 8 + chunk.unpack_from(head)[1]
+            name, size = chunk.unpack(data[at : at + 8])
+        riff_end = start + 8 + chunk.unpack_from(head)[1]
         if head[12:16] == b"ds64":
-            (size,), riff_end = struct.unpack_from("<Q", head, 28), len(data)
+            (size,) = struct.unpack_from("<Q", head, 28)
+            riff_end = len(data)
         end = at + 8 + size
         # Some writers put the size of the whole file there.
         if end > len(data) + 1 and not (_is_streamed(size) or len(data) - start - size in (0, 8)):
@@ -169,14 +176,17 @@ def _flac(data: Data, start: int) -> list[Stream]:
         return bool(struct.unpack(">Q", data[at + 18 : at + 26])[0] % 2**36)
 
     block, largest, info = struct.unpack(">H3x3sQ", data[start + 10 : start + 26])
-    blocks, largest = -(-(info % 2**36) // max(1, block)), int.from_bytes(largest, "big")
-    first_frame, flags = start + 4, 0
+    blocks = -(-(info % 2**36) // max(1, block))
+    largest = int.from_bytes(largest, "big")
+    first_frame = start + 4
+    flags = 0
     while flags < 0x80:
         flags, size = divmod(struct.unpack(">I", data[first_frame : first_frame + 4])[0], 2**24)
         first_frame += 4 + size
     if 0 < blocks <= 0x10FFFF and len(data) - first_frame <= blocks * largest:
         # A frame's header codes its number as UTF-8 does.
-        number, tail = chr(blocks - 1).encode(errors="surrogatepass"), data[-largest - MAX_TAG_BYTES :]
+        number = chr(blocks - 1).encode(errors="surrogatepass")
+        tail = data[-largest - MAX_TAG_BYTES :]
         at = len(tail)
         while (at := tail.rfind(b"\xff\xf8", 0, at)) >= 0:
             if tail.startswith(number, at + 4):
@@ -210,7 +220,8 @@ def _ogg(data: Data, start: int) -> list[Stream]:
 
 def _ogg_streams(data: bytes, at: int) -> list[Stream]:
     """A live stream has no end mark, so a last page that is whole is enough."""
-    starts, flags = [0], 2
+    starts = [0]
+    flags = 2
     while at < len(data):
         if not data.startswith(b"OggS", at):
             if flags & 4 and (at := data.find(b"OggS\0\2", at)) >= 0:  # a tag lay between two streams
@@ -223,7 +234,8 @@ def _ogg_streams(data: bytes, at: int) -> list[Stream]:
             raise DamageError(CUT_SHORT if at + len(page) == len(data) else "it is damaged")
         if page[5] & 2 and not flags & 2:
             starts.append(at)
-        at, flags = at + len(page), page[5]
+        at = at + len(page)
+        flags = page[5]
     return [Stream(*edges) for edges in pairwise([*starts, len(data)])]
 
 
@@ -238,7 +250,7 @@ def _ogg_sum(page: bytes) -> bytes:
 
 
 def _size_at(data: Data, at: int, layout: str) -> int:
-    """Zero for a size that a writer put there because it did not know."""
+    """Read a size. It is zero if the writer put it there because it did not know."""
     size: int = struct.unpack_from(layout, data[at : at + 8])[0]
     return 0 if _is_streamed(size) else size
 
@@ -246,7 +258,8 @@ def _size_at(data: Data, at: int, layout: str) -> int:
 def _sphere_end(data: Data) -> int:
     head = data[:HEAD_BYTES].partition(b"end_head")[0]
     fields = {name: int(value) for name, value in re.findall(rb"(\w+) -(?:i|s\d) (\d{1,18})\b", head)}
-    if b"embedded" in head or not (size := head[8:16].strip()).isdigit():  # compressed: decoding counts its samples
+    size = head[8:16].strip()
+    if b"embedded" in head or not size.isdigit():  # compressed: decoding counts its samples
         return 0
     one_channel = fields.get(b"sample_count", 0) * fields.get(b"sample_n_bytes", 1)
     counts_all_channels = int(size) + one_channel == len(data)  # as some of the LDC's do

@@ -14,8 +14,9 @@ from audiobench.errors import InputError
 
 
 def encode(features: NDArray[Any]) -> bytes:
-    """As float16, in which a value under 32 moves by 0.008 at most."""
-    np.save(file := io.BytesIO(), np.ascontiguousarray(features, np.float16), allow_pickle=False)
+    """Store features as float16, in which a value under 32 moves by 0.008 at most."""
+    file = io.BytesIO()
+    np.save(file, np.ascontiguousarray(features, np.float16), allow_pickle=False)
     return file.getvalue()
 
 

@@ -17,7 +17,9 @@ MAX_PADDING_FRAMES = 4096  # that AAC adds to fill its last block
 _COUNTED = ("flac", "nistsphere", "wv", "ape", "tta")
 # These have an index or numbered frames, so that seeking in them is exact, as it is in PCM:
 _SEEKABLE = ("mov", "matroska", "flac", "wv")
-SHORT_SHARE, SHORT_SECONDS = 0.02, 0.15  # by which a lossy stream may fall short of what its header says
+# by which a lossy stream may fall short of what its header says
+SHORT_SHARE = 0.02
+SHORT_SECONDS = 0.15
 
 
 class Facts(NamedTuple):
@@ -34,16 +36,18 @@ def facts_of(file: BinaryIO) -> Facts:
 
 
 def decode(file: BinaryIO, span: Span, *, is_sized: bool) -> Samples:
-    """The span's float32 samples. What lies after it is not read."""
+    """Decode the span's float32 samples. What lies after it is not read."""
     with _opened(file, is_sized=is_sized) as stream:
         frames = _frames(stream)
         opening = [_first(stream, frames), *islice(frames, 1)]
-        rate_hz, stated = opening[0].sample_rate, _stated_frames(stream, opening[0])
+        rate_hz = opening[0].sample_rate
+        stated = _stated_frames(stream, opening[0])
         start, stop = span.frames(rate_hz)
         if stated:
             span.within(rate_hz, stated)  # before anything long is decoded
         at, frames = _sought(stream, opening, start) or (0, chain(opening, frames))
-        kept, kept_from = list[Any](), at
+        kept = list[Any]()
+        kept_from = at
         for frame in frames:
             if (at := at + round(frame.samples * rate_hz / frame.sample_rate)) <= start:
                 kept_from = at
@@ -64,7 +68,7 @@ def decode(file: BinaryIO, span: Span, *, is_sized: bool) -> Samples:
 
 @contextmanager
 def _opened(file: BinaryIO, *, is_sized: bool) -> Iterator[Any]:
-    """Its first audio stream. FFmpeg may open nothing else: a playlist would name files and URLs."""
+    """Open its first audio stream. FFmpeg may open nothing else: a playlist would name files and URLs."""
     import av
 
     file.seek(0)
@@ -122,7 +126,10 @@ def _stated_frames(stream: Any, first: Any) -> int | None:
 
 
 def _promised_frames(stream: Any, first: Any) -> int:
-    """The fewest that a sound file has. FFmpeg passes over what is damaged in MP3 and Matroska, and says nothing."""
+    """Give the fewest frames of a sound file.
+
+    FFmpeg passes over what is damaged in MP3 and Matroska, and says nothing.
+    """
     if _container(stream) in _COUNTED:
         return _stated_frames(stream, first) or 0
     container = stream.container
@@ -134,8 +141,9 @@ def _promised_frames(stream: Any, first: Any) -> int:
 
 
 def _sought(stream: Any, opening: list[Any], start: int) -> tuple[int, Iterator[Any]] | None:
-    """The frames from a little before `start`, and the position of the first; None if its stamps cannot tell that."""
-    rate_hz, second = opening[0].sample_rate, opening[-1]
+    """Give the frames from a little before `start` and the first's position, or None if its stamps cannot tell."""
+    rate_hz = opening[0].sample_rate
+    second = opening[-1]
     # Matroska's stamps are milliseconds, which only Opus's frames are multiples of.
     is_exact = (stream.time_base * rate_hz).numerator == 1 or _codec(stream) == "opus"
     is_exact &= _container(stream) in _SEEKABLE or _codec(stream).startswith("pcm_")
@@ -155,7 +163,7 @@ def _sought(stream: Any, opening: list[Any], start: int) -> tuple[int, Iterator[
 
 
 def _samples(frames: list[Any]) -> NDArray[np.float32]:
-    """Of frames that are alike, as [frames, channels]."""
+    """Give the samples of frames that are alike, as [frames, channels]."""
     try:
         values = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
     except ValueError:

@@ -9,14 +9,19 @@ from numpy.typing import NDArray
 
 from audiobench.host.libraries import system_library
 
-ADD_FLAGS, QUIET, GAPLESS, FORCE_FLOAT = 2, 0x20, 0x40, 0x400
-NEED_MORE, NEW_FORMAT, DONE = -10, -11, -12
+ADD_FLAGS = 2
+QUIET = 0x20
+GAPLESS = 0x40
+FORCE_FLOAT = 0x400
+NEED_MORE = -10
+NEW_FORMAT = -11
+DONE = -12
 SPARE_FRAMES = 1152  # so that audio past the stated end shows
 
 
 @cache
 def library() -> Any:
-    """None if the system has none."""
+    """Load libmpg123, or give None if the system has none."""
     if mpg123 := system_library("mpg123"):
         mpg123.mpg123_init()
         mpg123.mpg123_new.restype = c_void_p
@@ -24,8 +29,10 @@ def library() -> Any:
 
 
 def decode(data: bytes, frames: int, channels: int) -> NDArray[np.float32] | None:
-    """[frames, channels]; None unless the file holds just that, in one format."""
-    mpg123, out, size = library(), np.empty((frames + SPARE_FRAMES, channels), np.float32), c_size_t()
+    """Give [frames, channels]; or None unless the file holds just that, in one format."""
+    mpg123 = library()
+    out = np.empty((frames + SPARE_FRAMES, channels), np.float32)
+    size = c_size_t()
     if not (handle := c_void_p(mpg123.mpg123_new(None, None))):
         return None
     try:

@@ -19,7 +19,8 @@ RATES_HZ = (8000, 12_000, 16_000, 24_000, 48_000)  # libsndfile takes the first 
 CLOCK_HZ = 48_000  # of the pre-skip, and of each page's position
 MAX_PACKET_SECONDS = 0.12
 MAX_SECONDS_PER_BYTE = MAX_PACKET_SECONDS / 2  # so that a header cannot ask for more memory than its file could fill
-LAST_PAGE, FULL_SEGMENT = 4, 255
+LAST_PAGE = 4
+FULL_SEGMENT = 255
 _HEAD = struct.Struct("<8sBBHIhB")  # OpusHead, version, channels, pre-skip, rate, gain, mapping
 
 
@@ -36,10 +37,11 @@ class Opus(NamedTuple):
 
 @cache
 def library() -> Any:
-    """None if the system has none."""
+    """Load libopus, or give None if the system has none."""
     if not (opus := system_library("opus")):
         return None
-    address, number = ctypes.c_size_t, ctypes.c_int32
+    address = ctypes.c_size_t
+    number = ctypes.c_int32
     opus.opus_decoder_init.argtypes = [address, number, number]
     opus.opus_decode_float.argtypes = [address, address, number, address, number, number]
     opus.opus_decode_float.restype = number
@@ -48,7 +50,7 @@ def library() -> Any:
 
 
 def parse(data: bytes) -> Opus | None:
-    """None for a file that is damaged, or in any way unusual."""
+    """Find the packets. Give None for a file that is damaged, or in any way unusual."""
     try:
         if streams_in(data, verify=True) != [Stream(0, len(data))]:
             return None
@@ -58,29 +60,33 @@ def parse(data: bytes) -> Opus | None:
     if len(pages) < 3 or len(pages[0].body) != _HEAD.size or not pages[-1].flags & LAST_PAGE:
         return None
     magic, version, channels, skipped, own_hz, gain, mapping = _HEAD.unpack(pages[0].body)
-    rate_hz = next((one for one in RATES_HZ if one >= own_hz), CLOCK_HZ)
+    rate_hz = next((usual_hz for usual_hz in RATES_HZ if usual_hz >= own_hz), CLOCK_HZ)
     ticks = CLOCK_HZ // rate_hz
     if (magic, version, gain, mapping, skipped % ticks) != (b"OpusHead", 1, 0, 0, 0) or channels not in (1, 2):
         return None
-    if not own_hz or [(one.serial, one.number) for one in pages] != [(pages[0].serial, at) for at in range(len(pages))]:
+    if not own_hz or [(page.serial, page.number) for page in pages] != [
+        (pages[0].serial, at) for at in range(len(pages))
+    ]:
         return None
     if not pages[1].body.startswith(b"OpusTags") or pages[1].sizes[-1:] == b"\xff":
         return None
     pages = pages[2:]
-    sizes = np.frombuffer(b"".join(one.sizes for one in pages), np.uint8)
-    is_end, positions = sizes != FULL_SEGMENT, np.array([one.position for one in pages], np.int64)
+    sizes = np.frombuffer(b"".join(page.sizes for page in pages), np.uint8)
+    is_end = sizes != FULL_SEGMENT
+    positions = np.array([page.position for page in pages], np.int64)
     frames = (int(positions[-1]) - skipped) // ticks
-    if not (all(one.sizes for one in pages) and 0 < frames < MAX_SECONDS_PER_BYTE * len(data) * rate_hz):
+    if not (all(page.sizes for page in pages) and 0 < frames < MAX_SECONDS_PER_BYTE * len(data) * rate_hz):
         return None
     if not is_end[-1]:
         return None
-    page_ends = is_end.cumsum()[np.cumsum([len(one.sizes) for one in pages]) - 1]
-    packets, packet_ends = b"".join(one.body for one in pages), sizes.cumsum(dtype=np.int64)[is_end]
+    page_ends = is_end.cumsum()[np.cumsum([len(page.sizes) for page in pages]) - 1]
+    packets = b"".join(page.body for page in pages)
+    packet_ends = sizes.cumsum(dtype=np.int64)[is_end]
     return Opus(rate_hz, channels, skipped // ticks, frames, packets, packet_ends, page_ends, positions)
 
 
 def decode(opus: Opus) -> NDArray[np.float32] | None:
-    """[frames, channels]; None unless every packet decodes, and each page ends where it says."""
+    """Give [frames, channels]; or None unless every packet decodes, and each page ends where it says."""
     state = np.empty(library().opus_decoder_get_size(opus.channels), np.uint8)
     if library().opus_decoder_init(state.ctypes.data, opus.rate_hz, opus.channels):
         return None
@@ -97,14 +103,17 @@ def decode(opus: Opus) -> NDArray[np.float32] | None:
 def _decode_packets(
     decode_float: Any, state: int, address: int, ends: NDArray[np.int64], out: NDArray[np.float32]
 ) -> NDArray[np.int64]:
-    """The frames before each packet, and after the last. They are 0 from one that fails on."""
-    reached, start = np.zeros(len(ends) + 1, np.int64), 0
+    """Give the frames before each packet, and after the last. They are 0 from one that fails on."""
+    reached = np.zeros(len(ends) + 1, np.int64)
+    start = 0
     for at in range(len(ends)):
-        rest, size = out[reached[at] :], ends[at] - start
+        rest = out[reached[at] :]
+        size = ends[at] - start
         if not size:  # which libopus would take for a lost packet, and make up
             break
         count = decode_float(state, address + start, size, rest.ctypes.data, len(rest), 0)
         if count <= 0:
             break
-        reached[at + 1], start = reached[at] + count, ends[at]
+        reached[at + 1] = reached[at] + count
+        start = ends[at]
     return reached

@@ -37,7 +37,7 @@ def decode_plain_clip(clip: Clip, encoded: bytes | None) -> Decoded | None:
 
 
 def decode_plain(file: BinaryIO, seconds: float | None = None) -> Decoded | None:
-    """Its first `seconds`, or all. Only the header is read, unless those are most of it."""
+    """Decode its first `seconds`, or all. Only the header is read, unless those are most of it."""
     magic = file.read(4)
     decode = _mp3 if magic.startswith((b"ID3", b"\xff")) else {b"RIFF": _wav, b"fLaC": _flac, b"OggS": _opus}.get(magic)
     file.seek(0)
@@ -50,10 +50,12 @@ def decode_plain(file: BinaryIO, seconds: float | None = None) -> Decoded | None
 
 def _wav(file: BinaryIO, seconds: float | None) -> Decoded | None:
     with wave.open(file) as wav:
-        (channels, width, rate_hz, frames, *_), start = wav.getparams(), file.tell()
+        channels, width, rate_hz, frames, *_ = wav.getparams()
+        start = file.tell()
     if width != 2 or not _is_usual(rate_hz, frames, seconds):
         return None
-    if len(encoded := _whole(file)) != start + 2 * frames * channels:
+    encoded = _whole(file)
+    if len(encoded) != start + 2 * frames * channels:
         return None
     return np.frombuffer(encoded, "<i2", offset=start).reshape(frames, channels), rate_hz
 
@@ -61,24 +63,34 @@ def _wav(file: BinaryIO, seconds: float | None) -> Decoded | None:
 def _flac(file: BinaryIO, seconds: float | None) -> Decoded | None:
     """miniaudio passes over a frame whose checksum fails, and says nothing. So damage shows as too few samples."""
     (info,) = struct.unpack_from(">Q", file.read(26), 18)  # of STREAMINFO: rate, channels - 1, bits - 1, frames
-    rate_hz, channels, bits, frames = info >> 44, (info >> 41) % 8 + 1, (info >> 36) % 32 + 1, info % 2**36
-    if bits != 16 or not _is_usual(rate_hz, frames, seconds) or not is_one_stream(encoded := _whole(file)):
+    rate_hz = info >> 44
+    channels = (info >> 41) % 8 + 1
+    bits = (info >> 36) % 32 + 1
+    frames = info % 2**36
+    if bits != 16 or not _is_usual(rate_hz, frames, seconds):
+        return None
+    encoded = _whole(file)
+    if not is_one_stream(encoded):
         return None
     samples = np.frombuffer(miniaudio.flac_read_s16(encoded).samples, np.int16)
     return (samples.reshape(frames, channels), rate_hz) if len(samples) == frames * channels else None
 
 
 def _mp3(file: BinaryIO, seconds: float | None) -> Decoded | None:
-    """Only with the header that gives its length."""
+    """Decode an MP3, if it has the header that gives its length."""
     if not mp3.library() or _is_far_longer(file, seconds):
         return None
-    if kind_of(encoded := _whole(file)) != "mp3" or not is_one_stream(encoded):
+    encoded = _whole(file)
+    if kind_of(encoded) != "mp3" or not is_one_stream(encoded):
         return None
     with soundfile.SoundFile(io.BytesIO(encoded)) as sound:
-        rate_hz, frames, channels = sound.samplerate, sound.frames, sound.channels
+        rate_hz = sound.samplerate
+        frames = sound.frames
+        channels = sound.channels
     if not _is_usual(rate_hz, frames, seconds):
         return None
-    return None if (samples := mp3.decode(encoded, frames, channels)) is None else (samples, rate_hz)
+    samples = mp3.decode(encoded, frames, channels)
+    return None if samples is None else (samples, rate_hz)
 
 
 def _opus(file: BinaryIO, seconds: float | None) -> Decoded | None:
@@ -86,16 +98,17 @@ def _opus(file: BinaryIO, seconds: float | None) -> Decoded | None:
         return None
     if not ((parsed := opus.parse(_whole(file))) and _is_usual(parsed.rate_hz, parsed.frames, seconds)):
         return None
-    return None if (samples := opus.decode(parsed)) is None else (samples, parsed.rate_hz)
+    samples = opus.decode(parsed)
+    return None if samples is None else (samples, parsed.rate_hz)
 
 
 def _is_far_longer(file: BinaryIO, seconds: float | None) -> bool:
-    """Going by its size, so that a long recording is not read for its first segment."""
+    """Judge by the file's size, so that a long recording is not read for its first segment."""
     return bool(seconds and file.seek(0, io.SEEK_END) > MAX_LOSSY_BYTES_PER_SECOND * (1 + seconds))
 
 
 def _whole(file: BinaryIO) -> bytes:
-    """Of a BytesIO, this makes no copy."""
+    """Read the whole file. Of a BytesIO, this makes no copy."""
     file.seek(0)
     return file.read()
 

@@ -42,7 +42,7 @@ class Listing:
         self._counted.update(lists)
 
     def knows(self, file: str) -> bool:
-        """Whether it has been used as a list, or counted as left out."""
+        """Tell whether it has been used as a list, or counted as left out."""
         return file in self._lists or file in self._counted
 
     def found_features(self, features: StoredFeatures) -> None:

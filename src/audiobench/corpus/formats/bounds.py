@@ -19,10 +19,13 @@ from audiobench.errors import InputError
 JUDGED_ROWS = 6
 SHORTEST_SECONDS = 0.05  # a unit that makes most clips shorter is the wrong one
 SHORTEST_CUT_SECONDS = 0.4  # a duration that would cut a file shorter is in some other unit
-ROUNDING_SECONDS, ROUNDING_SHARE = 0.06, 0.02  # by which a clip's length may differ from its bounds'
+# by which a clip's length may differ from its bounds'
+ROUNDING_SECONDS = 0.06
+ROUNDING_SHARE = 0.02
 LONG_SECONDS = 200  # a clip this long is more likely a short one, in milliseconds
 SLACK_SECONDS = 1.0  # by which a stated end may pass the real one, or a duration be rounded
-NEMO, IN_CELLS = "NeMo manifest", "cells"
+NEMO = "NeMo manifest"
+IN_CELLS = "cells"
 WHOLE_FILES = ("audiofolder", "Common Voice", IN_CELLS)  # their own tools never cut by a duration
 _UNITS: tuple[Unit, ...] = ("seconds", "samples", "milliseconds")
 _REMEDY = "If they are not bounds in these files, name them in data.ignore_columns."
@@ -48,7 +51,7 @@ class Bounds:
         return any(bound and bound.unit == "samples" for bound in (self.start, self.end, self.duration))
 
     def of(self, row: Row, rate_hz: int) -> tuple[float, float]:
-        """The row's offset and duration in seconds. A duration of zero means to the end."""
+        """Give the row's offset and duration in seconds. A duration of zero means to the end."""
         if not (self.cuts or self.start or self.end or (self.duration and _is_number(row.get(self.duration.column)))):
             return 0.0, 0.0  # the file's header will give its length
         start = _seconds(row, self.start, rate_hz)
@@ -63,22 +66,23 @@ class Bounds:
         return start and start + 0.5 / rate_hz, seconds and seconds + 0.5 / rate_hz  # since readers round down
 
     def in_unit(self, unit: Unit) -> "Bounds":
-        """Where a name gives none. Beside an end, a duration is only a comment, and is in seconds."""
-        start, end = (one and one._replace(unit=one.unit or unit) for one in (self.start, self.end))
+        """Use this unit where a name gives none. Beside an end, a duration is only a comment, and is in seconds."""
+        start, end = (bound and bound._replace(unit=bound.unit or unit) for bound in (self.start, self.end))
         duration = self.duration and self.duration._replace(unit=self.duration.unit or ("seconds" if end else unit))
         return replace(self, start=start, end=end, duration=duration)
 
 
 def settle(rows: Sequence[Row], length_of: Callable[[Row], Length | None], listing: Listing, kind: str) -> Bounds:
-    """How to read the bounds of `rows`, which are the first that have these columns in a table of this `kind`."""
-    found = [one for one in bounds_among(rows[0], listing.wanted.ignore_columns) if _holds_times(one, rows)]
+    """Decide how to read the bounds of `rows`, the first that have these columns in a table of this `kind`."""
+    found = [bound for bound in bounds_among(rows[0], listing.wanted.ignore_columns) if _holds_times(bound, rows)]
     nested = (name for name in NESTED_BOUNDS if name not in listing.wanted.ignore_columns)
     found += [Bound(name, "unknown", None) for name in nested if isinstance(rows[0].get(name), list)]
     if kind != NEMO:
         return _settle(found, rows, length_of, listing, kind)
     # NeMo reads offset and duration, and manifests keep all sorts beside them. Others are used only if they fit.
-    names, known = {one.column for one in found}, [one for one in found if one.role != "unknown"]
-    if not {"offset", "duration"} <= names and {one.column for one in known} - {"offset", "duration"}:
+    names = {bound.column for bound in found}
+    known = [bound for bound in found if bound.role != "unknown"]
+    if not {"offset", "duration"} <= names and {bound.column for bound in known} - {"offset", "duration"}:
         with suppress(InputError):
             return _settle(known, rows, length_of, listing, kind)
     if others := sorted(names - {"offset", "duration"}):
@@ -91,10 +95,10 @@ def _settle(
     found: list[Bound], rows: Sequence[Row], length_of: Callable[[Row], Length | None], listing: Listing, kind: str
 ) -> Bounds:
     starts, ends, durations, unknown = (
-        [one for one in found if one.role == role] for role in ("start", "end", "duration", "unknown")
+        [bound for bound in found if bound.role == role] for role in ("start", "end", "duration", "unknown")
     )
     if doubtful := unknown or next((alike for alike in (starts, ends) if len(alike) > 1), []):
-        columns = " and ".join(one.column for one in doubtful)
+        columns = " and ".join(bound.column for bound in doubtful)
         raise InputError(f"{columns} may bound a segment, and it is unclear how. Rename to start and end. {_REMEDY}")
     start, end, duration = (next(iter(alike), None) for alike in (starts, ends, durations))
     if end and duration and not any(_is_number(row.get(duration.column)) for row in rows):
@@ -103,7 +107,7 @@ def _settle(
     if not found:
         return named
     # Rows that start late tell the readings apart, and the latest tells the most.
-    used = [one.column for one in (start, end, duration) if one]
+    used = [bound.column for bound in (start, end, duration) if bound]
     sound = (row for row in rows if all(row.get(name) in (None, "") or _is_number(row[name]) for name in used))
     late = sorted(sound, key=lambda row: -_seconds(row, named.start and named.start._replace(unit="seconds"), 1))
     judged = [(row, length) for row in late[:JUDGED_ROWS] if (length := length_of(row))]
@@ -115,23 +119,27 @@ def _settle(
 
 
 def _with_unit(named: Bounds, judged: list[tuple[Row, Length]], listing: Listing) -> Bounds:
-    columns = " and ".join(one.column for one in (named.start, named.end or named.duration) if one)
-    stated = next((one.unit for one in (named.start, named.end) if one and one.unit), None)
-    values = (row.get(one.column) for row, _ in judged for one in (named.start, named.end) if one)
+    columns = " and ".join(bound.column for bound in (named.start, named.end or named.duration) if bound)
+    stated = next((bound.unit for bound in (named.start, named.end) if bound and bound.unit), None)
+    values = (row.get(bound.column) for row, _ in judged for bound in (named.start, named.end) if bound)
     is_whole = all(seconds_in(abs(float(value or 0)), columns).is_integer() for value in values if _is_number(value))
     is_speechbrain = bool(named.end and named.end.column == "stop" and is_whole)
-    unlikely = "milliseconds" if is_speechbrain else None if is_whole else "samples"
+    unlikely = None if is_whole else "samples"
+    if is_speechbrain:
+        unlikely = "milliseconds"
     units = [stated] if stated else [unit for unit in _UNITS if unit != unlikely]
     readings = {unit: named.in_unit(unit) for unit in units}
-    spans = {unit: [(*one.of(row, at.rate_hz), at.seconds) for row, at in judged] for unit, one in readings.items()}
+    spans = {
+        unit: [(*bounds.of(row, at.rate_hz), at.seconds) for row, at in judged] for unit, bounds in readings.items()
+    }
 
     for unit, found in spans.items():
         overhangs = any(start and start + seconds > length + ROUNDING_SECONDS for start, seconds, length in found)
-        if overhangs and all(_is_near(*one[1:]) for one in found):
+        if overhangs and all(_is_near(*span[1:]) for span in found):
             listing.note(f"Each clip is as long as its {columns} say, so it is already cut, and is read whole.")
             return replace(readings[unit], cuts=False)
     fitting = [unit for unit, found in spans.items() if _fits(found, is_only_unit=len(units) == 1)]
-    agreeing = [one for one in fitting if named.end and named.duration and _agrees(readings[one], judged)]
+    agreeing = [unit for unit in fitting if named.end and named.duration and _agrees(readings[unit], judged)]
     if agreeing:
         fitting = agreeing
     elif fitting and fitting[0] != "seconds" and named.end and _has_other_durations(readings[fitting[0]], judged):
@@ -190,7 +198,7 @@ def _agrees(reading: Bounds, judged: list[tuple[Row, Length]]) -> bool:
 
 
 def _has_other_durations(reading: Bounds, judged: list[tuple[Row, Length]]) -> bool:
-    """Than those of the whole recordings, which SpeechBrain's tables may give."""
+    """Tell whether the durations are other than those of the whole recordings, which SpeechBrain's tables may give."""
     stated = ((_seconds(row, reading.duration, length.rate_hz), length.seconds) for row, length in judged)
     return any(seconds and not _is_near(seconds, whole) for seconds, whole in stated)
 
@@ -204,7 +212,7 @@ def _is_near(seconds: float, other: float) -> bool:
 
 
 def _holds_times(bound: Bound, rows: Sequence[Row]) -> bool:
-    """Unless it holds only words or truth values, as a column `to` of languages does."""
+    """Take a column for times, unless it holds only words or truth values, as a column `to` of languages does."""
     column = bound.column
     values = [value for row in rows if (value := row.get(column)) not in (None, "")]
     if bound.role == "unknown" and (not values or "date" in column):
@@ -222,4 +230,6 @@ def _seconds(row: Row, bound: Bound | None, rate_hz: int) -> float:
     if bound is None:
         return 0.0
     value = seconds_in(row.get(bound.column), bound.column)
-    return value if bound.unit == "seconds" else value / (rate_hz if bound.unit == "samples" else 1000)
+    if bound.unit == "seconds":
+        return value
+    return value / (rate_hz if bound.unit == "samples" else 1000)

@@ -59,7 +59,8 @@ def path_column(names: Collection[str], chosen: str | None = None) -> str | None
         return require(chosen, names, "data.audio_column")
     if known := next((name for name in PATHS if name in names), None):
         return known
-    if len(found := [name for name in names if name.endswith("_file_name")]) > 1:
+    found = [name for name in names if name.endswith("_file_name")]
+    if len(found) > 1:
         raise InputError(f"the columns {' and '.join(found)} all name files. Choose one with data.audio_column.")
     return next(iter(found), None)
 
@@ -79,7 +80,8 @@ def listed(names: Collection[str]) -> str:
 
 
 def bounds_among(names: Collection[str], ignored: Collection[str] = ()) -> list[Bound]:
-    bounds, ignored = [], {name.strip().lower() for name in ignored}
+    bounds = []
+    ignored = {name.strip().lower() for name in ignored}
     for name in (name for name in names if name not in ignored):
         plain = re.sub(r"[^a-z0-9]+", "_", name).strip("_")
         if found := _BOUND.fullmatch(plain):
@@ -89,7 +91,7 @@ def bounds_among(names: Collection[str], ignored: Collection[str] = ()) -> list[
             bounds.append(Bound(name, "end" if ends_an_onset else next(filter(found.group, _ROLES)), unit))
         elif _LIKE_A_BOUND.search(plain):
             bounds.append(Bound(name, "unknown", None))
-    if {one.role for one in bounds} - {"unknown"} == {"start"}:
+    if {bound.role for bound in bounds} - {"unknown"} == {"start"}:
         bounds += [
             Bound(name, "duration", _LENGTHS[name]) for name in names if name in _LENGTHS and name not in ignored
         ]
@@ -97,6 +99,6 @@ def bounds_among(names: Collection[str], ignored: Collection[str] = ()) -> list[
 
 
 def transcript_in(sidecar: object) -> str | None:
-    """Of a clip's own JSON."""
+    """Find the transcript in a clip's own JSON."""
     row = {key.strip().lower(): value for key, value in sidecar.items()} if isinstance(sidecar, dict) else {}
     return next((text for name in text_columns(row) if name != TEXT_FILE and (text := as_text(row[name]))), None)

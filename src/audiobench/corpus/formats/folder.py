@@ -30,7 +30,7 @@ _TIMIT_BOUNDS = re.compile(r"^0 \d+ ")
 
 
 def audio_among(files: Sequence[str]) -> list[str]:
-    """Those that are audio by their name, or else by their first bytes."""
+    """List those that are audio by their name, or else by their first bytes."""
     by_extension: dict[str, list[str]] = defaultdict(list)
     for file in files:
         if not (is_audio(file) or format_of(file) in NOT_AUDIO):
@@ -56,7 +56,8 @@ def read_files(recordings: Sequence[str], others: Iterable[str], root: str, list
         texts.setdefault(paths.folder_of(file), {}).update(_keyed(file, listing))
     sidecar_text = partial(_sidecar_text, beside, listing)
     with ThreadPoolExecutor(paths.THREADS) as pool:
-        own_texts = (pool.map if beside and paths.is_remote(root) else map)(sidecar_text, recordings)
+        each = pool.map if beside and paths.is_remote(root) else map
+        own_texts = each(sidecar_text, recordings)
         for file, own_text in zip(recordings, own_texts, strict=True):
             name = redact(file).removeprefix(redact(root)).lstrip("/")
             size_bytes = None if paths.is_remote(file) else paths.size_of(file)
@@ -68,7 +69,7 @@ def read_files(recordings: Sequence[str], others: Iterable[str], root: str, list
             )
     stems = {paths.name_of(file).rpartition(".")[0] for file in recordings} if texts else set()
     listing.leave_out(
-        "transcript", "no clip has its name", (one for own in texts.values() for one in own if one not in stems)
+        "transcript", "no clip has its name", (key for own in texts.values() for key in own if key not in stems)
     )
 
 
@@ -102,8 +103,9 @@ def _keyed(file: str, listing: Listing) -> dict[str, str]:
 
 
 def _keyed_text(texts: dict[str, dict[str, str]], file: str) -> str | None:
-    """From the nearest folder, going up, that lists it."""
-    folder, stem = paths.folder_of(file), paths.name_of(file).rpartition(".")[0]
+    """Find a transcript from the nearest folder, going up, that lists it."""
+    folder = paths.folder_of(file)
+    stem = paths.name_of(file).rpartition(".")[0]
     while stem not in texts.get(folder, ()):
         if folder == (folder := paths.folder_of(folder)):
             return None
@@ -114,7 +116,7 @@ def _sidecar_text(beside: dict[str, str], listing: Listing, recording: str) -> s
     if not beside:
         return None
     stems = (recording.lower().rpartition(".")[0], recording.lower())
-    if (file := next((beside[one + end] for end in SIDECARS for one in stems if one + end in beside), None)) is None:
+    if (file := next((beside[key + end] for end in SIDECARS for key in stems if key + end in beside), None)) is None:
         return None
     with suppress(InputError, ValueError, RecursionError):
         text = text_of(file)

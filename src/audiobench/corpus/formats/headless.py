@@ -19,7 +19,7 @@ Lines = Iterator[tuple[int, list[str]]]  # each line's number and fields
 
 
 def rows_of(file: str, listing: Listing) -> Numbered | None:
-    """None if the file is JSON, or starts with a header."""
+    """Give the rows; or None if the file is JSON, or starts with a header."""
     lines = (line for line in lines_of(file) if not line[1].lower().startswith("sep="))
     first = list(islice(lines, 1))
     if not first or first[0][1].lstrip().startswith(("{", "[")):
@@ -57,7 +57,8 @@ def _split(file: str, lines: Iterator[tuple[int, str]], separator: str) -> Lines
             fields = next(csv.reader([line], delimiter=separator, strict=True)) if is_quoted else line.split(separator)
         except csv.Error as error:
             raise line_error(file, number, f"its quotes do not pair up ({error}).") from None
-        if any(fields := [field.strip() for field in fields]):
+        fields = [field.strip() for field in fields]
+        if any(fields):
             yield number, fields[: max(at for at, field in enumerate(fields, 1) if field)]
 
 
@@ -71,7 +72,8 @@ def _separated(file: str, judged: list[list[str]], lines: Lines, listing: Listin
         raise line_error(file, 1, "it has numbers that may bound a segment, and no header that names them. Add one.")
     words = [at for at in others if at not in numbers]
     text = next(
-        (at for at in words if any(" " in one or not one.isascii() for one in others[at])), max(words, default=None)
+        (at for at in words if any(" " in value or not value.isascii() for value in others[at])),
+        max(words, default=None),
     )
     if width > 2 and text:
         listing.note(f"The list has no header, and its field {text + 1} of {width} is taken for the transcript.")
@@ -82,10 +84,12 @@ def _separated(file: str, judged: list[list[str]], lines: Lines, listing: Listin
 
 
 def _fairseq(file: str, root: str, lines: Lines, listing: Listing) -> Numbered:
-    """A folder, and then a file and its count of samples on each line. `.wrd` has their words, line for line."""
+    """Read a folder, and then a file and its count of samples on each line. `.wrd` has their words, line for line."""
     words = f"{file.removesuffix('.gz').rpartition('.')[0]}.wrd"
-    said = dict(lines_of(words)) if (has_words := paths.size_of(words) is not None) else {}  # a blank line counts
-    listing.use(*[words] * has_words)
+    has_words = paths.size_of(words) is not None
+    said = dict(lines_of(words)) if has_words else {}  # a blank line counts
+    if has_words:
+        listing.use(words)
     count = 0
     for count, (number, (name, *rest)) in enumerate(lines, 1):
         if len(rest) != 1:

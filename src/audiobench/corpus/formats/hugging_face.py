@@ -39,13 +39,13 @@ class _File:
 
 
 def holds_audio(path: str, wanted: Wanted) -> bool:
-    """Whether the audio is inside it."""
+    """Tell whether the audio is inside it."""
     found = _describe(path, Listing(wanted))
     return bool(found and found.audio and not found.is_linked)
 
 
 def is_surely_speech(path: str, wanted: Wanted) -> bool:
-    """For a file that lies among audio files or tars, and may only be some table about them."""
+    """Judge a file that lies among audio files or tars, and may only be some table about them."""
     with suppress(InputError):
         if found := _describe(path, Listing(wanted)):
             is_told = bool(wanted.audio_column) or f"{found.name}.bytes" in found.footer.types
@@ -71,20 +71,24 @@ def read_files(files: Sequence[str], root: str, listing: Listing, *, are_named: 
         return None
     kind = columnar.kind_of(found[0].path)
     assert kind
-    if other := next((one for one in found if columnar.kind_of(one.path) != kind), None):
+    if other := next((file for file in found if columnar.kind_of(file.path) != kind), None):
         raise InputError(f"{found[0].path} and {other.path} may hold the same clips. Point data.path at one kind.")
-    for one in found:
-        said = f"the transcripts in {one.text}" if one.text else "there are no transcripts (data.text_column)"
-        listing.note(f"The audio is in the column {one.name}, and {said}.")
-    if all(one.is_linked for one in found):
+    for columnar_file in found:
+        said = (
+            f"the transcripts in {columnar_file.text}"
+            if columnar_file.text
+            else "there are no transcripts (data.text_column)"
+        )
+        listing.note(f"The audio is in the column {columnar_file.name}, and {said}.")
+    if all(file.is_linked for file in found):
         tables = [file for file in files if file not in without + empty]
         listing.use(*tables)
         return Found(
-            kind.title(), chain.from_iterable(read_table(one, listing, rows_of(one, listing)) for one in tables)
+            kind.title(), chain.from_iterable(read_table(table, listing, rows_of(table, listing)) for table in tables)
         )
-    if other := next((one for one in found if not one.audio), None):
+    if other := next((file for file in found if not file.audio), None):
         raise InputError(f"{other.path} only names its audio, and other files here hold theirs. Time them apart.")
-    groups = sum(len(one.footer.groups) for one in found)
+    groups = sum(len(file.footer.groups) for file in found)
     return Found(kind.title(), _clips(found, root, listing), kind, groups * (len(files) - len(chosen)) // len(chosen))
 
 
@@ -96,7 +100,7 @@ def no_audio_column(path: str) -> InputError:
 
 
 def rows_of(path: str, listing: Listing) -> Numbered:
-    """Of a file whose rows name their audio."""
+    """Give the rows of a file whose rows name their audio."""
     if (found := _describe(path, listing)) is None:
         raise no_audio_column(path)
     for number, row in enumerate(_small_columns(found, listing)):
@@ -104,7 +108,10 @@ def rows_of(path: str, listing: Listing) -> Numbered:
 
 
 def _small_columns(file: _File, listing: Listing) -> Iterator[Row]:
-    """Under names that the table reader knows. The audio's path stands under that of its column."""
+    """Read the small columns, under names that the table reader knows.
+
+    The audio's path stands under that of its column.
+    """
     wanted = listing.wanted
     names = {name: name.lower() for name in _marks(file, wanted, with_durations=True)}
     names |= {file.text: file.text.lower()} if file.text else {}
@@ -120,17 +127,17 @@ def _path_key(wanted: Wanted) -> str:
 
 
 def _marks(file: _File, wanted: Wanted, *, with_durations: bool) -> list[str]:
-    """The columns that say which part of the audio a row stands for, if any."""
+    """Name the columns that say which part of the audio a row stands for, if any."""
     flat = {name.lower(): name for name, kind in file.footer.types.items() if not kind.num_fields and "." not in name}
     bounds = columns.bounds_among(flat, wanted.ignore_columns)
-    names = [one.column for one in bounds if with_durations or one.role != "duration"]
+    names = [bound.column for bound in bounds if with_durations or bound.role != "duration"]
     return [flat[name] for name in (*names, columns.SKIP) if name in flat]
 
 
 def _clips(files: list[_File], root: str, listing: Listing) -> Iterator[Clip]:
-    """From the footers alone, unless some columns say more of which clips there are."""
+    """List the clips from the footers alone, unless some columns say more of which clips there are."""
     wanted = listing.wanted
-    for are_marked, alike in groupby(files, lambda one: bool(_marks(one, wanted, with_durations=wanted.durations))):
+    for are_marked, alike in groupby(files, lambda file: bool(_marks(file, wanted, with_durations=wanted.durations))):
         if not are_marked:
             yield from (Clip(name, cell) for file in alike for name, cell in _cells(file, root))
             continue
@@ -144,7 +151,8 @@ def _clips(files: list[_File], root: str, listing: Listing) -> Iterator[Clip]:
 
 
 def _cells(file: _File, root: str) -> Iterator[tuple[str, Cell]]:
-    name, first = paths.readable(redact(file.path).removeprefix(redact(root)).lstrip("/")), 0
+    name = paths.readable(redact(file.path).removeprefix(redact(root)).lstrip("/"))
+    first = 0
     extension = format_of(file.footer.examples.get(file.link, ""))
     shared = ((file.audio, file.link, file.text), extension if extension in AUDIO_FORMATS else "audio")
     for number, group in enumerate(file.footer.groups):
@@ -155,7 +163,8 @@ def _cells(file: _File, root: str) -> Iterator[tuple[str, Cell]]:
 
 
 def _describe(path: str, listing: Listing, footer: Footer | None = None) -> _File | None:
-    footer, wanted = footer or columnar.footer_of(path), listing.wanted
+    footer = footer or columnar.footer_of(path)
+    wanted = listing.wanted
     by_lower = {name.lower(): name for name in footer.types}
     try:
         if (name := _audio_column(footer, listing)) is None:
@@ -164,20 +173,22 @@ def _describe(path: str, listing: Listing, footer: Footer | None = None) -> _Fil
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     audio, link = (
-        next((one for one in options if one in footer.types), "")
+        next((option for option in options if option in footer.types), "")
         for options in ([f"{name}.bytes", name], [f"{name}.path"])
     )
     if audio and not _is_binary(footer.types[audio]):
-        audio, link = "", link or audio
+        link = link or audio
+        audio = ""
     is_linked = not audio or bool(link and _is_all_null(path, footer, audio))
-    usable = (by_lower[one] for one in texts if is_linked or one != columns.TEXT_FILE)
-    text = next((one for one in usable if wanted.text_column or "struct<" not in str(footer.types[one])), "")
+    usable = (by_lower[column] for column in texts if is_linked or column != columns.TEXT_FILE)
+    text = next((column for column in usable if wanted.text_column or "struct<" not in str(footer.types[column])), "")
     return _File(path, footer, name, audio, link, text, is_linked)
 
 
 def _audio_column(footer: Footer, listing: Listing) -> str | None:
     """One that holds audio comes before one that names files."""
-    types, tops = footer.types, {name.lower(): name for name in footer.tops}
+    types = footer.types
+    tops = {name.lower(): name for name in footer.tops}
     if chosen := listing.wanted.audio_column:
         name = tops[columns.require(chosen, tops, "data.audio_column")]
     else:
@@ -198,9 +209,9 @@ def _audio_column(footer: Footer, listing: Listing) -> str | None:
         if not (found := next(iter(usual or stored), None) or tops.get(columns.path_column(tops) or "")):
             return None
         name = found
-    kinds = [str(types[one]) for one in (name, f"{name}.bytes", f"{name}.path") if one in types]
+    kinds = [str(types[column]) for column in (name, f"{name}.bytes", f"{name}.path") if column in types]
     if f"{name}.array" in types or not any(
-        re.match(r"(large_|dictionary<values=)?(binary|string)", one) for one in kinds
+        re.match(r"(large_|dictionary<values=)?(binary|string)", kind) for kind in kinds
     ):
         raise InputError(
             f"the column {name} holds decoded samples, a list or something else, and not an audio file or its path. "
@@ -223,7 +234,7 @@ def _is_all_null(path: str, footer: Footer, column: str) -> bool:
 
 
 def _data_files(files: Sequence[str], root: str, listing: Listing, *, are_named: bool) -> list[str]:
-    """Those that make up the set."""
+    """List those that make up the set."""
     kept: list[str] = []
     for home, group in groupby(sorted(files, key=paths.folder_of), paths.folder_of):
         here = list(group)
@@ -239,7 +250,7 @@ def _data_files(files: Sequence[str], root: str, listing: Listing, *, are_named:
         if (other := copies.setdefault(place, file)) != file:
             raise InputError(f"{other} and {file} are two revisions of one file. Point data.path at one's folder.")
     numbered = filter(None, map(_NUMBERED.fullmatch, kept))
-    for (stem, total), present in Counter((one[1], int(one[3])) for one in numbered).items():
+    for (stem, total), present in Counter((match[1], int(match[3])) for match in numbered).items():
         if present < total:
             listing.note(f"Only {present:,} of the {total:,} files of {paths.name_of(stem)} are there.")
     splits = sorted({found[1] for file in kept if (found := _SPLIT.search(file.removeprefix(root).lower()))})
@@ -249,11 +260,12 @@ def _data_files(files: Sequence[str], root: str, listing: Listing, *, are_named:
 
 
 def _saved_files(home: str, listing: Listing) -> list[str] | None:
-    """Those that `save_to_disk` lists."""
-    if paths.size_of(state := paths.join(home, "state.json")) is None:
+    """List those that `save_to_disk` lists."""
+    state = paths.join(home, "state.json")
+    if paths.size_of(state) is None:
         return None
     with suppress(LookupError, TypeError, json.JSONDecodeError, UnicodeError):  # another program's file of that name
-        files = [paths.join(home, one["filename"]) for one in json.loads(paths.read_file(state))["_data_files"]]
+        files = [paths.join(home, entry["filename"]) for entry in json.loads(paths.read_file(state))["_data_files"]]
         if gone := next((file for file, size in zip(files, paths.sizes_of(files), strict=True) if size is None), None):
             raise InputError(f"{state} lists {paths.name_of(gone)}, which is not there. Copy the whole set.")
         listing.use(state)

@@ -30,10 +30,13 @@ _DECODERS = {
 def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
     """A clip's id is its utterance's."""
     folder = paths.folder_of(scp)
-    _, parent, recipe, *above = accumulate(range(RECIPE_LEVELS), lambda one, _: paths.folder_of(one), initial=folder)
-    above = [one for one in (parent, *above) if not paths.is_remote(folder) or paths.is_remote(one)]
+    _, parent, recipe, *above = accumulate(
+        range(RECIPE_LEVELS), lambda place, _: paths.folder_of(place), initial=folder
+    )
+    above = [place for place in (parent, *above) if not paths.is_remote(folder) or paths.is_remote(place)]
     locator = Locator(folder, recipe, *above, may_be_missing=listing.wanted.skip_bad, home=recipe)
-    texts, segments = keyed_lines(_beside(folder, "text")), _beside(folder, "segments")
+    texts = keyed_lines(_beside(folder, "text"))
+    segments = _beside(folder, "segments")
     recordings: dict[str, Clip] = {}
     utterances: dict[str, str] = {}  # to their recordings
 
@@ -49,13 +52,15 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
         return Clip(name, locator.find(written), channel=channel, text=texts.get(name))
 
     def segment_of(line: str) -> Clip:
-        if len(fields := line.split()) not in (4, 5) or (len(fields) == 5 and not fields[4].isdecimal()):
+        fields = line.split()
+        if len(fields) not in (4, 5) or (len(fields) == 5 and not fields[4].isdecimal()):
             raise InputError("expected an utterance, its recording, a start, an end, and perhaps a channel.")
         if (recording := recordings.get(fields[1])) is None:
             raise InputError(f"the recording {fields[1]} is not in wav.scp.")
         if fields[0] in utterances:
             raise InputError(f"the utterance {fields[0]} is listed twice.")
-        utterances[fields[0]], start = recording.id, seconds_in(fields[2], "The start")
+        utterances[fields[0]] = recording.id
+        start = seconds_in(fields[2], "The start")
         seconds = None if re.fullmatch(r"-1(\.0*)?", fields[3]) else round(seconds_in(fields[3], "The end") - start, 9)
         if seconds is not None and seconds <= 0:
             raise InputError("the segment must end after it starts, or at -1.")
@@ -77,11 +82,13 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
 
 
 def _file_behind(command: str) -> tuple[str, int | None]:
-    """The file that a command would only decode, and the channel that it would pick. It is not run."""
+    """Give the file that a command would only decode, and the channel that it would pick. It is not run."""
     try:
         program, *options, file = shlex.split(command.removesuffix("|"))
     except ValueError:
-        program, options, file = "", [], ""
+        program = ""
+        options = []
+        file = ""
     known = _DECODERS.get(paths.name_of(program))
     if not (plain := known and known.fullmatch("".join(f" {option}" for option in options))):
         raise InputError(
@@ -106,9 +113,11 @@ class _Arks(ExitStack):
         self._open[1].seek(offset)
         head = self._open[1].read(ARK_HEAD_BYTES)
         if head.startswith(b"RIFF"):
-            start, size = 0, 8 + int.from_bytes(head[4:8], "little")
+            start = 0
+            size = 8 + int.from_bytes(head[4:8], "little")
         elif head.startswith(b"AUDIO") and len(head) > 6:  # kaldiio's: then a count of bytes, and a size in that many
-            start, size = 6 + head[5], int.from_bytes(head[6 : 6 + head[5]], "little")
+            start = 6 + head[5]
+            size = int.from_bytes(head[6 : 6 + head[5]], "little")
         else:
             what = "features, and not audio" if head.startswith(b"\0B") else "no audio"
             raise InputError(f"{ark} holds {what} at byte {offset}.")
@@ -118,12 +127,13 @@ class _Arks(ExitStack):
 
 
 def keyed_lines(path: str) -> dict[str, str]:
-    """Each line's first word, to the rest. Empty if there is no such file."""
+    """Map each line's first word to the rest. It is empty if there is no such file."""
     texts: dict[str, str] = {}
-    for number, line in lines_of(path) if paths.size_of(path) is not None else ():
-        name, text = _split(line)
-        if texts.setdefault(name, text) != text:
-            raise line_error(path, number, f"{name} has another transcript on an earlier line.")
+    if paths.size_of(path) is not None:
+        for number, line in lines_of(path):
+            name, text = _split(line)
+            if texts.setdefault(name, text) != text:
+                raise line_error(path, number, f"{name} has another transcript on an earlier line.")
     return texts
 
 

@@ -17,8 +17,10 @@ from audiobench.errors import InputError
 
 T = TypeVar("T")
 
-SHAR_CUTS, SHAR_TAR = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?"), re.compile(r"recording(\.\d+|)\.tar")
-RECORDINGS, SUPERVISIONS = "Lhotse recordings", "Lhotse supervisions"
+SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
+SHAR_TAR = re.compile(r"recording(\.\d+|)\.tar")
+RECORDINGS = "Lhotse recordings"
+SUPERVISIONS = "Lhotse supervisions"
 _REMEDY = "Save its audio first, with cuts.save_audios() or cuts.to_shar()."
 
 
@@ -29,7 +31,7 @@ def read_cuts(manifest: str, listing: Listing) -> Iterator[Clip]:
 
 
 def read_supervised(recordings: Sequence[str], supervisions: Sequence[str], listing: Listing) -> Iterator[Clip]:
-    """One clip for each supervision, as `trim_to_supervisions` gives."""
+    """Give one clip for each supervision, as `trim_to_supervisions` gives."""
     namesakes = [_recordings_beside(manifest) for manifest in supervisions]
     if len(recordings) > 1 and sorted(namesakes) == sorted(recordings):  # ids need be unique only within a split
         for own, manifest in zip(namesakes, supervisions, strict=True):
@@ -56,7 +58,7 @@ def read_supervised(recordings: Sequence[str], supervisions: Sequence[str], list
 
 
 def read_supervisions(manifest: str, listing: Listing) -> Iterator[Clip]:
-    """With the recordings of the same name, which `lhotse prepare` writes beside them."""
+    """Read supervisions with the recordings of the same name, which `lhotse prepare` writes beside them."""
     recordings = _recordings_beside(manifest)
     if recordings == manifest or paths.size_of(recordings) is None:
         raise InputError(f"{manifest} holds supervisions, which name no audio. Give both: data.path=[recordings,it].")
@@ -133,19 +135,20 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
         return stored._replace(text=_text(cut, listing))
     recording = cut if "sources" in cut else cut["recording"]
     sources = [
-        one | {"type": str(one["type"]).strip().lower(), "channels": list(map(int, one["channels"]))}
-        for one in recording["sources"]
+        source | {"type": str(source["type"]).strip().lower(), "channels": list(map(int, source["channels"]))}
+        for source in recording["sources"]
     ]
     speed, volume = _perturbation(recording.get("transforms") or [], listing)
     channels = cut.get("channel", [number for source in sources for number in source["channels"]])
     channels = [int(number) for number in (channels if isinstance(channels, list) else [channels])]
-    source = next((one for one in sources if set(channels) <= set(one["channels"])), None)
+    source = next((source for source in sources if set(channels) <= set(source["channels"])), None)
     if source is None or 1 < len(channels) < len(source["channels"]):
         raise InputError(f"a cut of some channels of a file, or of several files, is not supported. {_REMEDY}")
     if source["type"] not in ("file", "url"):
         never = " Commands are never run." if source["type"] == "command" else ""
         raise InputError(f"an audio source of type {source['type']} is not supported.{never} {_REMEDY}")
-    start, seconds = seconds_in(cut.get("start"), "start"), seconds_in(cut["duration"], "duration")
+    start = seconds_in(cut.get("start"), "start")
+    seconds = seconds_in(cut["duration"], "duration")
     half_sample = 0.5 / float(recording["sampling_rate"])  # Lhotse rounds to the nearest sample, and we round down
     is_whole = not start and seconds >= seconds_in(recording["duration"], "duration") - half_sample
     return Clip(
@@ -161,7 +164,7 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
 
 
 def _perturbation(transforms: list[Row], listing: Listing) -> tuple[float, float]:
-    """The factors of speed and volume."""
+    """Give the factors of speed and volume."""
     factors = {"Speed": 1.0, "Volume": 1.0}
     for transform in transforms:
         if (name := str(transform.get("name")).strip().title()) in factors:
@@ -177,15 +180,23 @@ def _perturbation(transforms: list[Row], listing: Listing) -> tuple[float, float
 
 
 def _text(cut: Row, listing: Listing) -> str | None:
-    """In order of time. `trim_to_supervisions` keeps neighbours that only touch the cut, whose words are not in it."""
-    spoken: list[Any] = [one for one in cut.get("supervisions") or [] if isinstance(one, dict) and one.get("text")]
-    texts, cut_seconds = [], float(cut.get("duration") or math.inf)
-    for one in sorted(spoken, key=lambda one: float(one.get("start") or 0)):
-        start, seconds = float(one.get("start") or 0), float(one.get("duration") or 0)
+    """Join the words in order of time, but for neighbours that only touch the cut, as `trim_to_supervisions` keeps."""
+    spoken: list[Any] = [
+        supervision
+        for supervision in cut.get("supervisions") or []
+        if isinstance(supervision, dict) and supervision.get("text")
+    ]
+    texts = []
+    cut_seconds = float(cut.get("duration") or math.inf)
+    for supervision in sorted(spoken, key=lambda supervision: float(supervision.get("start") or 0)):
+        start = float(supervision.get("start") or 0)
+        seconds = float(supervision.get("duration") or 0)
         if 2 * (min(start + seconds, cut_seconds) - max(start, 0)) >= seconds:
-            texts.append(str(one["text"]))
+            texts.append(str(supervision["text"]))
         else:
-            listing.leave_out("transcript", "most of its supervision lies outside the cut", [str(one.get("id"))])
+            listing.leave_out(
+                "transcript", "most of its supervision lies outside the cut", [str(supervision.get("id"))]
+            )
     return " ".join(texts) or None
 
 

@@ -16,7 +16,7 @@ FILTER_BANKS = ("kaldi-fbank", "fbank", "kaldifeat-fbank")
 
 
 def stored_clip(cut: Row, locator: Locator, listing: Listing) -> Clip | None:
-    """None if its audio is to be read instead: it has that too, and the pipeline would not give these features."""
+    """Give None if its audio is to be read instead: it has that too, and the pipeline would not give these features."""
     told = cut["features"]
     features = StoredFeatures(int(told["num_features"]), round(1 / float(told["frame_shift"]), 6))
     is_wanted = features == listing.wanted.features and told["type"] in FILTER_BANKS
@@ -33,8 +33,11 @@ def stored_clip(cut: Row, locator: Locator, listing: Listing) -> Clip | None:
         "" if is_wanted else " They are not known to be the pipeline's, whose stages for making features do not run."
     )
     listing.note(f"The cuts' stored features are read ({told['type']}, {told['storage_type']}), and no audio.{unlike}")
-    rate_hz, seconds = features.frame_rate_hz, float(cut["duration"])
-    first, count = (math.floor(one * rate_hz + 0.5) for one in (float(cut["start"]) - float(told["start"]), seconds))
+    rate_hz = features.frame_rate_hz
+    seconds = float(cut["duration"])
+    first, count = (
+        math.floor(time_s * rate_hz + 0.5) for time_s in (float(cut["start"]) - float(told["start"]), seconds)
+    )
     if first < 0:
         raise InputError("the cut starts before its features do.")
     source: Source

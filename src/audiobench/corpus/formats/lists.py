@@ -20,11 +20,12 @@ class Lists:
     """Reads a list by the first of `formats` that fits, or else as a table."""
 
     def __init__(self, formats: Sequence[Format], listing: Listing) -> None:
-        self._formats, self.listing = formats, listing
-        self._by_extension = {one.extension: one for one in formats if one.extension}
+        self._formats = formats
+        self.listing = listing
+        self._by_extension = {form.extension: form for form in formats if form.extension}
 
     def may_be_one(self, file: str) -> bool:
-        """Judged by name."""
+        """Tell by its name whether a file may be a list."""
         return format_of(paths.name_of(file).removesuffix(".gz")) in (*EXTENSIONS, *self._by_extension)
 
     def rows(self, file: str, listing: Listing | None = None) -> Numbered:
@@ -38,7 +39,7 @@ class Lists:
     def format_of(self, file: str, first: Row) -> Format | None:
         if known := self._by_extension.get(format_of(file)):
             return known
-        if known := next((one for one in self._formats if not isinstance(first.get(one.key or "", ""), str)), None):
+        if known := next((form for form in self._formats if not isinstance(first.get(form.key or "", ""), str)), None):
             return known
         if name := first and tables.name_of(first, self.listing):
             return Format(name, lambda table, listing: tables.read_table(table, listing, self.rows(table, listing)))
@@ -55,10 +56,10 @@ class Lists:
             known[file] = self.require_format(file, first)
         self.listing.use(*known)
         recordings, supervisions = (
-            [file for file, one in known.items() if one.name == name]
+            [file for file, form in known.items() if form.name == name]
             for name in (lhotse.RECORDINGS, _SUPERVISIONS.name)
         )
-        if (cuts := [file for file, one in known.items() if one.name == "Lhotse cuts"]) and supervisions:
+        if (cuts := [file for file, form in known.items() if form.name == "Lhotse cuts"]) and supervisions:
             raise InputError(
                 f"{cuts[0]} and {supervisions[0]} may list the same clips. Point data.path at one of them."
             )
@@ -69,7 +70,7 @@ class Lists:
             self._mention_supervisions(recordings)
         rest = (file for file in known if not (parts and file in recordings + supervisions))
         clips = chain(*parts, chain.from_iterable(known[file].read(file, self.listing) for file in list(rest)))
-        return Found(" and ".join(dict.fromkeys(one.name for one in known.values())), clips)
+        return Found(" and ".join(dict.fromkeys(form.name for form in known.values())), clips)
 
     def require_format(self, file: str, first: Row) -> Format:
         try:
@@ -86,10 +87,11 @@ class Lists:
         """If `file` lists tars, or their clips, then `files` are taken to be alike."""
         if is_tar(str(first.get(headless.PATH))):
             self.listing.use(*files)
-            return tarred.read_tars([tar for one in files for tar in self._tars_in(one)], self.listing, whole=False)
+            return tarred.read_tars([tar for file in files for tar in self._tars_in(file)], self.listing, whole=False)
         if lhotse.is_shar(first):
             return tarred.read_tars(list(map(lhotse.shar_tar_of, files)), self.listing, whole=False)
-        says_so, has_no_files = nemo.is_tarred_manifest(file, first), nemo.belongs_to_tars(file, first)
+        says_so = nemo.is_tarred_manifest(file, first)
+        has_no_files = nemo.belongs_to_tars(file, first)
         if (says_so or has_no_files) and (sets := tarred.sets_of(list(files))):
             return tarred.read_sets(sets, self.listing, whole=True)
         if says_so and has_no_files:

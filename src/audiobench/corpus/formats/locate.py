@@ -9,7 +9,8 @@ from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.sources import Source
 from audiobench.errors import InputError
 
-CHECKED_FILES, CHECKED_URLS = 20_000, 4
+CHECKED_FILES = 20_000
+CHECKED_URLS = 4
 EXTENSIONS = (".mp3", ".wav", ".flac")  # for a bare name, as in LJ Speech and the first Common Voice
 _ROOT = re.compile(r"^(\$\w+|\$?\{\w+\})/")  # SpeechBrain's placeholder for the corpus's folder
 
@@ -27,12 +28,15 @@ class Locator:
         self._folders = list(dict.fromkeys([*folders[:at], *working, *folders[at:]]))
         self._likely = dict.fromkeys([*folders[:at][:2], *working])
         self._may_be_missing = may_be_missing
-        self._usual, self._lookups = folders[0], 0
-        self._is_respelt, self._extension, self._has_found = False, "", False
+        self._usual = folders[0]
+        self._lookups = 0
+        self._is_respelt = False
+        self._extension = ""
+        self._has_found = False
         self._last = ("", Source(""))
 
     def find(self, written: str) -> Source:
-        """The file, with its size if that was looked up."""
+        """Find the file, with its size if that was looked up."""
         if written != self._last[0]:  # a recording's segments mostly stand together
             self._last = (written, self._look_for(written))
         return self._last[1]
@@ -49,9 +53,12 @@ class Locator:
         for extension in dict.fromkeys([self._extension if guesses else "", "", *guesses]):
             for spelling in dict.fromkeys([written, _respelt(written)]):
                 for folder in self._folders:
-                    if (size := paths.size_of(path := paths.join(folder, spelling + extension))) is not None:
-                        self._usual, self._is_respelt = folder, self._is_respelt or spelling != written
-                        self._extension, self._has_found = extension or self._extension, True
+                    path = paths.join(folder, spelling + extension)
+                    if (size := paths.size_of(path)) is not None:
+                        self._usual = folder
+                        self._is_respelt = self._is_respelt or spelling != written
+                        self._extension = extension or self._extension
+                        self._has_found = True
                         return Source(path, size)
         if self._may_be_missing:
             return Source(usual)
@@ -65,5 +72,5 @@ class Locator:
 
 
 def _respelt(written: str) -> str:
-    """A path that Windows, a spreadsheet or SpeechBrain wrote."""
+    """Respell a path that Windows, a spreadsheet or SpeechBrain wrote."""
     return _ROOT.sub("", written.strip().strip('"').replace("\\", "/"))

@@ -16,7 +16,8 @@ from audiobench.corpus.storage import paths, remote
 from audiobench.corpus.storage.sources import Source
 from audiobench.errors import InputError
 
-TARRED_MANIFEST, SHARDED_MANIFESTS = "tarred_audio_manifest.json", "sharded_manifests"
+TARRED_MANIFEST = "tarred_audio_manifest.json"
+SHARDED_MANIFESTS = "sharded_manifests"
 _VERSIONED = re.compile(r"tarred_audio_manifest(?:_version_(\d+))?\.json")
 
 
@@ -27,7 +28,8 @@ class Members:
         self.clips = clips
         self._in_shard: dict[tuple[str, str], Clip] = {}
         for clip in clips:
-            shard = shard_number(tar := clip.source.path)
+            tar = clip.source.path
+            shard = shard_number(tar)
             if (other := self._in_shard.get((shard, clip.id), clip).source.path) != tar:
                 raise InputError(f"{other} and {tar} both hold {clip.id}. Give each folder of tars its own manifest.")
             self._in_shard |= {(shard, clip.id): clip, (shard, f"{clip.id}.{clip.format}"): clip}
@@ -40,9 +42,10 @@ class Members:
 
     def find(self, written: str, shard: str) -> Clip | None:
         """A `-subN` row is another segment of a member, and the member's extension may differ from the row's."""
-        stem, extension = written.rpartition(".")[0] or written, format_of(written)
+        stem = written.rpartition(".")[0] or written
+        extension = format_of(written)
         stems = (stem, re.sub(r"-sub\d+$", "", stem))
-        names = (name for one in stems for name in (f"{one}.{extension}", one))
+        names = (name for stem in stems for name in (f"{stem}.{extension}", stem))
         return next(
             filter(None, (self._in_shard.get((shard, name)) or self._anywhere.get(name) for name in names)), None
         )
@@ -51,9 +54,11 @@ class Members:
 def read_tarred(
     manifests: Sequence[str], tars: Sequence[str], members: Members, listing: Listing, *, whole: bool
 ) -> Iterator[Clip]:
-    """The manifests' rows, in the order of the tars. Unless the set is `whole`, rows of other tars are passed over."""
-    shards, order = {shard_number(tar) for tar in tars}, {clip.source: at for at, clip in enumerate(members.clips)}
-    in_one_folder, packed_ids = len(set(map(paths.folder_of, tars))) == 1, dict[Source, str]()
+    """List the manifests' rows in the tars' order. Unless the set is `whole`, rows of other tars are passed over."""
+    shards = {shard_number(tar) for tar in tars}
+    order = {clip.source: at for at, clip in enumerate(members.clips)}
+    in_one_folder = len(set(map(paths.folder_of, tars))) == 1
+    packed_ids = dict[Source, str]()
 
     def in_its_tar(written: str, row: Row) -> Source | None:
         shard = str(row.get("shard_id"))
@@ -63,9 +68,8 @@ def read_tarred(
                 packed_ids[recording.source] = recording.id
             return recording.source
         if whole or ("shard_id" in row and in_one_folder and not is_elsewhere):
-            raise InputError(
-                f"no tar of this set holds {written}{f' (shard_id {shard})' * ('shard_id' in row)}. Is a tar missing?"
-            )
+            which = f" (shard_id {shard})" if "shard_id" in row else ""
+            raise InputError(f"no tar of this set holds {written}{which}. Is a tar missing?")
         listing.leave_out("row", "its tar is not among those that were read", [written])
         return None
 
@@ -82,7 +86,10 @@ def read_tarred(
 
 
 def manifests_beside(tars: Sequence[str], members: Members, listing: Listing, *, whole: bool) -> list[str]:
-    """Those that describe `tars`, which lie in one folder; `members` are of the first. None, for plain webdataset."""
+    """Find the manifests that describe `tars`, which lie in one folder; `members` are of the first.
+
+    Webdataset has none.
+    """
     home = paths.folder_of(tars[0])
     if remote.is_http(home) and not paths.name_of(tars[0]).startswith("audio_"):  # a server may refuse a guess
         return []
@@ -114,7 +121,7 @@ def manifests_beside(tars: Sequence[str], members: Members, listing: Listing, *,
 
 
 def belongs_to_tars(manifest: str, first: Row) -> bool:
-    """Whether its rows name members of tars, and not files. Tars may have been unpacked beside it."""
+    """Tell whether its rows name members of tars, and not files. Tars may have been unpacked beside it."""
     written = _written(first)
     if written is None:
         return False
@@ -126,13 +133,13 @@ def belongs_to_tars(manifest: str, first: Row) -> bool:
 
 
 def is_tarred_manifest(manifest: str, first: Row) -> bool:
-    """By its own word."""
+    """Tell whether a manifest says that its audio is tarred."""
     in_sharded = paths.name_of(paths.folder_of(manifest)) == SHARDED_MANIFESTS
     return "shard_id" in first or in_sharded or bool(_VERSIONED.fullmatch(paths.name_of(manifest)))
 
 
 def shard_number(path: str) -> str:
-    """Of `audio_7.tar` or `manifest_7.json`."""
+    """Read the number in `audio_7.tar` or `manifest_7.json`."""
     found = re.search(r"(\d+)\D*$", paths.name_of(path))
     return str(int(found[1])) if found else ""
 
@@ -145,7 +152,8 @@ def _written(row: Row) -> str | None:
 def _names_a_member(file: str, members: Members) -> bool:
     with suppress(InputError):  # it is some other JSON
         rows = iter(rows_of(file))
-        if _written(first := first_row(rows)) is None:
+        first = first_row(rows)
+        if _written(first) is None:
             return False
         for row in chain([first], (row for _, row in rows)):
             if members.find(_written(row) or "", str(row.get("shard_id"))):

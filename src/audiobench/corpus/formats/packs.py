@@ -9,26 +9,28 @@ from audiobench.errors import InputError
 from audiobench.schema import parse
 
 PACK_FILE = "pack.json"
-AUDIO_VERSION, FEATURES_VERSION = 1, 2  # a pack of audio stays in the format that every version reads
+# a pack of audio stays in the format that every version reads
+AUDIO_VERSION = 1
+FEATURES_VERSION = 2
 
 
 def described(features: StoredFeatures | None) -> dict[str, object]:
-    return (
-        {"format_version": FEATURES_VERSION, "features": asdict(features)}
-        if features
-        else {"format_version": AUDIO_VERSION}
-    )
+    if features:
+        return {"format_version": FEATURES_VERSION, "features": asdict(features)}
+    return {"format_version": AUDIO_VERSION}
 
 
 def require_whole(home: str, shards: int | None, one_file: str) -> StoredFeatures | None:
-    """The features that it holds, if it holds no audio. `shards` is how many are there, if they should all be."""
+    """Give the features that it holds, if any. `shards` is how many are there, if they should all be."""
     if shards is None and remote.is_http(home) and ("?" in one_file or "/shard-" not in one_file):
         return None  # a server may refuse a guess
-    if paths.size_of(file := paths.join(home, PACK_FILE)) is None:
+    file = paths.join(home, PACK_FILE)
+    if paths.size_of(file) is None:
         return None
     try:
         facts = json.loads(paths.read_file(file))
-        version, written = int(facts["format_version"]), int(facts["shards"])
+        version = int(facts["format_version"])
+        written = int(facts["shards"])
     except (ValueError, LookupError, TypeError, OverflowError):
         return None  # another program's file of that name
     if version > FEATURES_VERSION:

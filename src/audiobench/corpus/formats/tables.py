@@ -28,18 +28,18 @@ Find = Callable[[str, Row], Source | None]  # a row's recording, by the path tha
 
 
 def rows_in(table: str, listing: Listing) -> Numbered:
-    """Of a text file."""
+    """Give the rows of a text file."""
     return headless.rows_of(table, listing) or rows_of(table)
 
 
 def name_of(first: Row, listing: Listing) -> str | None:
-    """What a table with this first row is known as; None if it names no audio."""
+    """Name what a table with this first row is known as; None if it names no audio."""
     path = columns.path_column(first, listing.wanted.audio_column)
     if path in columns.NEMO_PATHS and "client_id" not in first:
         return NEMO
-    return path and (
-        "audiofolder" if path.endswith("file_name") else "Common Voice" if "client_id" in first else "table"
-    )
+    if path and path.endswith("file_name"):
+        return "audiofolder"
+    return path and ("Common Voice" if "client_id" in first else "table")
 
 
 def read_table(table: str, listing: Listing, rows: Numbered | None = None, find: Find | None = None) -> Iterator[Clip]:
@@ -60,7 +60,10 @@ class _Columns:
 
 class _Reader:
     def __init__(self, table: str, listing: Listing, first: list[Row], find: Find | None) -> None:
-        self._table, self._listing, self._first, self._find = table, listing, first, find
+        self._table = table
+        self._listing = listing
+        self._first = first
+        self._find = find
         self._known: dict[tuple[str, ...], _Columns] = {}  # rows of JSON need not all have the same keys
         self._kind = ""
         self._length_of_source = lru_cache(1024)(_length)
@@ -72,7 +75,8 @@ class _Reader:
         self._texts = Locator(folder, may_be_missing=False)
 
     def clip_of(self, row: Row) -> Clip | None:
-        known = self._known.get(keys := tuple(row)) or self._known.setdefault(keys, self._columns_of(row))
+        keys = tuple(row)
+        known = self._known.get(keys) or self._known.setdefault(keys, self._columns_of(row))
         written = _written(row, known.path)
         if row.get(columns.SKIP) and str(row[columns.SKIP]).lower() not in ("0", "0.0", "false", "nan"):
             self._listing.leave_out("row", f"marked {columns.SKIP}", [written])
@@ -84,14 +88,15 @@ class _Reader:
         length = self._length_of_source(source) if known.bounds.counts_samples else None
         offset, seconds = known.bounds.of(row, length.rate_hz if length else 1)  # with no length it is a bad clip
         name = redact(unspaced(written)) if "://" in written else written
-        text, channel = self._text(row, known), SIDES.get(row["channel"]) if known.has_sides else None
+        text = self._text(row, known)
+        channel = SIDES.get(row["channel"]) if known.has_sides else None
         name = f"{name}-{row['channel']}" if channel is not None else name
         if known.bounds.cuts:
             return Clip(segment_id(name, offset), source, offset, seconds or None, seconds, channel, text)
         return Clip(name, source, seconds=seconds, channel=channel, text=text)
 
     def _text(self, row: Row, known: _Columns) -> str | None:
-        """The first that is not empty."""
+        """Give the first transcript that is not empty."""
         text = None
         for column in known.texts:
             if column == columns.TEXT_FILE and row[column]:
@@ -101,7 +106,8 @@ class _Reader:
         return text
 
     def _columns_of(self, row: Row) -> _Columns:
-        wanted, is_first = self._listing.wanted, not self._known
+        wanted = self._listing.wanted
+        is_first = not self._known
         path = columns.path_column(row, wanted.audio_column)
         self._kind = self._kind or (IN_CELLS if isinstance(row.get(""), Cell) else name_of(row, self._listing) or "")
         if path is None or (self._kind == NEMO and path not in columns.NEMO_PATHS):
@@ -110,7 +116,7 @@ class _Reader:
         lacks_text = wanted.text_column and wanted.text_column.strip().lower() not in row and not is_first
         texts = [] if lacks_text else columns.text_columns(row, wanted.text_column)
         alike = [other for other in self._first if other.keys() == row.keys()] or [row]
-        bounds = settle(alike, lambda one: self._length(one, path), self._listing, self._kind)
+        bounds = settle(alike, lambda row: self._length(row, path), self._listing, self._kind)
         length = self._length(row, path) if str(row.get("channel")) in SIDES else None
         has_sides = bool(length and length.channels == len(SIDES))
         for column in ("channel", "channel_selector"):
@@ -126,16 +132,20 @@ class _Reader:
         return None
 
     def _packed(self, packed: re.Match[str]) -> Clip:
-        source, start, size = self._files.find(packed[1]), int(packed[2]), int(packed[3])
+        source = self._files.find(packed[1])
+        start = int(packed[2])
+        size = int(packed[3])
         if packed[1].lower().endswith(".zip"):
             return Clip(redact(packed[0]), ByteRange(source.path, size, f"the audio at byte {start}", start))
-        rate_hz = length.rate_hz if (length := self._length_of_source(source)) else 1
+        length = self._length_of_source(source)
+        rate_hz = length.rate_hz if length else 1
         seconds = (size + 0.5) / rate_hz
         return Clip(redact(packed[0]), source, start and (start + 0.5) / rate_hz, seconds, seconds)
 
 
 def _written(row: Row, column: str) -> str:
-    if not isinstance(written := row[column], str) or not written.strip():
+    written = row[column]
+    if not isinstance(written, str) or not written.strip():
         raise InputError(f"{column} must be a path.")
     return written
 

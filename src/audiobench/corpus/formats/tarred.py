@@ -19,7 +19,8 @@ Set = tuple[Sequence[str], Sequence[str]]  # manifests, and their tars
 
 def read_sets(sets: Sequence[Set], listing: Listing, *, whole: bool) -> Found:
     """Unless they are `whole`, the manifests may list other tars too."""
-    parts, unread = [], 0
+    parts = []
+    unread = 0
     for manifests, tars in sets:
         chosen = some(tars, listing.wanted)
         if packs.require_whole(paths.folder_of(tars[0]), None, tars[0]):  # stored features, which the shards describe
@@ -31,12 +32,17 @@ def read_sets(sets: Sequence[Set], listing: Listing, *, whole: bool) -> Found:
 
 
 def sets_of(manifests: list[str]) -> list[Set] | None:
-    """Each with the tars that lie beside it; None if there are none."""
-    whole_sets = {paths.folder_of(one) for one in manifests if paths.name_of(one) == nemo.TARRED_MANIFEST}
+    """Give each manifest with the tars that lie beside it; None if there are none."""
+    whole_sets = {
+        paths.folder_of(manifest) for manifest in manifests if paths.name_of(manifest) == nemo.TARRED_MANIFEST
+    }
     copies = {paths.join(home, nemo.SHARDED_MANIFESTS) for home in whole_sets}  # they list the same rows again
     sets: list[Set] = []
-    for home, group in groupby((one for one in manifests if paths.folder_of(one) not in copies), paths.folder_of):
-        is_sharded, own = paths.name_of(home) == nemo.SHARDED_MANIFESTS, list(group)
+    for home, group in groupby(
+        (manifest for manifest in manifests if paths.folder_of(manifest) not in copies), paths.folder_of
+    ):
+        is_sharded = paths.name_of(home) == nemo.SHARDED_MANIFESTS
+        own = list(group)
         home = paths.folder_of(home) if is_sharded else home
         rows = (row for manifest in own for _, row in rows_of(manifest))
         names = dict.fromkeys(f"audio_{row['shard_id']}.tar" for row in rows if "shard_id" in row)
@@ -56,12 +62,15 @@ def read_tars(tars: list[str], listing: Listing, *, whole: bool) -> Found:
     sources: dict[str, None] = {}
     parts: list[Iterable[Clip]] = []
     for home, group in groupby(chosen, paths.folder_of):
-        here, is_whole = list(group), whole and chosen == tars
+        here = list(group)
+        is_whole = whole and chosen == tars
         if _is_shar(here[0]):
-            source, clips = "Lhotse Shar", lhotse.read_shar(here, listing)
-            for file in paths.files_in(home) if is_whole else ():
-                if lhotse.SHAR_CUTS.fullmatch(paths.name_of(file)):
-                    lhotse.shar_tar_of(file)
+            source = "Lhotse Shar"
+            clips = lhotse.read_shar(here, listing)
+            if is_whole:
+                for file in paths.files_in(home):
+                    if lhotse.SHAR_CUTS.fullmatch(paths.name_of(file)):
+                        lhotse.shar_tar_of(file)
         else:
             features = packs.require_whole(
                 home, sum(paths.folder_of(tar) == home for tar in tars) if whole else None, here[0]
@@ -69,7 +78,8 @@ def read_tars(tars: list[str], listing: Listing, *, whole: bool) -> Found:
             if features:
                 listing.found_features(features)
                 listing.pass_copies([paths.join(home, "manifest.jsonl")])
-                source, clips = "stored features", (clip for tar in here for clip in clips_in(tar, listing))
+                source = "stored features"
+                clips = (clip for tar in here for clip in clips_in(tar, listing))
             else:
                 source, clips = _nemo_or_webdataset(here, listing, is_whole)
         sources[source] = None
@@ -79,7 +89,8 @@ def read_tars(tars: list[str], listing: Listing, *, whole: bool) -> Found:
 
 def _nemo_or_webdataset(tars: list[str], listing: Listing, is_whole: bool) -> tuple[str, Iterator[Clip]]:
     """The rest of a webdataset's tars are scanned only as they are listed, since its clips may be millions."""
-    first, rest = clips_in(tars[0], listing), (clip for tar in tars[1:] for clip in clips_in(tar, listing))
+    first = clips_in(tars[0], listing)
+    rest = (clip for tar in tars[1:] for clip in clips_in(tar, listing))
     if manifests := nemo.manifests_beside(tars, nemo.Members(first), listing, whole=is_whole):
         return NEMO, nemo.read_tarred(manifests, tars, nemo.Members([*first, *rest]), listing, whole=is_whole)
     return "webdataset", chain(first, rest)
@@ -93,7 +104,8 @@ def _is_shar(tar: str) -> bool:
 def _without_shar_fields(tars: list[str], listing: Listing) -> Iterator[str]:
     """A Shar set has tars of other fields too, such as features."""
     for _, group in groupby(tars, paths.folder_of):
-        shar = list(filter(_is_shar, here := list(group)))
+        here = list(group)
+        shar = list(filter(_is_shar, here))
         listing.leave_out("tar", "it is not a Shar set's recordings", sorted(set(here) - set(shar or here)))
         yield from shar or here
 

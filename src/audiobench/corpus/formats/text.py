@@ -23,10 +23,8 @@ Numbered = Iterable[tuple[Place, Row]]
 
 MAX_LINE_CHARACTERS = 2**25  # a Lhotse cut of a long meeting, with word alignments, takes a few million
 MAX_DOCUMENT_CHARACTERS = 2**29  # of JSON that must be parsed in one piece
-MAX_EXPANSION, CHECKED_CHARACTERS = (
-    200,
-    2**27,
-)  # of a compressed file, each time it has given so many; real ones have 30
+MAX_EXPANSION = 200  # of a compressed file; real ones have 30
+CHECKED_CHARACTERS = 2**27  # between two checks of that
 MAX_SECONDS = 1e12  # or samples, or milliseconds
 _SEPARATORS = "\t,;|"
 _NOT_BLANK = re.compile(r"\S")
@@ -34,8 +32,10 @@ _QUOTED_FOR_ITS_QUOTES = re.compile(r'"([^"]*(?:""[^"]*)+)"')
 
 
 def lines_of(path: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number. The file may be gzipped, and in UTF-8 or UTF-16."""
-    number, characters, unchecked = 0, 0, CHECKED_CHARACTERS
+    """Give each line that is not blank, with its number. The file may be gzipped, and in UTF-8 or UTF-16."""
+    number = 0
+    characters = 0
+    unchecked = CHECKED_CHARACTERS
     with paths.open_file(path) as file:
         file.name = ""  # type: ignore[misc]  # xopen then goes by the content, and not by a name that may be wrong
         binary = io.BufferedReader(xopen(file, "rb", threads=0), 2**20)
@@ -47,7 +47,8 @@ def lines_of(path: str) -> Iterator[tuple[int, str]]:
                     raise line_error(
                         path, number, f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
                     )
-                if (characters := characters + len(line)) > unchecked:
+                characters += len(line)
+                if characters > unchecked:
                     unchecked += CHECKED_CHARACTERS
                     if characters > MAX_EXPANSION * file.tell():
                         cause = (
@@ -72,7 +73,7 @@ def lines_of(path: str) -> Iterator[tuple[int, str]]:
 
 
 def text_of(path: str) -> str:
-    """A transcript that is a file of its own, on one line."""
+    """Read a transcript that is a file of its own, on one line."""
     return " ".join(line.strip() for _, line in lines_of(path))
 
 
@@ -81,7 +82,7 @@ def line_error(path: str, place: Place, cause: object) -> InputError:
 
 
 def each(path: str, numbered: Iterable[tuple[Place, T]], convert: Callable[[T], U]) -> Iterator[U]:
-    """`convert` of each item, with the file and line put before any error that it raises."""
+    """Yield `convert` of each item, with the file and line put before any error that it raises."""
     for place, item in numbered:
         try:
             converted = convert(item)
@@ -91,7 +92,7 @@ def each(path: str, numbered: Iterable[tuple[Place, T]], convert: Callable[[T], 
 
 
 def rows_of(path: str) -> Numbered:
-    """JSON Lines, one JSON list or object of rows, or a table with a header, as its first line shows."""
+    """Read JSON Lines, one JSON list or object of rows, or a table with a header, as its first line shows."""
     lines = lines_of(path)
     if (first := next(lines, None)) is None:
         return
@@ -112,7 +113,7 @@ def rows_of(path: str) -> Numbered:
 
 
 def _is_row(line: str) -> bool:
-    """Whether a line is a whole object that holds more than other objects."""
+    """Tell whether a line is a whole object that holds more than other objects."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -121,15 +122,18 @@ def _is_row(line: str) -> bool:
 
 
 def _document_rows(path: str, lines: Iterator[tuple[int, str]]) -> Numbered:
-    """A list of rows; SpeechBrain's object of them, by id; or rows that each take several lines."""
-    text, last = io.StringIO(), 1
+    """Read a list of rows; SpeechBrain's object of them, by id; or rows that each take several lines."""
+    text = io.StringIO()
+    last = 1
     for number, line in lines:
         text.write("\n" * (number - last) + line)
         last = number
         if text.tell() > MAX_DOCUMENT_CHARACTERS:
             limit = f"{MAX_DOCUMENT_CHARACTERS:,} characters"
             raise line_error(path, number, f"one JSON document may have {limit}. Write one row on each line.")
-    document, at, entries = text.getvalue(), 0, count(1)
+    document = text.getvalue()
+    at = 0
+    entries = count(1)
     while start := _NOT_BLANK.search(document, at):
         try:
             value, at = json.JSONDecoder().raw_decode(document, start.start())
@@ -139,13 +143,15 @@ def _document_rows(path: str, lines: Iterator[tuple[int, str]]) -> Numbered:
         if isinstance(value, dict) and value and all(isinstance(row, dict) for row in value.values()):
             value = list(value.values()) if len(value) > 1 or "audio" not in value else value
         for row in value if isinstance(value, list) else [value]:
-            yield (place := f"entry {next(entries)}"), _as_row(path, place, row)
+            place = f"entry {next(entries)}"
+            yield place, _as_row(path, place, row)
 
 
 def _as_row(path: str, place: Place, value: object) -> Row:
     if not isinstance(value, dict):
         raise line_error(path, place, "not a JSON object, which each row must be.")
-    is_tidy = (keys := "".join(value)).islower() and keys.isidentifier()
+    keys = "".join(value)
+    is_tidy = keys.islower() and keys.isidentifier()
     row: Row = value if is_tidy else {key.strip().lower(): part for key, part in value.items()}
     if "wav" not in row and "audio" not in row and "segment" not in row:
         return row
@@ -174,7 +180,8 @@ def seconds_in(value: Any, name: str) -> float:
 def _table_rows(path: str, first: tuple[int, str], lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Row]]:
     if first[1].lower().startswith("sep="):  # Excel's hint
         first = next(lines, first)
-    number, separator = first[0], max(_SEPARATORS, key=first[1].count)
+    number = first[0]
+    separator = max(_SEPARATORS, key=first[1].count)
     # Common Voice's sentences hold quotes that pair with nothing, so a TSV is quoted only if its header is.
     quoting: Any = csv.QUOTE_NONE if separator == "\t" and '"' not in first[1] else csv.QUOTE_MINIMAL
 
@@ -208,4 +215,5 @@ def _table_rows(path: str, first: tuple[int, str], lines: Iterator[tuple[int, st
 
 
 def _unquoted(field: str) -> str:
-    return found[1].replace('""', '"') if (found := _QUOTED_FOR_ITS_QUOTES.fullmatch(field)) else field
+    found = _QUOTED_FOR_ITS_QUOTES.fullmatch(field)
+    return found[1].replace('""', '"') if found else field

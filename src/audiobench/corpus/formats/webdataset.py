@@ -42,7 +42,7 @@ class _Member(NamedTuple):
 
 
 def clips_in(tar: str, listing: Listing) -> list[Clip]:
-    """A clip's transcript is the text among its neighbours of the same key."""
+    """Give a clip's transcript is the text among its neighbours of the same key."""
     with open_tar(tar, gzipped=False) as file:
         gzipped = file.read(2) == GZIP_MAGIC
         file.seek(0)
@@ -56,24 +56,25 @@ def clips_in(tar: str, listing: Listing) -> list[Clip]:
     samples = list(_samples(members))
     # A tar that was not sorted has no neighbours. A text that stands alone goes to the one recording of its name.
     strays: dict[str, list[_Member]] = {}
-    for member in (one for sample in samples if not any(one.clip for one in sample) for one in sample):
+    for member in (member for sample in samples if not any(other.clip for other in sample) for member in sample):
         strays.setdefault(member.stem, []).append(member)
-    clips, unclear = [], list[str]()
+    clips = []
+    unclear = list[str]()
     for sample in samples:
-        for member in (one for one in sample if one.clip):
+        for member in (member for member in sample if member.clip):
             assert member.clip
             if (text := _text_of(member, sample)) is None and stems[member.stem] == 1:
                 text = _text_of(member, strays.pop(member.stem, []) + strays.pop(member.key, []))
-            unclear += [one.name for one in sample if text is None and one.text is not None]
+            unclear += [member.name for member in sample if text is None and member.text is not None]
             clips.append(member.clip._replace(text=text))
-    alone = (one.name for stray in strays.values() for one in stray if one.text is not None)
+    alone = (member.name for stray in strays.values() for member in stray if member.text is not None)
     listing.leave_out("transcript", "no audio of its key stands beside it", (f"{name} in {tar}" for name in alone))
     listing.leave_out("text", "its name is not a transcript's", (f"{name} in {tar}" for name in dict.fromkeys(unclear)))
     return clips
 
 
 def _samples(members: list[_Member]) -> Iterator[list[_Member]]:
-    """Runs of one key. A name that comes again starts the next."""
+    """Group the members in runs of one key. A name that comes again starts the next."""
     sample: dict[str, _Member] = {}
     for member in members:
         if sample and (member.name in sample or member.key != next(iter(sample.values())).key):
@@ -93,18 +94,22 @@ def _text_of(recording: _Member, sample: list[_Member]) -> str | None:
         is_a_transcript = is_own or field in (*columns.TEXTS, "normalized", "trans") or member.name.endswith(".json")
         return not is_a_transcript, TEXT_FIELDS.index(format_of(member.name)), member.stem != recording.stem
 
-    texts = sorted((one for one in sample if one.text is not None and one.stem not in taken), key=rank)
+    texts = sorted((member for member in sample if member.text is not None and member.stem not in taken), key=rank)
     return texts[0].text if texts and not rank(texts[0])[0] else None
 
 
 def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Member]:
-    members, recordings, rate_hz = [], 0, listing.features.frame_rate_hz if listing.features else None
+    members = []
+    recordings = 0
+    rate_hz = listing.features.frame_rate_hz if listing.features else None
     with tarfile.open(fileobj=file, mode="r:", tarinfo=_StrictInfo) as archive:
         for info in archive:
-            name, kind = paths.readable(info.name).removeprefix("./"), format_of(info.name)
+            name = paths.readable(info.name).removeprefix("./")
+            kind = format_of(info.name)
             if info.isdir() or name.rpartition("/")[2].startswith("._"):  # macOS leaves one beside each real file
                 continue
-            member, content = _Member(name, name.rpartition(".")[0] if kind else name), b""
+            member = _Member(name, name.rpartition(".")[0] if kind else name)
+            content = b""
             if info.isreg() and not (is_audio(name) or kind == "npy"):
                 file.seek(info.offset_data)
                 is_text = kind in TEXT_FIELDS and info.size <= MAX_TRANSCRIPT_BYTES
@@ -119,16 +124,14 @@ def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Me
                     remedy = "Write the shard with tar --dereference --hard-dereference."
                     raise InputError(f"{info.name} in {tar} is a link or a sparse file. {remedy}")
                 place = (info.name, info.offset_data, info.offset, recordings, gzipped)
-                member, recordings = (
-                    member._replace(
-                        clip=Clip(
-                            member.stem,
-                            TarMember(tar, info.size, *place),
-                            frame_rate_hz=rate_hz if kind == "npy" else None,
-                        )
-                    ),
-                    recordings + 1,
+                member = member._replace(
+                    clip=Clip(
+                        member.stem,
+                        TarMember(tar, info.size, *place),
+                        frame_rate_hz=rate_hz if kind == "npy" else None,
+                    )
                 )
+                recordings = recordings + 1
             members.append(member)
     if any(block.strip(b"\0") for block in iter(lambda: file.read(2**16), b"")):  # this also checks a gzip stream's sum
         raise InputError(f"{tar} goes on after its end mark: it is damaged, or several tars joined. Write it again.")
@@ -151,7 +154,8 @@ class _StrictInfo(tarfile.TarInfo):
 def _transcript(member: _Member, data: bytes, tar: str, listing: Listing) -> str | None:
     try:
         if format_of(member.name) == "json":
-            if isinstance(facts := json.loads(data), dict) and not facts.keys().isdisjoint(("start", "offset")):
+            facts = json.loads(data)
+            if isinstance(facts, dict) and not facts.keys().isdisjoint(("start", "offset")):
                 listing.note(
                     "Each member is a whole clip, as in webdataset: the start or offset in its JSON is not used."
                 )

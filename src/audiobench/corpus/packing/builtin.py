@@ -19,7 +19,7 @@ _FORMANT_RANGES_HZ = ((300, 800), (900, 2300), (2400, 3200))
 
 
 def builtin_folder(layout: Layout, cache_dir: str | None) -> Path:
-    """The corpus in one layout. Both layouts hold the same FLAC files."""
+    """Give the corpus in one layout. Both layouts hold the same FLAC files."""
 
     def fill(folder: Path) -> None:
         with ThreadPoolExecutor(4) as pool:
@@ -40,20 +40,24 @@ def synthetic_flac(seed: int) -> bytes:
 
 
 def _utterance(rng: np.random.Generator, samples: int) -> NDArray[np.float64]:
-    """Vowels, fricatives and pauses over room noise: a pulse train or a hiss, through three resonances."""
+    """Make vowels, fricatives and pauses over room noise: a pulse train or a hiss, through three resonances."""
     from scipy.signal import lfilter  # slow to import, and needed once
 
     pitch_hz = rng.uniform(90, 230)
-    sounds, length = [], 0
+    sounds = []
+    length = 0
     while length < samples:
-        count, kind = int(rng.uniform(0.06, 0.28) * RATE_HZ), rng.random()
+        count = int(rng.uniform(0.06, 0.28) * RATE_HZ)
+        kind = rng.random()
         sound = rng.standard_normal(count)
         if kind < 0.62:
             cycles = np.cumsum(pitch_hz * np.linspace(rng.uniform(0.85, 1.2), rng.uniform(0.85, 1.2), count)) / RATE_HZ
             poles = [0.96 * np.exp(2j * np.pi * rng.uniform(*span) / RATE_HZ) for span in _FORMANT_RANGES_HZ]
             source = np.diff(np.floor(cycles), prepend=0) + 0.03 * sound
             sound = lfilter([1, -0.9], np.poly([*poles, *np.conj(poles)]).real, source)
-        loudness = rng.uniform(0.03, 0.12) if kind < 0.62 else rng.uniform(0.003, 0.02) if kind < 0.8 else 0.0
+        loudness = 0.0
+        if kind < 0.8:
+            loudness = rng.uniform(0.03, 0.12) if kind < 0.62 else rng.uniform(0.003, 0.02)
         sounds.append(sound / sound.std() * loudness * np.sqrt(np.hanning(count)))
         length += count
     room = rng.standard_normal(samples) * rng.uniform(0.0003, 0.0012)

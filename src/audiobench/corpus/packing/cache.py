@@ -19,12 +19,13 @@ IN_USE_SECONDS = 3600  # a sample that was asked for this lately may still be be
 
 
 def cached_folder(cache_dir: str | None, name: str, fill: Callable[[Path], None]) -> Path:
-    """The folder `name` in the cache, made by `fill` if it is new. It takes that name only once it is whole.
+    """Give the folder `name` in the cache, made by `fill` if it is new. It takes that name only once it is whole.
 
     `fill` runs under the lock of the whole cache, so it cannot make another cached folder.
     """
     root = cache_root(cache_dir)
-    folder, partial = root / name, root / f".{name}.partial"
+    folder = root / name
+    partial = root / f".{name}.partial"
     if folder.is_dir():
         with suppress(OSError):  # another user's cache may be read-only
             os.utime(folder)

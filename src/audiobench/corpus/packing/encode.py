@@ -34,20 +34,21 @@ class Store:
 
 
 def as_file(clip: Clip, encoded: bytes | None, codec: Codec, rate_hz: int | None = None) -> tuple[str, bytes, float]:
-    """The extension, the bytes and the seconds. It is decoded even when it is only copied, to find any damage."""
+    """Give the extension, the bytes and the seconds. It is decoded even when it is only copied, to find any damage."""
     if clip.frame_rate_hz:
         if codec not in ("same", "keep"):
             raise InputError(f"{clip.source.location} holds features, from which no {codec} can be made.")
         values, frame_rate_hz = audio.decode(clip, encoded)
         return "npy", features.encode(values), len(values) / frame_rate_hz
     header = audio.header(clip, encoded)
-    container, subtype = header.container, header.codec
+    container = header.container
+    subtype = header.codec
     is_exact = header.is_ordinary and subtype.startswith("PCM") and rate_hz in (None, header.rate_hz)
     is_exact &= codec != "opus"
     samples, own_hz = audio.decode(clip, encoded, "int32" if is_exact else "float32")
     rate_hz = rate_hz or header.rate_hz
     if codec == "opus":
-        rate_hz = next((one for one in OPUS_RATES_HZ if one >= rate_hz), OPUS_RATES_HZ[-1])
+        rate_hz = next((opus_hz for opus_hz in OPUS_RATES_HZ if opus_hz >= rate_hz), OPUS_RATES_HZ[-1])
     extension = "opus" if (container, subtype) == ("OGG", "OPUS") else _WRITABLE.get(container)
     extension = extension or {"NIST": "sph"}.get(container, container.lower())
     is_unchanged = header.is_whole and clip.channel is None and not clip.perturbation and rate_hz == own_hz
@@ -56,7 +57,9 @@ def as_file(clip: Clip, encoded: bytes | None, codec: Codec, rate_hz: int | None
     if is_unchanged and may_copy and extension in AUDIO_FORMATS and codec in ("same", "keep", extension):
         return extension, encoded or audio.read_recording(clip), len(samples) / own_hz
     if codec == "opus":
-        extension, container, subtype = "opus", "OGG", "OPUS"
+        extension = "opus"
+        container = "OGG"
+        subtype = "OPUS"
     elif codec != "same" or not (header.is_ordinary and container in _WRITABLE):
         extension = "wav" if codec == "wav" or (codec != "flac" and extension == "wav") else "flac"
         container = extension.upper()

@@ -44,7 +44,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PackOptions:
     shards: int | None
     store: Store
     seed: int
@@ -52,7 +52,7 @@ class Recipe:
     threads: int
 
 
-def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[float], object]) -> Packed:
+def pack(catalog: Catalog, folder: Path, recipe: PackOptions, progress: Callable[[float], object]) -> Packed:
     """It is written under a hidden name, and takes its own only once it is whole."""
     require_empty_folder(folder)
     total = len(catalog.clips)
@@ -76,7 +76,7 @@ def pack(catalog: Catalog, folder: Path, recipe: Recipe, progress: Callable[[flo
 
 
 def remove_unfinished(folder: Path) -> list[Path]:
-    """What packs into `folder` left when they were killed. One that is still running holds its lock."""
+    """Remove what packs into `folder` left when they were killed. One that is still running holds its lock."""
     removed = []
     for scratch in folder.parent.glob(f"{glob.escape(_unfinished_prefix(folder))}*"):
         with suppress(OSError):  # a lock's timeout is one
@@ -98,8 +98,10 @@ def require_empty_folder(folder: Path) -> None:
 
 
 class _Packer:
-    def __init__(self, clips: Clips, folder: Path, recipe: Recipe) -> None:
-        self._clips, self._folder, self._recipe = clips, folder, recipe
+    def __init__(self, clips: Clips, folder: Path, recipe: PackOptions) -> None:
+        self._clips = clips
+        self._folder = folder
+        self._recipe = recipe
         self._keys = list(_keys(clips))
         self._done: list[float] = []  # each packed clip's seconds
         self._bad: list[BadClip] = []
@@ -133,13 +135,15 @@ class _Packer:
         return Packed(len(self._done), shards, math.fsum(self._done), size_bytes, bad)
 
     def _write_shard(self, number: int, positions: Sequence[int]) -> Path:
-        """Returns the file of its manifest rows."""
-        tar, index = self._folder / f"shard-{number:06d}.tar", []
+        """Write one shard, and return the file of its manifest rows."""
+        tar = self._folder / f"shard-{number:06d}.tar"
+        index = []
         with tarfile.open(tar, "w", format=tarfile.USTAR_FORMAT) as archive, tar.with_suffix(".rows").open("w") as rows:
             for at in positions:
                 if self._stop.is_set():
                     break
-                clip, key = self._clips[at], self._keys[at]
+                clip = self._clips[at]
+                key = self._keys[at]
                 try:
                     extension, data, seconds = self._recipe.store.encode(clip, audio.read(clip))
                 except BadClipError as error:
@@ -163,7 +167,7 @@ class _Packer:
 
 
 def _keys(clips: Clips) -> Iterator[str]:
-    """Each id, made unique and safe for every reader: webdataset ends a key at a dot, and DALI's index at a space."""
+    """Make each id unique and safe for every reader: webdataset ends a key at a dot, and DALI's index at a space."""
     taken: set[str] = set()
     numbers = count(2)
     for clip in clips:
@@ -186,7 +190,8 @@ def _seekable(catalog: Catalog, scratch: Path) -> Clips:
             for clip, encoded in audio.read_many(catalog.clips):
                 assert encoded is not None
                 if encoded is not last:
-                    offset, last = file.tell(), encoded
+                    offset = file.tell()
+                    last = encoded
                     file.write(encoded)
                 yield clip._replace(source=ByteRange(file.name, len(encoded), clip.source.file_name, offset))
 

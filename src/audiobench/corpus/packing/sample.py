@@ -30,7 +30,7 @@ def convert_sample(
     skip_bad: bool = False,
     store: Store | None = None,
 ) -> Path:
-    """The folder of the converted sample. It is made again whenever one of its clips has changed."""
+    """Give the folder of the converted sample. It is made again whenever one of its clips has changed."""
     store = store or replace(Store.of("same"), features=catalog.features)
     drawn = random.Random(seed).sample(range(len(catalog.clips)), min(most_clips, len(catalog.clips)))
     group_rows = GROUP_ROWS

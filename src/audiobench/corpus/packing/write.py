@@ -25,7 +25,8 @@ def write_clips(
     if layout != "tarred":
         _write_groups(iter(named), min(group_rows, math.ceil(count / SHARDS)), folder / f"sample.{layout}")
         return
-    remaining, per_shard = iter(named), math.ceil(count / SHARDS)
+    remaining = iter(named)
+    per_shard = math.ceil(count / SHARDS)
     for number in range(math.ceil(count / per_shard)):
         with tarfile.open(folder / f"shard-{number:06d}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for name, encoded in islice(remaining, per_shard):
@@ -33,7 +34,7 @@ def write_clips(
 
 
 def _write_groups(named: Iterator[tuple[str, bytes]], rows: int, file: Path) -> None:
-    """As the datasets library does: the audio is not compressed again."""
+    """Write them as the datasets library does: the audio is not compressed again."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -46,7 +47,7 @@ def _write_groups(named: Iterator[tuple[str, bytes]], rows: int, file: Path) -> 
 
 
 def add_member(archive: tarfile.TarFile, name: str, data: bytes) -> int:
-    """With no owner and no time, so that equal clips give equal tars. Returns the offset of its data."""
+    """Add a member with no owner or time, so that equal clips give equal tars. Return its data's offset."""
     info = tarfile.TarInfo(name)
     info.size = len(data)
     archive.addfile(info, io.BytesIO(data))

@@ -57,7 +57,8 @@ class Cell(Source):
             if not runs or cell.group != runs[-1][-1].group or cell.row < runs[-1][-1].row:
                 runs.append([])
             runs[-1].append(cell)
-        first, groups = sources[0], [(run[0].group, run[0].group_start) for run in runs]
+        first = sources[0]
+        groups = [(run[0].group, run[0].group_start) for run in runs]
         tables_of_runs = columnar.read_groups(first.path, groups, [name for name in first.columns if name])
         for tables, run in zip(tables_of_runs, runs, strict=True):
             with closing(cast(Any, tables)):
@@ -79,9 +80,10 @@ def _recordings(tables: Iterator[Any], run: list[Cell]) -> Iterator[Transcribed]
         while cell.row >= end:
             if (table := next(tables, None)) is None:
                 raise InputError(f"{cell.path} changed while it was being read: row {cell.row} is gone.")
-            start, end = end, end + len(table)
+            start = end
+            end = end + len(table)
             arrays = [table[name].chunk(0) if name else None for name in cell.columns]
-        stored, linked, said = (None if one is None else one[cell.row - start].as_py() for one in arrays)
+        stored, linked, said = (None if array is None else array[cell.row - start].as_py() for array in arrays)
         yield Transcribed(cell._linked(linked) if stored is None else stored, as_text(said))
 
 

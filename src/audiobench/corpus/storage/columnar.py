@@ -22,7 +22,8 @@ KINDS: dict[str, Kind] = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow
 DECODED_ROWS = 8  # of audio at a time, so that a group is never all in memory as an array
 LOCAL_BUFFER_BYTES = 2**16
 MAX_HEADER_BYTES = 2**26  # of one Arrow message
-MAX_ROWS, MAX_GROUP_BYTES = 2 * 10**7, 16 * 10**9  # of a file; and of a row group, uncompressed
+MAX_ROWS = 2 * 10**7  # of a file
+MAX_GROUP_BYTES = 16 * 10**9  # of a row group, uncompressed
 _RECORD_BATCH = 3  # the number of that kind of Arrow message
 
 
@@ -50,7 +51,7 @@ def kind_of(path: str) -> Kind | None:
 
 
 def footer_of(path: str) -> Footer:
-    """An Arrow stream has no footer. Its groups' headers are read, and their bodies skipped."""
+    """Give an Arrow stream has no footer. Its groups' headers are read, and their bodies skipped."""
     _parquet_metadata.cache_clear()  # the file may have changed
     with _opened(path) as file:
         if kind_of(path) == "parquet":
@@ -71,7 +72,7 @@ def footer_of(path: str) -> Footer:
 def read_groups(
     path: str, groups: Sequence[tuple[int, int]], columns: Sequence[str], rows: int = DECODED_ROWS
 ) -> Iterator[Iterator[Any]]:
-    """For each group, given as its number and start: tables of `columns`, `rows` at a time."""
+    """Read each group, given as its number and start, in tables of `columns`, `rows` at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -88,7 +89,8 @@ def read_groups(
         with _blaming(path), paths.open_file(path, 0) as stored:
             # A local file is mapped, as the datasets library does.
             mapped = None if paths.is_remote(path) else mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ)
-            reader = _arrow_reader(file := stored if mapped is None else pa.BufferReader(mapped))
+            file = stored if mapped is None else pa.BufferReader(mapped)
+            reader = _arrow_reader(file)
             if "dictionary<" in str(reader.schema):  # the dictionaries come with the first batch
                 reader.read_next_batch()
             file.seek(start)
@@ -111,7 +113,7 @@ def read_groups(
 
 @contextmanager
 def _opened(path: str) -> Iterator[BinaryIO]:
-    """With no reading ahead, which would fetch other columns. pyarrow reads a file of its own without the GIL."""
+    """Do not read ahead, which would fetch other columns. pyarrow reads a file of its own without the GIL."""
     import pyarrow as pa
 
     with _blaming(path), paths.open_file(path, 0) if paths.is_remote(path) else pa.OSFile(os.fsencode(path)) as file:
@@ -132,7 +134,8 @@ def _blaming(path: str) -> Iterator[None]:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         if paths.read_head(path, 64).startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, and not the data. Run git lfs pull.") from None
-        kind, cause = str(kind_of(path)).title(), " ".join(str(error).split())[:200].rstrip(".")
+        kind = str(kind_of(path)).title()
+        cause = " ".join(str(error).split())[:200].rstrip(".")
         raise InputError(f"{path} is not a whole {kind} file: {cause}. Copy or write it again.") from None
 
 
@@ -148,15 +151,17 @@ def _parquet_metadata(path: str, size: int) -> Any:
 def _parquet_footer(file: BinaryIO) -> Footer:
     import pyarrow.parquet as pq
 
-    parquet, groups, examples = pq.ParquetFile(file, pre_buffer=False), [], dict[str, str]()
+    parquet = pq.ParquetFile(file, pre_buffer=False)
+    groups = []
+    examples = dict[str, str]()
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
         chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
         sizes = {name: chunk.total_compressed_size for name, chunk in chunks.items()}
         facts = {name: chunk.statistics for name, chunk in chunks.items() if chunk.is_stats_set}
-        nulls = {name: one.null_count for name, one in facts.items() if one.has_null_count}
+        nulls = {name: column.null_count for name, column in facts.items() if column.has_null_count}
         groups.append(Group(group.num_rows, *_stored_range(group), sizes, nulls, group.total_byte_size))
-        named = ((name, one) for name, one in facts.items() if one.has_min_max and name.endswith("path"))
-        examples = examples or {name: str(one.min) for name, one in named}
+        named = ((name, column) for name, column in facts.items() if column.has_min_max and name.endswith("path"))
+        examples = examples or {name: str(column.min) for name, column in named}
     return _footer(parquet.schema_arrow, groups, examples)
 
 
@@ -170,7 +175,7 @@ def _footer(schema: Any, groups: list[Group], examples: dict[str, str]) -> Foote
     features: dict[str, str] = {}
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         told = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        features = {name: str(one.get("_type")) for name, one in told.items() if isinstance(one, dict)}
+        features = {name: str(feature.get("_type")) for name, feature in told.items() if isinstance(feature, dict)}
     types = {field.name: field.type for top in schema for field in top.flatten()}
     return Footer(schema.names, types, features, groups, examples)
 
@@ -191,7 +196,8 @@ def _arrow_reader(file: BinaryIO) -> Any:
 
 def _arrow_groups(file: BinaryIO) -> Iterator[Group]:
     """pyarrow cannot skip a message's body, so the two fields that this takes are read from its FlatBuffer."""
-    at, end = _arrow_start(file), file.seek(0, io.SEEK_END)
+    at = _arrow_start(file)
+    end = file.seek(0, io.SEEK_END)
     while at < end:
         file.seek(at)
         mark, size = struct.unpack("<iI", file.read(8))
@@ -202,7 +208,7 @@ def _arrow_groups(file: BinaryIO) -> Iterator[Group]:
         header = file.read(size)
         message = struct.unpack_from("<I", header)[0]
         (kind, _), (offset, place), (body, _) = (
-            _field(header, message, *one) for one in ((1, "B"), (2, "I"), (3, "Q"))
+            _field(header, message, *slot) for slot in ((1, "B"), (2, "I"), (3, "Q"))
         )
         if at + 8 + size + body > end:
             raise EOFError("it is cut short")
@@ -212,7 +218,7 @@ def _arrow_groups(file: BinaryIO) -> Iterator[Group]:
 
 
 def _field(buffer: bytes, table: int, number: int, code: str) -> tuple[int, int]:
-    """The value of a FlatBuffer table's field, which is zero if it is left out; and its place."""
+    """Give the value of a FlatBuffer table's field, which is zero if it is left out; and its place."""
     fields = table - struct.unpack_from("<i", buffer, table)[0]
     is_listed = 4 + 2 * number < struct.unpack_from("<H", buffer, fields)[0]
     offset = struct.unpack_from("<H", buffer, fields + 4 + 2 * number)[0] if is_listed else 0

@@ -30,7 +30,7 @@ def read_file(path: str) -> bytes:
 
 
 def size_of(path: str) -> int | None:
-    """None if there is no such regular file."""
+    """Give a file's size, or None if there is no such regular file."""
     try:
         if is_remote(path):
             return remote.size_of(path)
@@ -50,7 +50,7 @@ def sizes_of(paths: Sequence[str]) -> list[int | None]:
 
 
 def versions_of(paths: Sequence[str]) -> list[str]:
-    """Each changes when its file does."""
+    """Give a version for each file, which changes when the file does."""
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(_version_of, paths))
 
@@ -59,7 +59,8 @@ def _version_of(path: str) -> str:
     try:
         if is_remote(path):
             return remote.version_of(path)
-        return f"{(found := Path(path).stat()).st_size}/{found.st_mtime_ns}"
+        found = Path(path).stat()
+        return f"{found.st_size}/{found.st_mtime_ns}"
     except OSError:  # reading it will say why
         return ""
 
@@ -69,7 +70,7 @@ def is_folder(path: str) -> bool:
 
 
 def matches(pattern: str) -> list[str]:
-    """What a path or a glob names, as absolute paths. A plain URL is taken on trust."""
+    """List what a path or a glob names, as absolute paths. A plain URL is taken on trust."""
     if is_remote(pattern):
         return remote.matches(pattern)
     found = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
@@ -77,7 +78,7 @@ def matches(pattern: str) -> list[str]:
 
 
 def files_under(folder: str, _above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Every file at any depth, in name order. Links are followed; hidden names are passed over."""
+    """List every file at any depth, in name order. Links are followed; hidden names are passed over."""
     if is_remote(folder):
         yield from remote.files_under(folder)
         return
@@ -94,7 +95,7 @@ def files_under(folder: str, _above: frozenset[Path] = frozenset()) -> Iterator[
 
 
 def files_in(folder: str) -> list[str]:
-    """Not those in its folders."""
+    """List a folder's files, but not those in its folders."""
     if is_remote(folder):
         return remote.files_in(folder)
     with os.scandir(folder) as scan:
@@ -107,7 +108,7 @@ def read_head(path: str, size: int) -> bytes:
 
 
 def readable(name: str) -> str:
-    """With any bytes that are not UTF-8 spelled out."""
+    """Give the path with any bytes that are not UTF-8 spelled out."""
     return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 

@@ -16,10 +16,13 @@ from audiobench.errors import InputError
 
 T = TypeVar("T")
 
-ATTEMPTS, FIRST_PAUSE_SECONDS = 4, 0.25  # the pause doubles
-CONNECT_SECONDS, SILENCE_SECONDS = 10, 30
+ATTEMPTS = 4
+FIRST_PAUSE_SECONDS = 0.25  # it doubles with each attempt
+CONNECT_SECONDS = 10
+SILENCE_SECONDS = 30
 MAX_DEPTH = 16  # of folders
-FILE_BLOCK_BYTES, SHARD_BLOCK_BYTES = 2**18, defaults.SHARD_BLOCK_BYTES  # read ahead when seeking, and in order
+FILE_BLOCK_BYTES = 2**18  # that are read ahead when seeking
+SHARD_BLOCK_BYTES = defaults.SHARD_BLOCK_BYTES  # and when reading in order
 
 
 def is_http(url: str) -> bool:
@@ -27,7 +30,7 @@ def is_http(url: str) -> bool:
 
 
 def fetch(url: str) -> bytes:
-    """The whole file, in one request."""
+    """Give the whole file, in one request."""
     if not is_http(url):
         return _retrying(url, lambda system: bytes(system.cat_file(url)))
     from fsspec.asyn import sync
@@ -68,7 +71,7 @@ def is_folder(url: str) -> bool:
 
 
 def is_plain(url: str) -> bool:
-    """Whether every parser of URLs takes all that follows the host for the file's name."""
+    """Tell whether every parser of URLs takes all that follows the host for the file's name."""
     return not re.search(r"[?#]|//", url.partition("://")[2])
 
 
@@ -90,7 +93,7 @@ def matches(pattern: str) -> list[str]:
 
 
 def files_under(url: str) -> list[str]:
-    """All of them, or an error: fsspec's own walk passes over a folder that fails. HTTP needs index pages."""
+    """List all of them, or raise: fsspec's own walk passes over a folder that fails. HTTP needs index pages."""
     folder = url.rstrip("/") + "/"
     if url.startswith("s3://"):  # one flat listing, in pages
         found = _visible(folder, _retrying(url, lambda system: _as_urls(folder, system, system.find(folder))))
@@ -100,23 +103,23 @@ def files_under(url: str) -> list[str]:
 
 
 def files_in(url: str) -> list[str]:
-    """Not those in its folders."""
+    """List a folder's files, but not those in its folders."""
     return sorted(name for name in _walk(url.rstrip("/") + "/", 1) if not name.endswith("/"))
 
 
 def _walk(folder: str, depth: int, *, to_the_bottom: bool = False) -> list[str]:
-    """The files and folders below `folder`. Like it, the folders end in a slash."""
+    """List the files and folders below `folder`. Like it, the folders end in a slash."""
 
     def listed(system: Any) -> list[str]:
         entries = system.ls(folder, detail=True)
-        names = (one["name"].rstrip("/") + "/" * (one["type"] == "directory") for one in entries)
+        names = (entry["name"].rstrip("/") + ("/" if entry["type"] == "directory" else "") for entry in entries)
         return _as_urls(folder, system, names)
 
     entries = _visible(folder, _retrying(folder, listed))
     folders = [entry for entry in entries if entry.endswith("/")]
     if depth == 1 and folders and to_the_bottom:
         raise InputError(f"{folders[0]} is more than {MAX_DEPTH} folders deep. Does a link lead in a circle?")
-    below = (_walk(one, depth - 1, to_the_bottom=to_the_bottom) for one in folders if depth > 1)
+    below = (_walk(folder, depth - 1, to_the_bottom=to_the_bottom) for folder in folders if depth > 1)
     return list(dict.fromkeys(chain(entries, *below)))
 
 
@@ -169,11 +172,15 @@ def _retrying(url: str, request: Callable[[Any], T]) -> T:
         kind, why = _fault(error)
         if kind == "missing":
             raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
-        raise InputError(f"Cannot fetch {url}{f' in {ATTEMPTS} attempts' * (kind == 'passing')} ({why}).") from None
+        attempts = f" in {ATTEMPTS} attempts" if kind == "passing" else ""
+        raise InputError(f"Cannot fetch {url}{attempts} ({why}).") from None
 
 
 def _fault(error: Exception) -> tuple[Literal["missing", "refused", "passing"], str]:
-    """The kind of a failed request, and its cause. fsspec calls any failure to reach an HTTP file a missing file."""
+    """Name the kind of a failed request, and its cause.
+
+    fsspec calls any failure to reach an HTTP file a missing file.
+    """
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and str(error).startswith("http") else error
     status = getattr(cause, "status", None)
     why = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}".rstrip(": ")
@@ -208,7 +215,7 @@ def _file_system(url: str) -> Any:
 
 
 def _other_file_system(scheme: str, url: str) -> Any:
-    """With the driver's own settings and time-outs."""
+    """Open it with the driver's own settings and time-outs."""
     import fsspec
 
     if "::" in url:

@@ -58,7 +58,7 @@ class Source:
         return self.path if type(self) is Source and not paths.is_remote(self.path) else None
 
     def open(self) -> AbstractContextManager[BinaryIO]:
-        """The recording as a file that can seek, of which only what is asked for is read."""
+        """Give the recording as a file that can seek, of which only what is asked for is read."""
         return paths.open_file(self.path)
 
     def read(self) -> bytes:
@@ -66,17 +66,17 @@ class Source:
 
     @classmethod
     def read_many(cls, sources: Sequence[Any]) -> Iterator[bytes | Transcribed]:
-        """The bytes of each of `sources`, which have one path. A container overrides this to open itself once."""
+        """Give the bytes of each of `sources`, which have one path. A container overrides this to open itself once."""
         return (source.read() for source in sources)
 
     @classmethod
     def stream(cls, sources: Sequence[Any]) -> Iterator[bytes | Transcribed]:
-        """`read_many` in the way that training reads a shard."""
+        """Do `read_many` in the way that training reads a shard."""
         return cls.read_many(sources)
 
     @classmethod
     def stored_ranges(cls, sources: Sequence[Any]) -> Iterator[tuple[int, int]]:
-        """The start and size of each part of their path that `sources` take up, for the page cache."""
+        """Give the start and size of each part of their path that `sources` take up, for the page cache."""
         yield 0, TO_THE_END
 
 
@@ -119,7 +119,8 @@ class ByteRange(Source):
 
     def _read_from(self, container: BinaryIO) -> bytes:
         container.seek(self.offset)
-        if len(data := container.read(self.size_bytes)) != self.size_bytes:
+        data = container.read(self.size_bytes)
+        if len(data) != self.size_bytes:
             raise InputError(f"{self.path} was cut short while it was being read.")
         return data
 
@@ -135,7 +136,10 @@ class Window(io.RawIOBase):
     """Part of a file, as a file of its own."""
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._at = file, offset, size, 0
+        self._file = file
+        self._offset = offset
+        self._size = size
+        self._at = 0
 
     def readable(self) -> bool:
         return True

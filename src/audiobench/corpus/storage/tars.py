@@ -37,7 +37,7 @@ class TarMember(ByteRange):
 
     @classmethod
     def stream(cls, sources: Sequence["TarMember"]) -> Iterator[bytes]:
-        """Through the webdataset library, which reads each run of members once and in order."""
+        """Read through the webdataset library, which reads each run of members once and in order."""
         from webdataset.tariterators import tar_file_iterator  # it imports torch
 
         with sources[0].open_container(remote.SHARD_BLOCK_BYTES) as tar:
@@ -68,7 +68,7 @@ def is_tar(path: str) -> bool:
 
 @contextmanager
 def open_tar(path: str, gzipped: bool, block_bytes: int = remote.SHARD_BLOCK_BYTES) -> Iterator[BinaryIO]:
-    """A tar's plain bytes. Damage to a shard is never skipped, since it may hide any number of clips."""
+    """Open a tar's plain bytes. Damage to a shard is never skipped, since it may hide any number of clips."""
     try:
         with paths.open_file(path, block_bytes) as file:
             yield gzip.GzipFile(fileobj=file) if gzipped else file  # type: ignore[misc]
@@ -79,7 +79,7 @@ def open_tar(path: str, gzipped: bool, block_bytes: int = remote.SHARD_BLOCK_BYT
 
 
 def runs(members: Iterable[TarMember]) -> Iterator[list[TarMember]]:
-    """One tar's `members`, split wherever one is not the same as the last or the next, so that each run is one read."""
+    """Split one tar's `members` wherever one is not the same as the last or the next, so that each run is one read."""
     run: list[TarMember] = []
     for member in members:
         step = member.position - run[-1].position if run else 0
@@ -92,5 +92,5 @@ def runs(members: Iterable[TarMember]) -> Iterator[list[TarMember]]:
 
 
 def _span(run: list[TarMember]) -> tuple[int, int]:
-    """The run's first byte, and its size."""
+    """Give the run's first byte, and its size."""
     return run[0].header_offset, run[-1].offset + run[-1].size_bytes - run[0].header_offset

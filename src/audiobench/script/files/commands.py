@@ -38,7 +38,7 @@ _REDIRECTION = re.compile(r"&?>[>|&]?")
 
 
 @dataclass(frozen=True)
-class Call:
+class ProgramCall:
     """One program of a command, with the shell's patterns expanded."""
 
     folder: Path
@@ -84,24 +84,25 @@ class Call:
             yield from ((file, "edit") for file in map(content_of, paths) if _is_small_file(file))
 
 
-def calls_in(words: Sequence[str], folder: Path) -> list[Call]:
+def calls_in(words: Sequence[str], folder: Path) -> list[ProgramCall]:
     """Find the programs that a command starts in `folder`."""
     program, *rest = words
     if Path(program).name in _SHELLS and len(rest) > 1 and re.fullmatch(r"-\w*c", rest[0]):
         calls = list(_calls_in_line(rest[1], folder))
         if _UNNAMED_DELETING.search(rest[1]):  # of whatever the rest of the line names
-            calls += [Call(call.folder, "rm", call.words) for call in calls]
+            calls += [ProgramCall(call.folder, "rm", call.words) for call in calls]
         return calls
-    return [Call(folder, program, rest)]
+    return [ProgramCall(folder, program, rest)]
 
 
-def _calls_in_line(line: str, folder: Path) -> Iterator[Call]:
+def _calls_in_line(line: str, folder: Path) -> Iterator[ProgramCall]:
     lexer = shlex.shlex(line.replace("`", ";"), posix=True, punctuation_chars=";&|()<>\n")
-    lexer.whitespace, lexer.whitespace_split = " \t", True
+    lexer.whitespace = " \t"
+    lexer.whitespace_split = True
     try:
         tokens = list(lexer)
     except ValueError:  # the shell will refuse it too, or it holds what only a shell can read
-        yield Call(folder, "sh", [])
+        yield ProgramCall(folder, "sh", [])
         return
     for is_separator, group in groupby(tokens, lambda token: bool(_SEPARATOR.fullmatch(token))):
         if is_separator:
@@ -112,7 +113,7 @@ def _calls_in_line(line: str, folder: Path) -> Iterator[Call]:
         yield call
 
 
-def _call_of(tokens: list[str], folder: Path) -> Call:
+def _call_of(tokens: list[str], folder: Path) -> ProgramCall:
     words: list[str] = []
     outputs: list[tuple[str, Change]] = []
     for before, token in pairwise(["", *tokens]):
@@ -122,7 +123,7 @@ def _call_of(tokens: list[str], folder: Path) -> Call:
         elif not _REDIRECTION.fullmatch(token):
             words += sorted(glob.glob(token, root_dir=folder)) or [token]  # noqa: PTH207
     program, *rest = list(dropwhile(_LEADING_WORDS.fullmatch, words)) or ["true"]
-    return Call(folder, program, rest, outputs)
+    return ProgramCall(folder, program, rest, outputs)
 
 
 def _copying(program: str, sources: list[Path], target: Path) -> Changes:

@@ -55,7 +55,7 @@ class Touch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
     """All that the journal holds of one path."""
 
     original: Original
@@ -135,13 +135,15 @@ class Journal:
         file = self.folder / "training"
         return float(file.read_text()) if file.exists() else None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[JournalEntry]:
         """Read every entry, with folders before what they hold."""
         entries = []
         for file in self._entries.glob("*.lines"):
             first, *touches, _unfinished = file.read_text().split("\n")
             is_foreign = file.with_suffix(".foreign").exists()
-            entries.append(Entry(Original(**json.loads(first)), [Touch(*json.loads(t)) for t in touches], is_foreign))
+            entries.append(
+                JournalEntry(Original(**json.loads(first)), [Touch(*json.loads(t)) for t in touches], is_foreign)
+            )
         return sorted(entries, key=lambda entry: Path(entry.original.path).parts)
 
     def discard(self) -> None:

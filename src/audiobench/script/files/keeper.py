@@ -117,8 +117,9 @@ def name_of(path: Any, folder_descriptor: int | None = None) -> Path:
 def tree_of(path: Path) -> Iterator[Path]:
     """List a path and all that is beneath it, without following links."""
     yield path
-    for folder, folders, files in () if path.is_symlink() else os.walk(path):
-        yield from (Path(folder, name) for name in (*folders, *files))
+    if not path.is_symlink():
+        for folder, folders, files in os.walk(path):
+            yield from (Path(folder, name) for name in (*folders, *files))
 
 
 def moving(source: Path, target: Path) -> Changes:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from audiobench.script.files.journal import Entry, Journal, status_of
+from audiobench.script.files.journal import Journal, JournalEntry, status_of
 
 OPENING_SECONDS = 0.5  # from the journal's note of a change, within which the script has opened the file
 LOOK_SECONDS = 0.2
@@ -52,7 +52,7 @@ class StrangerWatch:
                 if entry.touches and entry.original.kind != "folder":
                     self._look_at(entry, stamps, hands)
 
-    def _look_at(self, entry: Entry, stamps: dict[str, tuple[int, ...] | None], hands: "_Hands") -> None:
+    def _look_at(self, entry: JournalEntry, stamps: dict[str, tuple[int, ...] | None], hands: "_Hands") -> None:
         path = entry.original.path
         before = self._sights.get(path)
         if before and before.touches == len(entry.touches) and not before.is_in_hand:
@@ -71,7 +71,7 @@ class _Hands:
         self._work = [(pid, start_s) for pid, start_s, end_s in journal.work() if end_s > self._recent_s]
         self._open_paths = cache(_open_paths)
 
-    def hold(self, entry: Entry) -> bool:
+    def hold(self, entry: JournalEntry) -> bool:
         """What a command or another host does cannot be seen, nor can SQLite's use of the files beside a database."""
         last = entry.touches[-1]
         if last.time_s > self._recent_s or any(
@@ -99,11 +99,12 @@ def note_later_changes(journal: Journal) -> None:
 def note_open_files(journal: Journal) -> None:
     """Once the script has ended, leave alone any of its files that some program has open for writing."""
     paths = {entry.original.path for entry in journal.entries() if entry.original.kind in ("file", "absent")}
-    for process in psutil.process_iter() if paths else ():
-        with suppress(psutil.Error):
-            for file in process.open_files():
-                if file.path in paths and file.mode != "r":
-                    journal.note_foreign(Path(file.path))
+    if paths:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                for file in process.open_files():
+                    if file.path in paths and file.mode != "r":
+                        journal.note_foreign(Path(file.path))
 
 
 def _stamp_of(path: Path) -> tuple[int, ...] | None:

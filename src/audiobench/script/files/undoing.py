@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from audiobench.result.script import FileChanges
-from audiobench.script.files.journal import Entry, Journal, Original, status_of
+from audiobench.script.files.journal import Journal, JournalEntry, Original, status_of
 from audiobench.script.files.keeper import tree_of
 
 WRITTEN_FOLDER = "files"  # in the report's folder: what the script wrote
@@ -52,7 +52,7 @@ class _Undoing:
                     self._leave(entry.original)
         return FileChanges(*(sorted(map(str, set(paths))) for paths in (self._restored, self._moved, self._left)))
 
-    def _clear(self, entry: Entry, path: Path) -> None:
+    def _clear(self, entry: JournalEntry, path: Path) -> None:
         """Deal with a path at which there was nothing."""
         if (status := status_of(path)) is None:
             return
@@ -65,7 +65,7 @@ class _Undoing:
         else:
             self._move_away(path)
 
-    def _clear_folder(self, entry: Entry, folder: Path) -> None:
+    def _clear_folder(self, entry: JournalEntry, folder: Path) -> None:
         """Native code or a command may have written into it unseen."""
         is_of_training = entry.original.time_s >= self._training_s
         for path in reversed(list(tree_of(folder))):
@@ -77,22 +77,24 @@ class _Undoing:
             elif is_of_training and path not in self._known_paths:
                 self._move_away(path)
 
-    def _is_of_training(self, entry: Entry, status: os.stat_result) -> bool:
+    def _is_of_training(self, entry: JournalEntry, status: os.stat_result) -> bool:
         """A log that start-up made is not, though training adds to it. Weights or a database that it rewrote are."""
         if entry.original.time_s >= self._training_s:
             return True
         is_edited = status.st_mtime >= self._training_s and any(touch.change == "edit" for touch in entry.touches)
         return is_edited or any(t.time_s >= self._training_s and t.change != "append" for t in entry.touches)
 
-    def _remake(self, entry: Entry, folder: Path) -> None:
+    def _remake(self, entry: JournalEntry, folder: Path) -> None:
         if folder.is_symlink() or folder.is_file():
             self._move_away(folder)
         folder.mkdir(parents=True, exist_ok=True)
         if folder.stat().st_mode != entry.original.mode:
             folder.chmod(stat.S_IMODE(entry.original.mode))
 
-    def _restore(self, entry: Entry, path: Path) -> None:
-        original, kept, status = entry.original, Path(entry.original.kept), status_of(path)
+    def _restore(self, entry: JournalEntry, path: Path) -> None:
+        original = entry.original
+        kept = Path(entry.original.kept)
+        status = status_of(path)
         is_linked = kept.lstat().st_ino == original.inode
         is_in_place = status is not None and status.st_ino == original.inode
         if status and (is_in_place or not is_linked) and _facts_of(status) == _facts_in(original):
@@ -131,7 +133,7 @@ class _Undoing:
             file.chmod(stat.S_IMODE(original.mode))
             os.utime(file, ns=(status.st_atime_ns, original.mtime_ns))
 
-    def _tidy(self, entry: Entry, path: Path) -> None:
+    def _tidy(self, entry: JournalEntry, path: Path) -> None:
         """A worker that is killed leaves multiprocessing's folder of sockets."""
         if path.name.startswith("pymp-"):
             shutil.rmtree(path, ignore_errors=True)
@@ -147,7 +149,8 @@ class _Undoing:
         if not original.kept:
             return
         kept = original.backup if original.backup.exists() else Path(original.kept)
-        kept_status, status = status_of(kept), status_of(path)
+        kept_status = status_of(kept)
+        status = status_of(path)
         if kept_status and not (status and os.path.samestat(kept_status, status)):
             _link_or_copy(kept, self._place_for(path, UNRESTORED_FOLDER))
 
@@ -170,7 +173,7 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _is_spoiled(entry: Entry, is_in_place: bool) -> bool:
+def _is_spoiled(entry: JournalEntry, is_in_place: bool) -> bool:
     """Tell whether a file was written to with no backup: it was too large for one, or the writing was not seen."""
     original = entry.original
     if original.backup.exists():

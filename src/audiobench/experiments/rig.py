@@ -1,4 +1,4 @@
-"""One setup, built from the config on one rank."""
+"""The rig: one setup's loader and model, built from the config on one rank."""
 
 import math
 import warnings
@@ -35,15 +35,18 @@ from audiobench.timing.stage_costs import Costs, find_costs
 
 class Progress(Protocol):
     def __call__(self, doing: str, share: float, so_far: Callable[[], AnyResult] | None = None, /) -> object:
-        """Told what is being done, and the share of that which is. `so_far` gives the result, if that is cut short."""
+        """Be told what is being done, and the share of that which is.
+
+        `so_far` gives the result, if that is cut short.
+        """
 
 
 def silent(*news: object) -> None:
-    """The `Progress` of every rank but the first."""
+    """Say nothing. It is the `Progress` of every rank but the first."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class Rig:
     """A loader and a model on one rank's device."""
 
     group: RankGroup
@@ -62,17 +65,18 @@ class Trial:
         return clock_for(self.device)
 
     def same_reading(self) -> dict[str, object]:
-        """The settings with which a later job reads the same clips, from the same state of the cache."""
-        measuring, sample = self.loader.measuring, self.sample.changes if self.sample else {}
-        cache = {} if measuring.cache == "remote" else {"data.cache": "cold" if measuring.is_cold else "warm"}
-        return {**sample, **cache}
+        """Give the settings with which a later job reads the same clips, from the same state of the cache."""
+        changes = dict(self.sample.changes) if self.sample else {}
+        if self.loader.measuring.cache != "remote":
+            changes["data.cache"] = "cold" if self.loader.measuring.is_cold else "warm"
+        return changes
 
     def parity(self) -> Parity:
         """Every rank checks its own device. The first that diverges, if any does, speaks for all."""
-        return min(self.group.gather(check_parity(self.loader)), key=lambda one: one.passed)
+        return min(self.group.gather(check_parity(self.loader)), key=lambda parity: parity.passed)
 
     def with_skipped(self) -> CorpusFacts:
-        """The corpus, with the bad clips that any rank has met since it was opened."""
+        """Give the corpus, with the bad clips that any rank has met since it was opened."""
         met = self.group.gather_all(self.loader.skipped[len(self.loader.job.catalog.bad) :])
         return replace(self.corpus, bad=list(dict.fromkeys(self.corpus.bad + met)))
 
@@ -84,19 +88,22 @@ class Trial:
         return replace(self.loader.timing_feed(whole_epoch=True, scale=scale), counts_restarts=corpus.path is not None)
 
     def own_reads(self) -> tuple[int, int]:
-        """The clips that this rank read in the last measurement: counting repeats, and not."""
+        """Give the clips that this rank read in the last measurement: counting repeats, and not."""
         measuring = self.loader.measuring
         return measuring.clips_fed, min(measuring.clips_fed, measuring.distinct_clips)
 
     def clips_read(self) -> tuple[int, int]:
-        """The same, for all ranks."""
+        """Give the same, for all ranks."""
         fed, distinct = map(sum, zip(*self.group.gather(self.own_reads()), strict=True))
         return fed, min(self.corpus.clips, distinct)
 
-    def describe(self, clips_read: tuple[int, int], *, with_costs: bool = True) -> Setup:
-        """The setup, for its result. Costs are timed, so ask for them when the other ranks have gone quiet."""
-        job, backend, model = self.loader.job, self.loader.backend, self.settings.model
+    def describe(self, clips_read: tuple[int, int] = (0, 0), *, with_costs: bool = True) -> Setup:
+        """Describe the setup, for its result. Costs are timed, so ask for them when the other ranks have gone quiet."""
+        job = self.loader.job
+        backend = self.loader.backend
+        model = self.settings.model
         costs = find_costs(self.loader) if with_costs else Costs({}, 0.0, 0.0, 0.0, [])
+        find_feature_error = self.sample.feature_error if self.sample and with_costs else None
         has_threads = backend.traits.native_threads or job.backend.pool == "thread" or not job.workers
         return Setup(
             backend=job.backend.label,
@@ -127,7 +134,7 @@ class Trial:
             step_is_fixed=model.name == "emulated" and not model.ms_per_audio_second,
             audio_second_bytes=costs.audio_second_bytes,
             store=self.settings.data.store,
-            feature_error=error() if with_costs and (error := self.sample and self.sample.feature_error) else None,
+            feature_error=find_feature_error() if find_feature_error else None,
             ruled_out=list(job.pipeline.ruled_out),
             left_to_gpu=self.left_to_gpu,
             first_sight_ms=costs.first_sight_ms,
@@ -135,7 +142,7 @@ class Trial:
         )
 
     def first_step(self) -> list[Placement]:
-        """`checked_step` on an epoch's first batch. Returns every rank's rows."""
+        """Take a `checked_step` on an epoch's first batch, and return every rank's rows."""
         with closing(iter(self.loader)) as epoch:
             rows = self.group.gather_all(self.checked_step(next(epoch, None)))
         self.loader.backend.stop_idle_workers()
@@ -156,11 +163,12 @@ class Trial:
 
 
 @contextmanager
-def open_trial(
+def open_rig(
     settings: Settings, progress: Progress = silent, sampling: Sampling = "if needed", *, saves: bool = False
-) -> Iterator[Trial]:
+) -> Iterator[Rig]:
     """Join the job, and build this rank's part of the setup. If it `saves` a result, the folder is checked first."""
     warnings.filterwarnings("ignore", "This DataLoader will create")  # the findings judge the number of workers
+    is_timed = sampling != "never"
     with joined_job(settings.device, settings.timeout_seconds) as (group, device):
         progress = progress if group.rank == 0 else silent
         if group.size > 1:  # now, since NCCL's own error for a shared GPU names no fix
@@ -170,52 +178,59 @@ def open_trial(
         group.gather(None)
         # Half of the cores stand in for the device, whatever loader.workers is: the step must not depend on the loader.
         torch.set_num_threads(max(1, math.floor(group.budget().cores / 2)))
+
         source, timed, sample = open_timed_corpus(settings, group, progress, sampling)
-        # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
-        is_cold = settings.data.cache == "auto" and exceeds_memory(source.whole_bytes) if sample else False
-        own = settings.changed((sample.changes if sample else {}) | ({"data.cache": "cold"} if is_cold else {}))
-        left_to_gpu = [] if sampling == "never" else work_of_a_missing_gpu(settings, device)
-        own = own.changed({"pipeline": {name: keys for name, keys in own.pipeline.items() if name not in left_to_gpu}})
-        with loader_for_group(own, group, timed, is_timed=sampling != "never") as loader:
+        left_to_gpu = work_of_a_missing_gpu(settings, device) if is_timed else []
+        stages = {name: keys for name, keys in settings.pipeline.items() if name not in left_to_gpu}
+        changes: dict[str, object] = {"pipeline": stages}
+        if sample:
+            changes |= sample.changes
+            # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
+            if settings.data.cache == "auto" and exceeds_memory(source.whole_bytes):
+                changes["data.cache"] = "cold"
+
+        with loader_for_group(settings.changed(changes), group, timed, is_timed=is_timed) as loader:
             _require_same_corpus(source, group)
             progress("Building the model", 0.0)
-            corpus = CorpusFacts(
-                path=settings.data.shown_path,
-                layout=timed.layout,
-                clips=len(timed.clips),
-                shards=timed.shards,
-                size_bytes=timed.size_bytes,
-                source_bytes=source.whole_bytes,
-                formats=sorted({clip.format for clip in timed.examples}),
-                converted_from_clips=len(source.clips) if sample else None,
-                out_of_range=source.out_of_range,
-                source=source.source,
-                unread_shards=source.unread_shards,
-                bad=source.bad,
-                gzipped=timed.is_sequential and timed.layout == "tarred",
-                reading=source.reading,
-                cut_from_segments=bool(sample) and any(clip.is_segment for clip in source.examples),
+            yield Rig(
+                group=group,
+                device=device,
+                loader=loader,
+                trainer=build_trainer(settings, loader.job.pipeline, device),
+                corpus=_corpus_facts(settings, source, timed, is_sample=sample is not None),
+                split_by=loader.split_by(),
+                settings=settings,
+                sample=sample,
+                whole_over_listed=1 + source.unread_shards / max(1, source.shards),
+                progress=progress,
+                left_to_gpu=left_to_gpu,
             )
-            trainer = build_trainer(settings, loader.job.pipeline, device)
-            scale = 1 + source.unread_shards / max(1, source.shards)
-            yield Trial(
-                group,
-                device,
-                loader,
-                trainer,
-                corpus,
-                loader.split_by(),
-                settings,
-                sample,
-                scale,
-                progress,
-                left_to_gpu,
-            )
+
+
+def _corpus_facts(settings: Settings, source: Catalog, timed: Catalog, *, is_sample: bool) -> CorpusFacts:
+    return CorpusFacts(
+        path=settings.data.shown_path,
+        layout=timed.layout,
+        clips=len(timed.clips),
+        shards=timed.shards,
+        size_bytes=timed.size_bytes,
+        source_bytes=source.whole_bytes,
+        formats=sorted({clip.format for clip in timed.examples}),
+        converted_from_clips=len(source.clips) if is_sample else None,
+        out_of_range=source.out_of_range,
+        source=source.source,
+        unread_shards=source.unread_shards,
+        bad=source.bad,
+        gzipped=timed.is_sequential and timed.layout == "tarred",
+        reading=source.reading,
+        cut_from_segments=is_sample and any(clip.is_segment for clip in source.examples),
+    )
 
 
 def work_of_a_missing_gpu(settings: Settings, device: torch.device) -> list[str]:
-    """A recipe's stages that belong on a GPU. On the CPU they would stand in the training thread, and decide all."""
-    reading, on_device = settings.recipe_reading, backend_class(settings.backend).features_on_device
+    """List a recipe's stages that belong on a GPU. In the training thread they would decide all."""
+    reading = settings.recipe_reading
+    on_device = backend_class(settings.backend).features_on_device
     if not (reading and on_device and device.type == "cpu"):
         return []
     names = [stage.name for stage in pipeline_from(settings.pipeline).stages]
