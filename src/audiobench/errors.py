@@ -60,7 +60,8 @@ def suggestion(word: str, valid: Iterable[str]) -> str:
     """Give a sentence naming the valid word nearest to a mistyped one, or all of them when none is near."""
     choices = sorted(valid)
     group = "".join(word.rpartition(".")[:2])  # if all share it, it would make any two of them seem near
-    group = group if all(choice.startswith(group) for choice in choices) else ""
+    if not all(choice.startswith(group) for choice in choices):
+        group = ""
     nearest = get_close_matches(
         word.removeprefix(group).lower(), [choice.removeprefix(group) for choice in choices], n=1
     )

@@ -216,3 +216,10 @@ def test_a_slow_spell_is_not_taken_for_a_costly_start():
     simulation.world = replace(simulation.world, cost_at=lambda at: 200 if simulation.clock.time_ms < 9000 else 20)
     summary = simulation.measure().summary
     assert (summary.verdict, summary.stall_interval[1] > 0.45) == ("inconclusive", True)
+
+
+def test_a_cost_that_rises_is_not_doubted_for_its_cheap_start():
+    rising = world(epoch=1000, kind="map", workers=0, cost_at=lambda at: 0.01 + at / 50)
+    summary = Simulation(rising).measure().summary
+    assert summary.verdict == "data_bound"
+    assert summary.stall_interval[0] < 1 / 6 < summary.stall_interval[1]

@@ -12,9 +12,8 @@ from audiobench.result.timings import Epoch, RankTimings, Stretch
 
 WAITING_CYCLES = 10  # of a queue's capacity, so that its full start hides little
 MIN_DRIFT_POINTS = 6
-# between the first and last third. A shared core's speed varies by up to a third
-DRIFT_RATIO = 1.5
-HINT_RATIO = 1.08
+DRIFT_RATIO = 1.5  # between the first and last third. A shared core's speed varies by up to a third
+HINT_RATIO = 1.08  # which is only a reason to read on
 STEADY_DRIFT_RATIO = 1.3  # where many points all follow the trend
 LEAST_TREND_BLOCKS = 5
 TREND_SHARE = 0.7  # of all changes from block to block, that the net change makes up in a trend
@@ -103,7 +102,7 @@ def _drift_of(points: list[tuple[int, float]], epoch: Epoch, step_ms: float) -> 
         map(median, zip(*part, strict=True)) for part in thirds
     )
     if len(points) >= MIN_DRIFT_POINTS and (last_ms := min(ms for _, ms in points[-2:])) > DRIFT_RATIO * late_ms:
-        # it has only just changed
+        # It has only just changed.
         thirds = (*thirds[:2], points[-2:])
         late_at = points[-2][0]
         late_ms = last_ms

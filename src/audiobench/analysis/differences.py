@@ -34,7 +34,8 @@ def accounting_changes(before: RunRecord, after: RunRecord, loader: Ratio) -> li
     workers = {result.timings.ranks[0].read_ahead.burst for result in (before, after)}
     scale = total_ms * loader.value / sum(new.values())
     follows_loader = len(workers) == 1 and 1 / MOST_DRIFT < scale < MOST_DRIFT
-    scale = scale if follows_loader else 1.0
+    if not follows_loader:
+        scale = 1.0
     added_ms = {name: scale * new[name] - old[name] for name in (*old, *new)}
 
     def is_named(name: str) -> bool:

@@ -161,7 +161,7 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
     # Unless the scan finds the epoch's start slow too, it may have been the moment that was slow, and not the place.
     start_ms = min(zip(rank.scan, paces_ms, strict=True), key=lambda pair: pair[0].position)[1]
     is_confirmed = UNEVEN_RATIO * start_ms > fmean(here.timed_ms)
-    return whole if is_confirmed else whole.widened("rest", *stall.interval)
+    return whole if is_confirmed else whole.widened("rest", whole.share, stall.interval[1])
 
 
 def _with_noise_of_a_part(stall: Stall, trained_share: float) -> Stall:

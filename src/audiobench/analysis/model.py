@@ -52,7 +52,8 @@ class Model:
         cores = cores or self.load.cores
         # A step of another length is another device's, whose host has one thread to run.
         step_cpu_share = self.load.step_cpu_share if step_ms is None else min(1.0, self.load.step_cpu_share)
-        step_ms = self.step_ms if step_ms is None else step_ms
+        if step_ms is None:
+            step_ms = self.step_ms
         if not workers:
             alone = self._loader_bounds(0, cores)
             alone["workers"] += step_ms
@@ -80,10 +81,12 @@ class Model:
             on_cores_ms = shared_pace_ms(workers, cores, on_cpu_ms, reads.alone_ms + self.worker_ms - on_cpu_ms)
             pace_ms = max(reads.pace_ms(workers, self.worker_ms), on_cores_ms)
             name = "latency" if reads.alone_ms > self.worker_ms / 2 else "workers"
-            name = "cpu" if bounds["cpu"] > SATURATED * pace_ms else name
+            if bounds["cpu"] > SATURATED * pace_ms:
+                name = "cpu"
             readers = workers
             covered_ms = workers * self.prefetch * fed_ms - self.worker_ms
-        name = "storage" if reads.floor_ms > SATURATED * pace_ms else name
+        if reads.floor_ms > SATURATED * pace_ms:
+            name = "storage"
         bounds = bounds | {name: max(pace_ms, bounds.get(name, 0.0))}
         if (late_ms := reads.late_ms(readers, fed_ms, covered_ms)) > (TOLERANCE - 1) * fed_ms:
             name = "storage" if reads.floor_ms > fed_ms else "latency"

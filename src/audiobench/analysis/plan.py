@@ -175,7 +175,8 @@ class Plan:
 
     def _option(self, choice: Choice, workers: int | None, machine: Machine | None = None) -> Option:
         is_native = bool(choice.way.setup and choice.way.setup.traits.native_threads)
-        workers = 1 if workers == 0 and is_native else workers  # they are its threads
+        if workers == 0 and is_native:  # they are its threads
+            workers = 1
         prediction = predict(choice.way, machine or self.machine, workers)
         hours = self.machine.hours
         return Option(

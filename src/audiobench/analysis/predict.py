@@ -153,7 +153,8 @@ def predict(way: Way, machine: Machine, workers: int | None = None) -> Predictio
         enough_ms = CLOSE_RATIO * pace_ms(placed, most)
         return 1 + bisect_left(range(1, most), True, key=lambda workers: pace_ms(placed, workers) <= enough_ms)
 
-    workers = max(fewest(model), fewest(worst)) if workers is None else workers
+    if workers is None:
+        workers = max(fewest(model), fewest(worst))
     bounds = model.bounds(workers, machine.step_ms, cores)
     limit = max(bounds, key=bounds.__getitem__)
     end_to_end_ms = bounds[limit]

@@ -12,10 +12,9 @@ import scipy
 
 from audiobench.result.timings import Block, RankTimings, Series, Timings
 
-# a slow step takes this many times as long as usual on its batch, and so much more
-SLOW_RATIO = 3
-MIN_SLOW_MS = 100.0
-# of their mean. Two random gaps, or three, agree so well under once in 100 times
+SLOW_RATIO = 3  # a slow step takes this many times as long as usual on its batch
+MIN_SLOW_MS = 100.0  # and so much more
+# Two random gaps, or three, agree to within these shares of their mean under once in 100 times.
 CLOSE_GAPS = 0.01
 ROUGH_GAPS = 0.15
 MAX_DUE_RATIO = 2  # of the events that a cycle would have brought, over those that came. With more it is no cycle

@@ -45,7 +45,8 @@ class Reads:
 
         def loss_ms(pace_ms: float) -> float:
             in_flight = 1 / (1 - min(1.0, self.floor_ms / pace_ms) * (clients - 1) / clients)
-            in_flight = clients if self.bunching > 0 else in_flight  # workers take turns, and so can stay in step
+            if self.bunching > 0:  # workers take turns, and so can stay in step
+                in_flight = clients
             late_ms = self.latency_ms + in_flight * self.transfer_ms / self.requests - covered_ms
             return self.requests * self.ranks / in_flight * max(0.0, late_ms)  # waits that overlap count once
 

@@ -77,7 +77,7 @@ class RingWriter:
 
     def start_epoch(self) -> None:
         """Batches of an earlier one that were not received never will be, so their buffers are free."""
-        self._epoch = self._epoch + 1
+        self._epoch += 1
         self._taken = None
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

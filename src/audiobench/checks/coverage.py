@@ -34,7 +34,7 @@ def audit_epoch(
         some = list(islice(batches, BATCHES_BETWEEN_MEETINGS))
         for ids, durations in some:
             seen.update(ids)
-            count = count + 1
+            count += 1
             seconds = seconds + sum(durations)
         # Ranks keep in step, as in training. One that finished long before would take the others for frozen.
         states = group.gather((bool(some), seen.total()))

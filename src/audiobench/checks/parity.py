@@ -28,7 +28,7 @@ from audiobench.result.checks import MIN_RESAMPLE_DB, Parity, StageError
 
 SAMPLE_CLIPS = 12
 SAMPLE_SECONDS = 90
-# NeMo's own bar for DALI against torch
+# These are NeMo's own bar for DALI against torch.
 MEAN_LIMIT = 1e-4
 MAX_LIMIT = 1e-2
 ROUNDING = 1e-6  # a few float32 roundings

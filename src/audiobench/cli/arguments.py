@@ -71,8 +71,10 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
             raise InputError(f"{command} is not a command. {suggestion(command, COMMANDS)}")
     if parsed.multirun and command not in ("run", "compare"):
         raise InputError(f"-m compares setups, which {command} does not. Leave it out.")
-    command = "compare" if parsed.multirun else command
-    words = [f"--config-name={parsed.config_name}", *words] if parsed.config_name else words
+    if parsed.multirun:
+        command = "compare"
+    if parsed.config_name:
+        words = [f"--config-name={parsed.config_name}", *words]
     return Arguments(command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
 
 

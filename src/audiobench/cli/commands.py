@@ -150,7 +150,8 @@ def report(arguments: Arguments) -> int:
     result = open_result(path)
     check_output_dir(output_dir)
     with blaming_damage(path), TemporaryDirectory(prefix="audiobench-") as scratch:
-        result = with_prediction(result, what_if) if what_if.model_fields_set else result
+        if what_if.model_fields_set:
+            result = with_prediction(result, what_if)
         result.save(scratch)  # first there, so that a damaged result leaves nothing behind
     _show(result, save_new(result, output_dir))
     return 0

@@ -105,7 +105,8 @@ class Loading:
 
     def _inputs(self, inputs: Any, weight: float | None, depth: int) -> Iterator[Source]:
         """A group's weight is shared among its members."""
-        inputs = load_yaml(inputs) if isinstance(inputs, str) else inputs
+        if isinstance(inputs, str):
+            inputs = load_yaml(inputs)
         if depth > MAX_GROUP_DEPTH or not (
             isinstance(inputs, list) and all(isinstance(entry, dict) for entry in inputs)
         ):
@@ -115,7 +116,8 @@ class Loading:
         shares = [_weight(entry.get("weight")) for entry in inputs]
         if weight is not None and not any(shares) and len(inputs) > 1:
             self._recipe.say(f"{self._section}.input_cfg", "approximated", "a group with no weights is shared evenly")
-        shares = [1.0] * len(inputs) if weight is not None and not any(shares) else shares
+        if weight is not None and not any(shares):
+            shares = [1.0] * len(inputs)
         for entry, share in zip(inputs, shares, strict=True):
             share = share and (weight or 1) * share / sum(filter(None, shares))
             if (kind := entry.get("type")) == "group":
@@ -163,7 +165,8 @@ class Loading:
         if repeats := self._get("bucketing_weights", list[PositiveInt]):
             self._take("bucketing_weights", {"data.repeats": repeats})
         sizes = self._get("bucketing_batch_size", PositiveInt | list[PositiveInt])
-        sizes = [sizes * (entries - at) for at in range(entries)] if isinstance(sizes, int) else sizes
+        if isinstance(sizes, int):
+            sizes = [sizes * (entries - at) for at in range(entries)]
         is_own = self._given.keys() & {"loader.batch_size", "loader.batch_seconds"}
         if not self._is_given("bucketing_strategy", "loader.buckets"):
             buckets = {"loader.bucket_bins": "entries"} | (

@@ -148,7 +148,8 @@ class Recipe:
         self.say(keys, "approximated" if but else "mapped", f"{words}; {but}" if but and words else but or words)
 
     def say(self, keys: str | list[str], outcome: Outcome, how: str) -> None:
-        keys = [keys] if isinstance(keys, str) else keys
+        if isinstance(keys, str):
+            keys = [keys]
         self._asked.update(keys)
         written = [f"{key}={_short(self._written(key))}" for key in keys if self.has(key)]
         self.keys.append(RecipeKey(redact(", ".join(written) or f"{keys[0]} (NeMo's default)"), outcome, redact(how)))

@@ -69,7 +69,8 @@ def read_many(clips: Iterable[Clip], *, streamed: bool = False) -> Iterator[tupl
             reader = first.stream if streamed else first.read_many
             for clip, got in zip(together, reader([clip.source for clip in together]), strict=True):
                 if isinstance(got, Transcribed):  # a window of it has an empty one, and keeps that
-                    clip = clip if clip.text == "" else clip._replace(text=got.text)
+                    if clip.text != "":
+                        clip = clip._replace(text=got.text)
                     got = got.recording
                 yield clip, got
 
@@ -88,7 +89,8 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples
     with _blame(clip), _Recording(clip, encoded) as recording:
         samples, rate_hz = recording.samples(_span(clip), "float32" if clip.perturbation else dtype)
         _require_channel(clip, samples.shape[1])
-    samples = samples if clip.channel is None else samples[:, [clip.channel]]
+    if clip.channel is not None:
+        samples = samples[:, [clip.channel]]
     if clip.perturbation:  # resampling from this rate, as every pipeline does, changes the speed
         return samples * np.float32(clip.perturbation[1]), round(rate_hz * clip.perturbation[0])
     return samples, rate_hz

@@ -242,7 +242,8 @@ class Catalog:
 
 
 def format_of(name: str) -> str:
-    name = name.partition("?")[0] if "://" in name else name
+    if "://" in name:
+        name = name.partition("?")[0]
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
     return extension.lower() if stem else ""
 

@@ -20,7 +20,7 @@ RANK_VARIABLES: dict[Launcher, str] = {
     "srun": "SLURM_PROCID",
 }
 LOOPBACK = "127.0.0.1"
-# for a job that names no port: below those that Linux hands out by itself
+# A job that names no port gets one of these, which lie below those that Linux hands out by itself.
 FIRST_PORT = 15_000
 PORTS = 15_000
 STEPS_PER_JOB = 100  # so that the steps of one Slurm job take other ports than those of the next

@@ -170,7 +170,8 @@ def open_rig(
     warnings.filterwarnings("ignore", "This DataLoader will create")  # the findings judge the number of workers
     is_timed = sampling != "never"
     with joined_job(settings.device, settings.timeout_seconds) as (group, device):
-        progress = progress if group.rank == 0 else silent
+        if group.rank != 0:
+            progress = silent
         if group.size > 1:  # now, since NCCL's own error for a shared GPU names no fix
             raise_on_fault(inspect_placement(None, None, device))
         if saves and group.rank == 0:

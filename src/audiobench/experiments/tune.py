@@ -88,7 +88,8 @@ def tune(runner: Runner) -> None:
         )
         if settings.tune.batch and result.setup.emulated == "no" and not settings.loader.bucket_sizes:
             result, changes = _tune_batch(trials, result)
-            trials = Trials(runner, settings.changed(changes)) if changes else trials
+            if changes:
+                trials = Trials(runner, settings.changed(changes))
         _tune_loader(trials, result)
 
 
@@ -158,5 +159,6 @@ def _tune_loader(trials: Trials, result: TuneResult) -> None:
         )
         confirmation = search.judged([start, best], judge)
         result = replace(result, confirmations=[*result.confirmations, confirmation])
-        words = words if confirmation.confirmed else []
+        if not confirmation.confirmed:
+            words = []
     save(replace(result, recommended=result.recommended + words, finished=True))

@@ -25,14 +25,14 @@ from audiobench.loader.batching import plan_share, steps_of, with_steps
 from audiobench.loader.feed import Feed
 from audiobench.loader.measuring import Epochs, Measuring
 from audiobench.loader.memory import require_fitting
-from audiobench.loader.progress import LOOK_BATCHES, Iteration, Neighbour, State
+from audiobench.loader.progress import Bookmark, Iteration, Neighbour, State
 from audiobench.loader.skipping import plan_rest
 from audiobench.loader.splitting import epoch_order, rank_shares, shares_by_seconds, whole_shards
 from audiobench.result.answer import BadClip, SplitBy
 from audiobench.schema import parse
 
 STATE_VERSION = 1
-# of a rank's epoch, the larger of which may be halved to keep row groups whole
+# To keep row groups whole, so many of a rank's batches may be halved; or this share of them, if that is more.
 HALVED_BATCHES = 4
 HALVED_SHARE = 0.1
 IDENTIFYING_CLIPS = 64  # whose ids tell one corpus from another
@@ -62,13 +62,7 @@ class Loader:
         self._uneven = uneven
         self._seed = seed
         self._place: Place | None = None  # for which `follow` was last asked
-        # of the next iteration
-        self._epoch = 0
-        self._is_epoch_set = False
-        self._now: Iteration | None = None  # that is running
-        self._last: Iteration | None = None  # that delivered the last batch, unless it then ended
-        self._resuming: State | None = None
-        self._era = 0  # an iteration from before the place was last set no longer moves it
+        self._bookmark = Bookmark()
         self._steps = (-1, 0)  # an epoch, and its batches
         self._running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self._met_bad: dict[Clip, BadClip] = {}
@@ -94,41 +88,43 @@ class Loader:
 
     def __len__(self) -> int:
         """Count the batches in the epoch that is running, or else in the next."""
-        if self._now:
-            return self._now.steps
+        if self._bookmark.running:
+            return self._bookmark.running.steps
         self._take_place()
-        if self._steps[0] != self._epoch:  # trainers ask at every step, and planning a large epoch takes seconds
-            self._steps = (self._epoch, steps_of(self.plan_epoch()))
+        if (
+            self._steps[0] != self._bookmark.epoch
+        ):  # trainers ask at every step, and planning a large epoch takes seconds
+            self._steps = (self._bookmark.epoch, steps_of(self.plan_epoch()))
         return self._steps[1]
 
     def __iter__(self) -> Generator[Batch, None, None]:
         self._take_place()
         plans = self.plan_epoch()
-        state = self._resuming
-        if state:
+        bookmark = self._bookmark
+        now = Iteration(bookmark.epoch, steps_of(plans), 0, len(self._met_bad))
+        if state := bookmark.resuming:
             self._require_same_setup(state)
-        if state and state.batches >= steps_of(plans) and not self._is_epoch_set:  # it was saved after the last batch
-            self._epoch = self._epoch + 1
-            self._resuming = None
-            return iter(self)
-        now = Iteration(self._epoch, steps_of(plans), 0, len(self._met_bad))
-        now = replace(now, delivered=state.batches, known_bad=state.known_bad) if state else now
-        batches = self._counted(now, self._rest_of(plans, now), self._era)
+            if state.batches >= now.steps and not bookmark.is_epoch_set:  # it was saved after the last batch
+                bookmark.epoch += 1
+                bookmark.resuming = None
+                return iter(self)
+            now = replace(now, delivered=state.batches, known_bad=state.known_bad)
+        batches = self._counted(now, self._rest_of(plans, now), bookmark)
         self._running.add(batches)
         return batches
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. Without it, each iteration that is more than a look is the next one."""
-        self._resuming = self._resuming if epoch == self._epoch else None
-        self._start_again(epoch, is_set=True)
+        resuming = self._bookmark.resuming if epoch == self._bookmark.epoch else None
+        self._bookmark = Bookmark(epoch, is_epoch_set=True, resuming=resuming)
 
     def state_dict(self) -> dict[str, Any]:
         """Give where this rank is: after the last batch that it delivered."""
         self._take_place()
-        last = self._now or self._last
-        if self._resuming and not last:
-            return self._resuming.model_dump()
-        last = last or Iteration(self._epoch, 0, 0, len(self._met_bad))
+        last = self._bookmark.running or self._bookmark.last
+        if self._bookmark.resuming and not last:
+            return self._bookmark.resuming.model_dump()
+        last = last or Iteration(self._bookmark.epoch, 0, 0, len(self._met_bad))
         bad = [[clip.id, clip.cause] for clip in self._met_bad.values()]
         place = {"epoch": last.epoch, "batches": last.delivered, "rank": self._rank, "known_bad": last.known_bad}
         return {"version": STATE_VERSION, **place, "setup": self._setup(), "bad": bad}
@@ -145,8 +141,7 @@ class Loader:
         # Those that were met in this epoch will be met again, at the same steps.
         known = (BadClipError(found[name], cause) for name, cause in saved.bad[: saved.known_bad] if name in found)
         self._met_bad = {error.clip.without_text(): bad_clip(error) for error in known}
-        self._start_again(saved.epoch, is_set=False)
-        self._resuming = saved if saved.batches else None
+        self._bookmark = Bookmark(saved.epoch, resuming=saved if saved.batches else None)
 
     def _setup(self) -> dict[str, Any]:
         job = self.job
@@ -194,45 +189,20 @@ class Loader:
             return on_device(self.backend.resume(plans, seed, skipped), 0)
         return on_device(self._deliver(plans, seed, False), skipped)  # a bad clip moves the rest, so all is made again
 
-    def _counted(self, now: Iteration, batches: Generator[Batch, None, None], era: int) -> Generator[Batch, None, None]:
+    def _counted(
+        self, now: Iteration, batches: Generator[Batch, None, None], bookmark: Bookmark
+    ) -> Generator[Batch, None, None]:
         is_in_group = self._place and self._place.in_group and self._place.world_size == self._world_size > 1
         neighbour = Neighbour(self._setup()["clips"], self._rank, self._world_size) if is_in_group else None
-
-        def move_on() -> None:
-            if era == self._era and self._epoch == now.epoch:
-                self._epoch = now.epoch + 1
-                self._resuming = None
-                self._is_epoch_set = False
-
-        earlier = self._last if self._last and not self._last.is_a_look else None
         try:
-            with closing(batches):
-                for step, batch in enumerate(batches, 1):
-                    now.delivered = now.delivered + 1
-                    now.is_a_look = step <= LOOK_BATCHES
-                    # A look in the middle of an epoch does not take that epoch's place.
-                    if era == self._era and not (now.is_a_look and self._now and not self._now.is_a_look):
-                        self._now = self._last = now
-                    if not now.is_a_look:
-                        move_on()
+            with closing(bookmark.follow(now, batches)) as followed, closing(batches):
+                for step, batch in enumerate(followed, 1):
                     if neighbour:
                         neighbour.at(now.epoch, step)
                     yield batch
-            move_on()
-            self._last = None if self._last is now else self._last
         finally:
-            self._now = None if self._now is now else self._now
-            if self._last is now and now.is_a_look:  # its batches will come again
-                self._last = earlier
             if neighbour:
                 neighbour.leave()
-
-    def _start_again(self, epoch: int, *, is_set: bool) -> None:
-        self._epoch = epoch
-        self._is_epoch_set = is_set
-        self._now = None
-        self._last = None
-        self._era = self._era + 1
 
     def close(self) -> None:
         for batches in list(self._running):
@@ -294,7 +264,7 @@ class Loader:
         """
 
         def same_epoch() -> Iterator[Batch]:
-            batches = self._rest_of(self.plan_epoch(), Iteration(self._epoch, 0, 0, 0))
+            batches = self._rest_of(self.plan_epoch(), Iteration(self._bookmark.epoch, 0, 0, 0))
             self._running.add(batches)
             return batches
 
@@ -339,7 +309,7 @@ class Loader:
 
     def _epoch_seed(self, rank: int | None = None) -> int:
         """With no rank, it is the same on all of them."""
-        return random.Random(f"{self._seed}/{self._epoch}/{rank}").getrandbits(31)
+        return random.Random(f"{self._seed}/{self._bookmark.epoch}/{rank}").getrandbits(31)
 
     def _deliver(self, planned: list[WorkerPlan], seed: int, endless: bool) -> Generator[Batch, None, None]:
         """Damage that a header does not show is met only now. To skip it, the backend starts again on the rest."""

@@ -22,11 +22,11 @@ from audiobench.loader.order import Order
 from audiobench.loader.splitting import scatter
 from audiobench.result.answer import CacheState
 
-# for each rank
+# Each rank warms at most so much.
 MAX_WARM_CLIPS = 4096
 MAX_WARM_BYTES = 2**30
 MAX_PASS_CLIPS = 16_384  # evicted at a time
-# a pass of fewer would be mostly its workers' start
+# A pass of fewer rounds or batches would be mostly its workers' start.
 LONG_ROUNDS = 16
 LONG_BATCHES = 64
 PLACE_SHARE = 1 / 16  # of the clips that may be warmed at a time: those that are read at one place of an epoch
@@ -65,7 +65,7 @@ class Measuring:
         self._share_clips = len(share)
         self._scattered = self.clips = scatter(share, seed, job.batching.unit)
         self.clips_fed = self._passed_clips = 0
-        # of the last feed
+        # These two are of the last feed.
         self.distinct_clips = len(self.clips)
         self.keeps_workers = True
         self.cache: CacheState

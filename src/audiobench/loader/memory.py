@@ -73,7 +73,8 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
     ) > memory:
         is_batch_too_large = max(ranks * (making_bytes + 3 * batch_bytes), most_work_bytes) > memory
         keys = f"{batch_key}, or the sizes in pipeline" if is_batch_too_large else "loader.workers or loader.prefetch"
-        keys = "loader.shuffle_clips" if ranks * mixing_bytes > needed / 2 else keys
+        if ranks * mixing_bytes > needed / 2:
+            keys = "loader.shuffle_clips"
         raise InputError(
             f"The loader would take about {size(needed)} of memory, and there is {size(memory)}: batches of "
             f"{size(batch_bytes)}, {job.prefetch:,} queued, {count(job.workers, 'worker')}, {count(ranks, 'rank')}.\n"

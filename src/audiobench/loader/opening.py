@@ -43,7 +43,8 @@ def open_corpus(
     def opened(path: str | list[str], wanted: Wanted) -> Catalog:
         """Open the corpus with every clip, whatever its length."""
         catalog = discover(path, wanted)
-        catalog = in_windows(catalog, data.window_seconds) if data.window_seconds else catalog
+        if data.window_seconds:
+            catalog = in_windows(catalog, data.window_seconds)
         if data.on_error == "skip":
             catalog = without_bad_clips(catalog, progress, decodes=decodes)
         return with_durations(catalog) if wanted.durations else catalog

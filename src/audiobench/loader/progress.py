@@ -2,15 +2,19 @@
 
 import sys
 import warnings
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from audiobench.errors import SetupWarning
 from audiobench.schema import Section
 
 LOOK_BATCHES = 2  # an iteration that ends after this many was only a look: `next(iter(loader))`, perhaps prefetched
 COMPARED_BATCHES = 8  # ranks compare their epochs up to this step
+
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -32,6 +36,45 @@ class State(Section):
     rank: int
     bad: list[list[str]]  # the id and cause of each clip that turned out to be bad, in the order that they were met
     known_bad: int
+
+
+@dataclass
+class Bookmark:
+    """Where a loader is in its epochs. Setting the place makes a new one, which earlier iterations cannot move."""
+
+    epoch: int = 0  # of the next iteration
+    is_epoch_set: bool = False
+    resuming: State | None = None
+    running: Iteration | None = None
+    last: Iteration | None = None  # that delivered the last batch, unless it then ended
+
+    def follow(self, now: Iteration, batches: Iterator[T]) -> Generator[T, None, None]:
+        """Pass the batches on, and move with them. An iteration of only a few is a look, which leaves no trace."""
+        earlier = self.last if self.last and not self.last.is_a_look else None
+        try:
+            for step, batch in enumerate(batches, 1):
+                now.delivered += 1
+                now.is_a_look = step <= LOOK_BATCHES
+                is_inside_an_epoch = self.running and not self.running.is_a_look
+                if not (now.is_a_look and is_inside_an_epoch):
+                    self.running = self.last = now
+                if not now.is_a_look:
+                    self._pass(now.epoch)
+                yield batch
+            self._pass(now.epoch)
+            if self.last is now:
+                self.last = None
+        finally:
+            if self.running is now:
+                self.running = None
+            if self.last is now and now.is_a_look:  # its batches will come again
+                self.last = earlier
+
+    def _pass(self, epoch: int) -> None:
+        if self.epoch == epoch:
+            self.epoch += 1
+            self.resuming = None
+            self.is_epoch_set = False
 
 
 class Neighbour:

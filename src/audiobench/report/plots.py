@@ -76,7 +76,14 @@ def plot_waiting(analysis: Analysis, path: Path) -> None:
     figure, axes = _figure(3.2)
     axes.stairs(means("wait_ms"), edges, fill=True, color=WAITING, alpha=0.7, label="waiting for the batch")
     axes.stairs(means("together_ms"), edges, baseline=None, color=TOGETHER, label="whole step, end to end")
-    axes.stairs(means("alone_ms"), edges, baseline=None, color=MODEL, linewidth=1.5, label="same step, model alone")
+    axes.stairs(
+        means("alone_ms"),
+        edges,
+        baseline=None,
+        color=MODEL,
+        linewidth=1.5,
+        label="the step, less loading and contention",
+    )
     for edge in np.cumsum([len(block.indices) for block in blocks[:-1]]):
         axes.axvline(edge, color="#dddddd", linewidth=0.8, zorder=0)
     axes.set(xlim=(0, steps), ylim=(0, 1.08 * axes.get_ylim()[1]), ylabel="ms")

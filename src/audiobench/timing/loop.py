@@ -119,9 +119,12 @@ class Loop(TrainingEngine):
             self.recorder.turn_to("wait")
         else:
             self._note_wait(wait_ms)
-        if self.feed.to_device:
-            self.recorder.turn_to("copy")
-        return self.feed.on_device(batch)
+        if not self.feed.to_device:
+            return batch
+        self.recorder.turn_to("copy")
+        copied = self.feed.to_device(batch)
+        self.recorder.turn_to("wait")  # freeing a worker's batch is part of its hand-over
+        return copied
 
     def _sample(self) -> BatchFacts:
         return self._describe(self._batch)

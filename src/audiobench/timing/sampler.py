@@ -162,9 +162,8 @@ class Sampler:
             tally[_stack(frame, call.base)] += ticks
 
     def _watch(self) -> None:
-        # its own, since the global one is the user's
+        dice = random.Random()  # its own, since the global one is the user's
         poll = select.poll()
-        dice = random.Random()
         poll.register(self._reader, select.POLLIN)
         while not self._is_closed:
             self._is_parked = True  # first, or a call that starts just now would not wake it

@@ -27,8 +27,7 @@ T = TypeVar("T")
 SAVE_EVERY_SECONDS = 0.25  # a worker may be killed, so it cannot leave saving to its end
 PHASE_SHARE = 0.07  # of a measurement's budget
 MOST_PHASE_SECONDS = 10.0  # some thousands of samples a worker, which is plenty
-# a slow loader's phase is drawn out towards that many batches
-LEAST_BATCHES = 8
+LEAST_BATCHES = 8  # towards which a slow loader's phase is drawn out
 MOST_PHASES = 3
 SLOW_SAMPLER_MS = 2.0  # for a batch, beyond which the training process is sampled for waiting too
 _CONTROL = struct.Struct("Qd")  # the id of the dataset to sample, or 0 for any; and the share of its batches
@@ -80,7 +79,7 @@ class LoaderSampling:
         def count(original: Callable[[Any], T], iterator: Any) -> T:
             batch = original(iterator)
             if self._share and self._dataset in (0, id(iterator._dataset)):
-                self._fetched = self._fetched + 1
+                self._fetched += 1
                 self._waits_for_workers = iterator._num_workers > 0
             return batch
 
@@ -220,7 +219,7 @@ class _Worker:
                 self._sampler = Sampler()
         number = sys.modules["torch.utils.data"].get_worker_info().id
         noting = self._board.making(number, is_timed=self._fetches > 0)
-        self._fetches = self._fetches + 1
+        self._fetches += 1
         self._is_fetching = True
         try:
             with noting if self._board.follows(self._dataset) else nullcontext():

@@ -45,8 +45,7 @@ from audiobench.result.timings import ReadAhead
 
 MAX_GRAPH_CLIPS = 2**16  # a reader takes its whole list before it starts, so a long epoch is several graphs in turn
 MAX_REMOTE_GRAPH_CLIPS = 2**12  # for a native reader, since vetting each takes a request
-# that are vetted before the reader is chosen
-SAMPLE_CLIPS = 2048
+SAMPLE_CLIPS = 2048  # that are vetted before the reader is chosen
 REMOTE_SAMPLE_CLIPS = 64
 TIMED_BATCHES = 12  # on which stages are timed
 TIMED_CLIPS = 3  # in each of those, on the CPU
@@ -286,7 +285,8 @@ def _name_bad_clip(suspects: Iterable[Clip]) -> None:
         audio.decode(clip, encoded)
         if audio.header(clip, encoded).container != "OGG":
             continue
-        encoded = audio.read_recording(clip) if encoded is None else encoded
+        if encoded is None:
+            encoded = audio.read_recording(clip)
         if dali_decodes(encoded) and _is_uneven(encoded):
             raise InputError(
                 f"DALI cannot decode {clip.source.location}, whose time stamps are uneven. Use backend=torch, or "

@@ -41,7 +41,8 @@ class Feeder:
         clip, encoded = read
         keep = WHOLE if not (clip.is_segment or clip.perturbation) else self._kept_of_whole(clip, encoded)
         if keep:
-            encoded = audio.read_recording(clip) if encoded is None else encoded
+            if encoded is None:
+                encoded = audio.read_recording(clip)
             if dali_decodes(encoded):
                 if holds_floats(encoded):
                     audio.decode(clip, encoded)  # which finds NaN

@@ -129,7 +129,8 @@ def _mel(stage: stages.Mel, pipeline: Pipeline, signal: Nodes) -> Nodes:
 @translate.register
 def _log(stage: stages.Log, pipeline: Pipeline, signal: Nodes) -> Nodes:
     values = math.max(signal.values, stage.floor) if stage.floor else signal.values
-    values = values + stage.offset if stage.offset else values
+    if stage.offset:
+        values = values + stage.offset
     return signal.with_values(math.log10(values) if stage.base == 10 else math.log(values))
 
 
@@ -185,7 +186,8 @@ def _mix_noise(stage: acoustic_stages.MixNoise, pipeline: Pipeline, signal: Node
         return np.zeros(int(length), np.float32) if noise is None else noise
 
     noise = fn.python_function(signal.length, _uniform(signal, range=[0, 1]), function=read)
-    noise = noise.gpu() if signal.values.device == "gpu" else noise
+    if signal.values.device == "gpu":
+        noise = noise.gpu()
     return signal.with_values(signal.values + noise * fn.reductions.rms(signal.values))
 
 
@@ -200,7 +202,8 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, signal: 
     chosen = _chosen(stage.probability, signal)
     values = _warped(stage, bins, signal) if stage.time_warp else signal.values
     mean = fn.reductions.mean(values) if stage.fill == "mean" else None
-    values = values if mean is None else values - mean  # a fill value would have to be on the host
+    if mean is not None:  # a fill value would have to be on the host
+        values = values - mean
     masks = [
         (stage.frequency_masks, stage.frequency_masks, min(bins, stage.frequency_bins), bins),
         (stage.time_masks, *stage.time_bands(signal.length, math.floor, math.min), signal.length),

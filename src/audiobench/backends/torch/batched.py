@@ -180,7 +180,8 @@ def _spec_augment(stage: random_stages.SpecAugment, pipeline: Pipeline, device: 
         return ((places >= starts) & (places < starts + widths)).any(1)
 
     def mask(values: Tensor, lengths: Tensor, rng: torch.Generator) -> Tensor:
-        values = _warped(values, lengths, stage, rng) if stage.time_warp else values
+        if stage.time_warp:
+            values = _warped(values, lengths, stage, rng)
         bins = torch.full((len(values),), float(values.shape[1]), device=device)
         chosen = _chosen(stage.probability, values, rng).view(-1)
         count, widest = stage.time_bands(lengths, torch.floor, lambda widths, most: widths.clamp(max=most))

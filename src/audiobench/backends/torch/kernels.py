@@ -134,8 +134,10 @@ def _log(stage: stages.Log) -> Transform:
 
     def log(values: Tensor) -> Tensor:
         out = scratch.take(*values.shape)
-        values = torch.clamp(values, min=stage.floor, out=out) if stage.floor else values
-        values = torch.add(values, stage.offset, out=out) if stage.offset else values
+        if stage.floor:
+            values = torch.clamp(values, min=stage.floor, out=out)
+        if stage.offset:
+            values = torch.add(values, stage.offset, out=out)
         return values.log10_() if stage.base == 10 else values.log_()
 
     return log

@@ -12,8 +12,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 # An AVX-512 register, or else an AVX2 one, which LLVM splits where registers are narrower. Numba's cache is by CPU.
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
-# of a float32
-MANTISSA_BITS = 23
+MANTISSA_BITS = 23  # of a float32
 ROOT_HALF_BITS = 0x3F3504F3
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)

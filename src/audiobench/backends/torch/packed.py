@@ -99,7 +99,8 @@ class PackedBackend(TorchFastBackend):
         """Pad the clips, and bring them to the pipeline's rate."""
         samples = packed.features
         to_hz = self.job.pipeline.rate_hz
-        samples = samples.float().mul_(float(INT16_SCALE)) if samples.dtype == torch.int16 else samples
+        if samples.dtype == torch.int16:
+            samples = samples.float().mul_(float(INT16_SCALE))
         clips = list(samples.split(packed.lengths.tolist()))
         done("collate")
         for rate_hz in set(packed.rates_hz) - {to_hz}:

@@ -68,7 +68,8 @@ class Preprocessor:
         seconds = signal.shape[1] / rate_hz
         done("decode")
         if not clip.frame_rate_hz:
-            signal = signal.mean(0, keepdim=True) if len(signal) > 1 else signal
+            if len(signal) > 1:
+                signal = signal.mean(0, keepdim=True)
             done("downmix")
             signal = self._resampler(rate_hz)(signal)
             done("resample")

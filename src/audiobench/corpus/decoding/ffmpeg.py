@@ -17,7 +17,7 @@ MAX_PADDING_FRAMES = 4096  # that AAC adds to fill its last block
 _COUNTED = ("flac", "nistsphere", "wv", "ape", "tta")
 # These have an index or numbered frames, so that seeking in them is exact, as it is in PCM:
 _SEEKABLE = ("mov", "matroska", "flac", "wv")
-# by which a lossy stream may fall short of what its header says
+# A lossy stream may fall this far short of what its header says.
 SHORT_SHARE = 0.02
 SHORT_SECONDS = 0.15
 

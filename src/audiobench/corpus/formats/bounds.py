@@ -19,7 +19,7 @@ from audiobench.errors import InputError
 JUDGED_ROWS = 6
 SHORTEST_SECONDS = 0.05  # a unit that makes most clips shorter is the wrong one
 SHORTEST_CUT_SECONDS = 0.4  # a duration that would cut a file shorter is in some other unit
-# by which a clip's length may differ from its bounds'
+# A clip's length may differ from its bounds' by this much.
 ROUNDING_SECONDS = 0.06
 ROUNDING_SHARE = 0.02
 LONG_SECONDS = 200  # a clip this long is more likely a short one, in milliseconds

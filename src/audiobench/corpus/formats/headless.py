@@ -32,9 +32,8 @@ def rows_of(file: str, listing: Listing) -> Numbered | None:
     # A name is followed by the separator. The last line is looked at, since fairseq's first is only a folder.
     last = first[-1][1].strip()
     separator = next((mark for mark in "|\t" if mark in last), None) or next(iter(re.findall("[,;]", last)), "\t")
-    separator = (
-        "\t" if separator in ",;" and _is_file(last) and not _is_file(last.partition(separator)[0]) else separator
-    )
+    if separator in ",;" and _is_file(last) and not _is_file(last.partition(separator)[0]):
+        separator = "\t"
     split = _split(file, chain(first, lines), separator)
     judged = list(islice(split, JUDGED_LINES))
     top, second = ([fields for _, fields in judged] + [[], []])[:2]

@@ -197,7 +197,8 @@ def _audio_column(footer: Footer, listing: Listing) -> str | None:
         stored = [name for name in stored if footer.features.get(name) == "Audio"] or stored
         # Bare bytes of another name, beside a column of paths, are more likely a checksum.
         likely = [name for name in stored if f"{name}.bytes" in types or name.lower() in _BYTES_NAMES]
-        stored = likely if likely or columns.path_column(tops) else stored
+        if likely or columns.path_column(tops):
+            stored = likely
         usual = [name for name in stored if name.lower() in ("audio", "wav")][:1]
         if len(stored) > 1 and not usual:
             raise InputError(

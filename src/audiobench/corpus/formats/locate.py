@@ -42,7 +42,8 @@ class Locator:
         return self._last[1]
 
     def _look_for(self, written: str) -> Source:
-        written = os.path.expanduser(written) if written[0] == "~" else written  # noqa: PTH111
+        if written[0] == "~":
+            written = os.path.expanduser(written)  # noqa: PTH111
         usual = paths.join(self._usual, _respelt(written) if self._is_respelt else written)
         if self._extension and format_of(written) not in AUDIO_FORMATS:
             usual += self._extension

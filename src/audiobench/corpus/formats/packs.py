@@ -9,8 +9,7 @@ from audiobench.errors import InputError
 from audiobench.schema import parse
 
 PACK_FILE = "pack.json"
-# a pack of audio stays in the format that every version reads
-AUDIO_VERSION = 1
+AUDIO_VERSION = 1  # a pack of audio stays in the format that every version reads
 FEATURES_VERSION = 2
 
 

@@ -90,7 +90,8 @@ class _Reader:
         name = redact(unspaced(written)) if "://" in written else written
         text = self._text(row, known)
         channel = SIDES.get(row["channel"]) if known.has_sides else None
-        name = f"{name}-{row['channel']}" if channel is not None else name
+        if channel is not None:
+            name = f"{name}-{row['channel']}"
         if known.bounds.cuts:
             return Clip(segment_id(name, offset), source, offset, seconds or None, seconds, channel, text)
         return Clip(name, source, seconds=seconds, channel=channel, text=text)

@@ -43,7 +43,8 @@ def sets_of(manifests: list[str]) -> list[Set] | None:
     ):
         is_sharded = paths.name_of(home) == nemo.SHARDED_MANIFESTS
         own = list(group)
-        home = paths.folder_of(home) if is_sharded else home
+        if is_sharded:
+            home = paths.folder_of(home)
         rows = (row for manifest in own for _, row in rows_of(manifest))
         names = dict.fromkeys(f"audio_{row['shard_id']}.tar" for row in rows if "shard_id" in row)
         tars = [paths.join(home, name) for name in names]

@@ -140,8 +140,9 @@ def _document_rows(path: str, lines: Iterator[tuple[int, str]]) -> Numbered:
         except (ValueError, RecursionError) as error:
             number, cause = (error.lineno, error.msg) if isinstance(error, json.JSONDecodeError) else (1, "too large")
             raise line_error(path, number, f"not valid JSON ({cause}).") from None
-        if isinstance(value, dict) and value and all(isinstance(row, dict) for row in value.values()):
-            value = list(value.values()) if len(value) > 1 or "audio" not in value else value
+        holds_only_objects = isinstance(value, dict) and all(isinstance(row, dict) for row in value.values())
+        if holds_only_objects and set(value) - {"audio"}:
+            value = list(value.values())
         for row in value if isinstance(value, list) else [value]:
             place = f"entry {next(entries)}"
             yield place, _as_row(path, place, row)

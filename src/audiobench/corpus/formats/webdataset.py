@@ -114,7 +114,8 @@ def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Me
                 file.seek(info.offset_data)
                 is_text = kind in TEXT_FIELDS and info.size <= MAX_TRANSCRIPT_BYTES
                 content = file.read(info.size if is_text else min(info.size, containers.HEAD_BYTES))
-                member = member._replace(text=_transcript(member, content, tar, listing)) if is_text else member
+                if is_text:
+                    member = member._replace(text=_transcript(member, content, tar, listing))
             if (
                 (rate_hz and kind == "npy")
                 or is_audio(name)
@@ -131,7 +132,7 @@ def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Me
                         frame_rate_hz=rate_hz if kind == "npy" else None,
                     )
                 )
-                recordings = recordings + 1
+                recordings += 1
             members.append(member)
     if any(block.strip(b"\0") for block in iter(lambda: file.read(2**16), b"")):  # this also checks a gzip stream's sum
         raise InputError(f"{tar} goes on after its end mark: it is damaged, or several tars joined. Write it again.")

@@ -69,7 +69,8 @@ def as_file(clip: Clip, encoded: bytes | None, codec: Codec, rate_hz: int | None
             subtype = "PCM_24" if subtype in ("PCM_32", "FLOAT", "DOUBLE") else "PCM_16"
     if samples.dtype.kind == "f":
         samples = resample(samples, own_hz, rate_hz)
-        samples = samples if subtype == "FLOAT" else samples.clip(-1, 1)
+        if subtype != "FLOAT":
+            samples = samples.clip(-1, 1)
     written = io.BytesIO()
     with soundfile.SoundFile(written, "w", rate_hz, samples.shape[1], subtype, format=container) as file:
         for start in range(0, len(samples), rate_hz):  # libsndfile's Vorbis encoder crashes on one long write
