@@ -220,3 +220,12 @@ def test_a_generator_that_runs_out():
 def test_epochs_that_are_mostly_their_restart_keep_to_the_budget():
     result = Simulation(World(1, 2, 1, epoch=8, restart_ms=1000)).measure(30)
     assert (result.timings.elapsed_seconds < 45, result.summary.verdict) == (True, "data_bound")
+
+
+@pytest.mark.parametrize(("workers", "prefetch"), [(8, 4), (16, 2)])
+def test_the_rounds_of_hidden_workers_that_drift_apart_are_no_pauses(workers, prefetch):
+    world = World(30 * workers, 20, workers, prefetch, declared=False, jitter=0.08, handover_ms=1.5, restart_ms=60)
+    for seed in range(8):
+        result = Simulation(world, seed).measure()
+        assert result.summary.stall_share == pytest.approx(0.335, abs=0.025)
+        assert not result.timings.ranks[0].pauses_ms

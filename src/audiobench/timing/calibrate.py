@@ -20,6 +20,7 @@ READY_SHARE = 0.6  # a pull that takes under this share of a batch's time found 
 HANDOVER_SHARE = 0.05  # and one that takes under this share surely did, even if the loader is uneven
 GROWING_SHARE = 0.6  # a loader that made this share of what its idle time allowed has not yet filled its queue
 BURST_START_SHARE = 0.7  # a pull that takes over this share of a batch's time waited for a new burst
+LEAST_PREFETCH = 2  # batches for each worker, as in a DataLoader by default
 
 
 def sample_loader_ms(stream: BatchStream, burst: int) -> float:
@@ -47,7 +48,10 @@ def probe_read_ahead(stream: BatchStream, clock: Clock, loader_ms: float, limit_
     """Leave the loader idle for longer and longer, until the batches that pile up stop growing in number."""
     if loader_ms < INSTANT_MS:
         return ReadAhead(0, 0, "probed")
-    idle_ms = max(4 * loader_ms, 2 * typical_ms(stream.steady_waits_ms()))
+    recent = max(0, stream.pulls - MAX_SAMPLE_PULLS)
+    # Workers that have drifted apart give their round in pieces, so only the longest wait tells how long it may be.
+    longest_ms = max(stream.steady_waits_ms(recent))
+    idle_ms = max(4 * loader_ms, 2 * typical_ms(stream.steady_waits_ms()), min(2 * longest_ms, LONG_WAIT_MS))
     while True:
         clock.sleep(idle_ms)
         could_make = idle_ms / loader_ms
@@ -63,7 +67,9 @@ def probe_read_ahead(stream: BatchStream, clock: Clock, loader_ms: float, limit_
     if piled_up == 0:
         return ReadAhead(0, 0, "probed")
     slow = [index for index, wait in enumerate(waits) if wait > BURST_START_SHARE * loader_ms]
-    burst = median_low([later - earlier for earlier, later in pairwise(slow)] or [1])
+    usual_gap = median_low([later - earlier for earlier, later in pairwise(slow)] or [1])
+    longest_gap = round(max(longest_ms, *waits) / loader_ms)
+    burst = max(usual_gap, min(longest_gap, piled_up // LEAST_PREFETCH))
     return ReadAhead(burst, piled_up + burst, "unbounded" if still_growing else "probed")
 
 
