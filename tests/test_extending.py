@@ -58,13 +58,14 @@ class Hum(Stage):
 """
 
 
-def check_with(module, text, listed_in, first_listed, *words):
-    """`check`, run from a copy of the package that has one more file, named on one line of another."""
+def check_with(module, text, *words, listed_in=None):
+    """`check`, run from a copy of the package that has one more file, perhaps named on one line of another."""
     package = Path(shutil.copytree(Path(audiobench.__file__).parent, "extended/audiobench"))
     shutil.copytree(CONFIG_ROOT, package / "configs", dirs_exist_ok=True)
     (package / module).write_text(text)
-    listing = package / listed_in
-    listing.write_text(listing.read_text().replace(f'("{first_listed}",', f'("{Path(module).stem}", "{first_listed}",'))
+    if listed_in:
+        listing = package / listed_in
+        listing.write_text(listing.read_text().replace('("lhotse",', f'("{Path(module).stem}", "lhotse",'))
     command = [sys.executable, "-m", "audiobench", "check", *QUICK, *words, "output_dir=../out"]
     done = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -75,13 +76,13 @@ def test_a_format_whose_clips_lie_at_offsets(backend, tmp_path):
     clips = [wav_bytes(0.2, seed) for seed in range(5)]
     (tmp_path / "all.bundle").write_bytes(b"".join(len(clip).to_bytes(4, "little") + clip for clip in clips))
     words = [f"data.path={tmp_path / 'all.bundle'}", f"backend={backend}"]
-    result = check_with("corpus/formats/bundle.py", FORMAT, "corpus/discover.py", "lhotse", *words)
+    result = check_with("corpus/formats/bundle.py", FORMAT, *words, listed_in="corpus/discover.py")
     assert (result["corpus"]["source"], result["coverage"]["unique"], result["parity"]["passed"]) == ("bundle", 5, True)
 
 
 def test_a_stage_that_owns_data(files, tmp_path):
     words = [f"data.path={files}", "pipeline=waveform", f"+pipeline.hum.path={write_audio(tmp_path / 'hum.wav', 1)}"]
-    result = check_with("pipeline/hum.py", STAGE, "pipeline/pipeline.py", "stages", *words, "backend=torch_fast")
+    result = check_with("pipeline/stages/hum.py", STAGE, *words, "backend=torch_fast")
     assert "hum" in [error["stage"] for error in result["parity"]["errors"]]
 
 

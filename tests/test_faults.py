@@ -176,7 +176,7 @@ BLOCK = ("timings", "ranks", 0, "blocks", 0)
 )
 def test_a_field_that_contradicts_another_is_named_too(name, path, value, named):
     changed(name, path, value)
-    with pytest.raises(InputError, match=f": {named} (is empty|does not fit)"):
+    with pytest.raises(InputError, match=rf": {named}( is empty| does not fit|=\d+ is not valid)"):
         audiobench.load_result("result.json")
 
 

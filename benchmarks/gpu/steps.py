@@ -62,10 +62,9 @@ class Steps:
             return {"passed": bool((product == 8).all()) and not facts["warnings"], "found": found}
 
         def dali_libraries() -> Found:
-            from audiobench.backends.dali.requirements import LIBRARIES
+            from audiobench.backends.dali.requirements import has_cufft
 
-            versions = {library.name: library.version() for library in LIBRARIES}
-            return {"passed": min(versions.values()) > 0, "found": str(versions)}
+            return {"passed": has_cufft(), "found": f"cuFFT loads: {has_cufft()}"}
 
         return {"torch and the driver": torch_and_driver, "DALI's libraries": dali_libraries}
 

@@ -43,9 +43,12 @@ def _describe(problem: Mapping[str, Any], data: Any, prefix: str) -> str:
     if problem["type"] == "missing":
         return f"{'.'.join([*path, str(problem['loc'][-1])])} is missing."
     key = ".".join(path)
+    if problem["type"] == "too_short" and data == []:
+        return f"{key} is empty."
     if problem["type"] == "extra_forbidden":
         return f"{key} is not a key that audiobench reads."
     if problem["type"] == "literal_error":
-        return f"{key}={data} is not valid. {suggestion(str(data), problem['ctx']['expected'].split(chr(39))[1::2])}"
+        choices = problem["ctx"]["expected"].split("'")[1::2]
+        return f"{key}={data} is not valid. {suggestion(str(data), choices)}"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return f"{key}: {reason}." if isinstance(data, dict | list) else f"{key}={data} is not valid: {reason}."

@@ -75,7 +75,7 @@ def test_dali_finds_every_library_that_our_gpu_graphs_load(second_rank):
         used |= {op._op.schema.Name().rpartition("_")[2] for op in pipeline._ops if op._op.device == "gpu"}
     assert "Spectrogram" in used
     assert used <= GPU_OPERATORS
-    assert {one.name: one.version() > 0 for one in requirements.LIBRARIES} == {"cuFFT": True}
+    assert requirements.has_cufft()
 
 
 def gpu_job(files, *words):
@@ -84,7 +84,7 @@ def gpu_job(files, *words):
 
 
 def test_a_missing_library_is_named_before_a_graph_is_built(files, monkeypatch):
-    monkeypatch.setattr(requirements, "LIBRARIES", [replace(requirements.LIBRARIES[0], version=lambda: -1)])
+    monkeypatch.setattr(requirements.dali.backend, "GetCufftVersion", lambda: -1)
     with pytest.raises(audiobench.InputError, match=r"needs cuFFT.*\n  pip install '?nvidia-cufft"):
         open_backend(gpu_job(files))
     assert open_backend(gpu_job(files, "pipeline=waveform")).features_on == "cuda"

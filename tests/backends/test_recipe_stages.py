@@ -9,10 +9,11 @@ import torch
 
 import audiobench
 from audiobench import InputError
-from audiobench.backends.torch import batched, masks
+from audiobench.backends.torch import masks
 from audiobench.checks.parity import check_parity
-from audiobench.pipeline.acoustic_stages import Reverb
-from audiobench.pipeline.random_stages import SpecAugment
+from audiobench.pipeline.padded import Padded
+from audiobench.pipeline.stages.acoustic import Reverb
+from audiobench.pipeline.stages.spec_augment import SpecAugment
 from tests.support.codecs import by_libsndfile, pitch, put, tones
 from tests.support.helpers import features_by_id, noise, write_audio, write_tar
 
@@ -129,9 +130,8 @@ def test_both_torch_warps_are_bicubic_on_each_side():
     new = (old := 10 + int(first * 41)) + int(second * 19) - 9
     sides = ((values[None, ..., :old], new), (values[None, ..., old:], 60 - new))
     right = torch.cat([torch.nn.functional.interpolate(side, (5, size), mode="bicubic") for side, size in sides], 3)[0]
-    torch.testing.assert_close(
-        batched._warped(values, torch.tensor([60]), stage, torch.Generator().manual_seed(3)), right, atol=1e-4, rtol=0
-    )
+    batch = Padded(values, torch.tensor([60]), torch.Generator().manual_seed(3))
+    torch.testing.assert_close(stage.warped_batch(batch), right, atol=1e-4, rtol=0)
     masks._warp(values[0].numpy(), old, new)
     torch.testing.assert_close(values, right, atol=1e-4, rtol=0)
     assert old != new

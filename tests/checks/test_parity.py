@@ -6,7 +6,7 @@ import audiobench
 from audiobench.backends.torch import transforms
 from audiobench.checks import parity
 from audiobench.corpus.packing.builtin import synthetic_flac
-from audiobench.pipeline.stages import Resample
+from audiobench.pipeline.stages.audio import Resample
 from tests.support.helpers import noise, plant_fault, write_audio, write_tar
 
 

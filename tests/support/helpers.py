@@ -3,7 +3,6 @@ import json
 import tarfile
 import time
 from dataclasses import replace
-from functools import wraps
 from importlib import import_module
 
 import numpy as np
@@ -65,32 +64,16 @@ def assert_same_features(ours, theirs):
 
 
 def plant_fault(set_attribute, backend, stage_name, change):
-    """Have one backend translate a changed stage in place of the one that it is given."""
+    """Have one backend run a changed stage in place of the one that it is given."""
+    from audiobench.backends.registry import open_backend
 
-    def changed_in(pipeline):
-        stages = (one.model_copy(update=change) if one.name == stage_name else one for one in pipeline.stages)
-        return replace(pipeline, stages=tuple(stages))
+    def faulty(job):
+        if job.backend.label != backend:
+            return open_backend(job)
+        stages = (one.model_copy(update=change) if one.name == stage_name else one for one in job.pipeline.stages)
+        return open_backend(replace(job, pipeline=replace(job.pipeline, stages=tuple(stages))))
 
-    if backend == "torch_fast":
-        fast = import_module("audiobench.backends.torch.fast").FastPreprocessor
-        build = fast.__init__
-        set_attribute(fast, "__init__", lambda self, job, pipeline, rng: build(self, job, changed_in(pipeline), rng))
-        return
-    module, name = {
-        "torch": ("torch.transforms", "translate"),
-        "torch_fast backend.features=device": ("torch.device", "translate"),
-        "torch_device": ("torch.device", "translate"),
-        "dali": ("dali.graph", "translate"),
-    }[backend]
-    home = import_module(f"audiobench.backends.{module}")
-    translate = getattr(home, name)
-
-    @wraps(translate)
-    def faulty(stage, pipeline, *more):
-        changed = stage.model_copy(update=change) if stage.name == stage_name else stage
-        return translate(changed, changed_in(pipeline), *more)
-
-    set_attribute(home, name, faulty)
+    set_attribute(import_module("audiobench.loader.loader"), "open_backend", faulty)  # which the parity gate calls
 
 
 def wait_for(condition, seconds=120):

@@ -75,7 +75,8 @@ def best_row(rows: Sequence[Row], baseline: int | None = None) -> Row | None:
     winners = [row for gain, row in sorted(gains, key=lambda pair: -pair[0]) if gain >= TOLERANCE]
     if not (base and winners):
         return base
-    tied = [row for row in winners if not ((ratio := _training_ratio(row, winners[0])) and ratio.differs)]
+    against_best = [(row, _training_ratio(row, winners[0])) for row in winners]
+    tied = [row for row, ratio in against_best if not (ratio and ratio.differs)]
     return min(tied, key=lambda row: len(set(row.overrides) - set(base.overrides)))
 
 

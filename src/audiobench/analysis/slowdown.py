@@ -74,9 +74,8 @@ def _lap_level(laps: Sequence[Lap], analysis: Analysis, conditions: Values, spre
 def _block_level(analysis: Analysis) -> Level:
     rank = max(zip(analysis.ranks, analysis.timings.ranks, strict=True), key=lambda pair: pair[0].loader_ms)[1]
     series = (block.loader for block in rank.blocks)
-    pulls = [
-        ms for alone in series if (ms := [alone.period_ms[at] for at in steady_indices([alone], rank.read_ahead.burst)])
-    ]
+    timed_ms = ([alone.period_ms[at] for at in steady_indices([alone], rank.read_ahead.burst)] for alone in series)
+    pulls = list(filter(None, timed_ms))
     if len(pulls) == 1:  # its parts then show its noise
         size = max(1, rank.read_ahead.burst) * math.ceil(len(pulls[0]) / max(1, rank.read_ahead.burst) / PARTS)
         pulls = [pulls[0][start : start + size] for start in range(0, len(pulls[0]), size)]

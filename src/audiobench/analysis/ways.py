@@ -23,7 +23,9 @@ PROCESS_MARGIN = 0.05  # by which two processes of one loader may differ
 
 def measured_ways(evidence: Evidence, step_ms: float) -> list[tuple[Cost, Way]]:
     """Model each way at the mean speed of this machine, and for a batch of the corpus's mean length."""
-    if not (survey := evidence.survey) or not (costs := [cost for cost in evidence.costs if cost.laps]):
+    survey = evidence.survey
+    costs = [cost for cost in evidence.costs if cost.laps]
+    if not (survey and costs):
         return []
     laps = [lap for cost in costs for lap in cost.laps]
     conditions = conditions_of(laps, True).mean(axis=0)
@@ -64,7 +66,8 @@ def _with_like_laps(evidence: Evidence, cost: Cost, costs: list[Cost], condition
     first, second = (_way(evidence, timed, undisturbed(timed.laps), conditions, 0.0) for timed in pair)
     margin = math.hypot(first.noise, second.noise, PROCESS_MARGIN)
     differs = abs(math.log(first.model.worker_ms / second.model.worker_ms)) > margin
-    return [lap for timed in ([cost] if differs else pair) for lap in undisturbed(timed.laps)]
+    witnesses = [cost] if differs else pair
+    return [lap for timed in witnesses for lap in undisturbed(timed.laps)]
 
 
 def _way(evidence: Evidence, cost: Cost, laps: list[Lap], conditions: Values, step_ms: float) -> Way:

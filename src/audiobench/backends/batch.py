@@ -49,15 +49,16 @@ def collate(
 ) -> Batch:
     """Pad the examples into one batch. The user's `own` function takes the place of the padding."""
     lengths = [example.features.shape[1] for example in examples]
-    frames = 0 if own else multiple * math.ceil(max(lengths) / multiple)
-    shape = (len(examples), len(examples[0].features), frames)
-    features = empty(shape, torch.float32) if empty else torch.zeros(shape)
-    if not own:
-        for row, example, length in zip(features, examples, lengths, strict=True):
-            row[:, :length] = example.features
-            if empty:
-                row[:, length:] = 0
     ids = [example.id for example in examples]
     seconds = [example.seconds for example in examples]
     texts = [example.text for example in examples]
-    return Batch(ids, features, torch.tensor(lengths), seconds, texts, own(list(examples)) if own else None)
+    bins = len(examples[0].features)
+    if own:
+        return Batch(ids, torch.zeros(len(ids), bins, 0), torch.tensor(lengths), seconds, texts, own(list(examples)))
+    shape = (len(ids), bins, multiple * math.ceil(max(lengths) / multiple))
+    features = empty(shape, torch.float32) if empty else torch.zeros(shape)
+    for row, example, length in zip(features, examples, lengths, strict=True):
+        row[:, :length] = example.features
+        if empty:
+            row[:, length:] = 0
+    return Batch(ids, features, torch.tensor(lengths), seconds, texts)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from audiobench.backends.batch import Batch
 from audiobench.backends.pinning import pin
+from audiobench.errors import InputError
 from audiobench.host.resources import require_shared_memory
 
 Empty = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]  # an uninitialised tensor, for a batch's features
@@ -95,10 +96,10 @@ class RingWriter:
         self._states[at] = self._epoch
         return self._memory[at][:size_bytes].view(dtype).view(shape)
 
-    def pack(self, batch: Batch) -> Batch | Parcel:
+    def pack(self, batch: Batch | InputError) -> Batch | InputError | Parcel:
         taken = self._taken
         self._taken = None
-        if taken is None:
+        if taken is None or isinstance(batch, InputError):
             return batch
         at, is_new = taken
         features = batch.features
@@ -115,7 +116,9 @@ class RingReader:
         self._gpu = gpu
         self._memory: dict[tuple[int, int], NDArray[np.uint8]] = {}
 
-    def unpack(self, parcel: Parcel) -> Batch:
+    def unpack(self, parcel: Parcel | Batch) -> Batch:
+        if isinstance(parcel, Batch):  # which found no free buffer
+            return parcel
         if parcel.memory is not None:
             self._memory.pop(parcel.place, None)  # first, since it may be the same, and CUDA pins nothing twice
             self._memory[parcel.place] = pin(parcel.memory, self._gpu) if self._gpu else parcel.memory.numpy()

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from audiobench.backends.batch import Batch
-from audiobench.backends.buffers import Empty, Parcel, RingReader, RingWriter, new_states
+from audiobench.backends.buffers import Empty, RingReader, RingWriter, new_states
 from audiobench.backends.job import Job
 from audiobench.backends.processes import Processes
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
@@ -40,9 +40,9 @@ class KeptWorkers:
     ) -> Generator[Batch, None, None]:
         job = self._job
         # The user's own code must see what the training process has changed since the last epoch.
-        is_kept = not (endless or job.has_own_code) and all(
-            len(plan.clips) <= MOST_SENT_CLIPS and plan.clips.is_part_of(job.catalog.clips) for plan in plans
-        )
+        are_small = all(len(plan.clips) <= MOST_SENT_CLIPS for plan in plans)
+        can_be_sent = are_small and all(plan.clips.is_part_of(job.catalog.clips) for plan in plans)
+        is_kept = can_be_sent and not (endless or job.has_own_code)
         if os.getpid() != self._owner:  # those that it inherited are another process's
             self._inherited = self._idle
             self._idle = []
@@ -88,7 +88,7 @@ class _Pool:
             orders.put((replace(plan, clips=plan.clips.detached()), seed))
 
     def epoch(self) -> Iterator[Batch]:
-        return (self._ring.unpack(item) if isinstance(item, Parcel) else item for item in self._processes.epoch())
+        return map(self._ring.unpack, self._processes.epoch())
 
     def is_alive(self) -> bool:
         return self._processes.are_alive()
@@ -124,7 +124,7 @@ class _Epochs(IterableDataset[Any]):
         ring = self.ring
         ring.start_epoch()
         batches = Batches(self.plans, partial(self._preprocessor, ring), self.seed, self.endless)
-        return (ring.pack(batch) if isinstance(batch, Batch) else batch for batch in batches)
+        return map(ring.pack, batches)
 
     def _preprocessor(self, ring: RingWriter, rng: torch.Generator) -> Callable[[list[Encoded]], Batch]:
         return self.preprocessor(rng, ring.empty)

@@ -29,10 +29,11 @@ def from_threads(dataset: Batches, job: Job) -> Generator[Batch, None, None]:
             torch.cuda.set_device(job.device)
 
     made = [dataset.of_worker(number) for number in range(job.workers)]
-    pinned = [map(Batch.pin_memory, batches) if on_gpu and job.pin_memory else batches for batches in made]
+    if on_gpu and job.pin_memory:
+        made = [map(Batch.pin_memory, batches) for batches in made]
     callers_threads = torch.get_num_threads()
     try:
-        yield from in_threads(pinned, job.prefetch, job.timeout_seconds, prepare)
+        yield from in_threads(made, job.prefetch, job.timeout_seconds, prepare)
     finally:
         torch.set_num_threads(callers_threads)  # `prepare` also changed the default of threads yet to start
 

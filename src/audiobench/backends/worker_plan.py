@@ -58,7 +58,8 @@ class WorkerPlan:
         """Give the encoded clips of each batch: once, or round and round."""
         if not self.batches:
             return
-        planned = ((lap, batch) for lap in (itertools.count() if endless else [0]) for batch in self.batches)
+        numbers = itertools.count() if endless else [0]
+        planned = ((lap, batch) for lap in numbers for batch in self.batches)
         if not self.clips[0].source.in_shard:
             for _, batch in planned:
                 yield [(clip, audio.read(clip)) for clip in self.clips_of(batch)]

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import scipy  # it loads scipy.signal, which takes a second, only when that is used
 import soundfile
 import torch
 
@@ -20,10 +21,11 @@ from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Clip, Clips
 from audiobench.corpus.storage.sources import Source
 from audiobench.loader.loader import Loader
-from audiobench.pipeline import reference, stages
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
-from audiobench.pipeline.reference import Values
-from audiobench.pipeline.stage import Stage
+from audiobench.pipeline.stage import Stage, Values
+from audiobench.pipeline.stages.audio import Resample
+from audiobench.pipeline.stages.levels import Log, Normalise
+from audiobench.pipeline.stored import Stored
 from audiobench.result.checks import MIN_RESAMPLE_DB, Parity, StageError
 
 SAMPLE_CLIPS = 12
@@ -70,14 +72,14 @@ class _Gate:
     def judge(self) -> None:
         pipeline = self._pipeline
         head = len(AUDIO_STAGES)
-        if pipeline.find(stages.Stored):
+        if pipeline.find(Stored):
             stored = {name: values for name, (values, _) in self._decoded.items()}
             self._compare("decode", [], stored, self._run(pipeline.first(head + 1), self.clips), relative=False)
             return
         mono = {name: samples.mean(0, keepdims=True) for name, (samples, _) in self._decoded.items()}
         unresampled: Outputs = {}
         for rate_hz in {rate_hz for _, rate_hz in self._decoded.values()}:
-            at_own_rate = replace(pipeline, stages=(*pipeline.stages[: head - 1], stages.Resample(rate_hz=rate_hz)))
+            at_own_rate = replace(pipeline, stages=(*pipeline.stages[: head - 1], Resample(rate_hz=rate_hz)))
             alike = [at for at, clip in enumerate(self.clips) if self._decoded[clip.id][1] == rate_hz]
             unresampled |= self._run(at_own_rate, self.clips.take(alike))
         for first, is_mixed in (("decode", False), ("downmix", True)):
@@ -91,13 +93,14 @@ class _Gate:
         steps = []
         judged = pipeline.first(head)
         for stage in pipeline.stages[head:]:
-            has_reference = reference.apply.dispatch(type(stage)) is not reference.apply.dispatch(object)
-            step = partial(reference.apply, stage, pipeline) if has_reference else _own_form(stage, pipeline)
-            if not has_reference and not all(
-                np.array_equal(step(samples), step(samples)) for samples in before.values()
-            ):
-                continue  # it is random
-            relative &= not isinstance(stage, stages.Log | stages.Normalise)
+            if stage.has("reference_form"):
+                step: Callable[[Values], Values] = partial(stage.reference_form, pipeline)
+            else:
+                step = _own_form(stage, pipeline)
+                if not all(np.array_equal(step(samples), step(samples)) for samples in before.values()):
+                    continue  # it is random
+            if isinstance(stage, Log | Normalise):
+                relative = False
             steps.append(step)
             judged = replace(judged, stages=(*judged.stages, stage))
             after = self._run(judged, self.clips)
@@ -172,7 +175,7 @@ class _Gate:
         to_hz = self._pipeline.rate_hz
         for name, values in inputs.items():
             from_hz = self._decoded[name][1]
-            expected = reference.resample(values, from_hz, to_hz)
+            expected = scipy.signal.resample_poly(values, to_hz, from_hz, axis=1, window=("kaiser", 9.0))
             _require_shape("resample", name, outputs[name], expected)
             if from_hz == to_hz or expected.shape[1] < MIN_JUDGED_SAMPLES:
                 continue
@@ -218,9 +221,9 @@ def _write_tone(folder: Path, tone_hz: float, rate_hz: int) -> Clip:
 
 def _own_form(stage: Stage, pipeline: Pipeline) -> Callable[[Values], Values]:
     """The reference for a stage that has no NumPy form is its own torch form."""
-    from audiobench.backends.torch.transforms import own_form
+    from audiobench.backends.torch.transforms import checked_form
 
-    transform = own_form(stage, pipeline, torch.Generator())
+    transform = checked_form(stage, pipeline, torch.Generator())
     return lambda values: transform(torch.tensor(values, dtype=torch.float32)).double().numpy()
 
 

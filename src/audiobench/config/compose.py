@@ -67,7 +67,9 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
         if override:
             given[override.key_or_group] = override.value()
     settings, reading = read_nemo(recipe, given)
-    groups = {key for key in GROUPS if key in given} | ({"backend"} if "backend._target_" in given else set())
+    groups = given.keys() & GROUPS
+    if "backend._target_" in given:
+        groups.add("backend")
     first = []
     for key, value in settings.items():
         if key not in groups:
@@ -128,7 +130,7 @@ def group_options(config_dir: Path | None = None) -> dict[str, dict[str, Path]]:
     options = {group: {file.stem: file for file in sorted((CONFIG_ROOT / group).glob("*.yaml"))} for group in GROUPS}
     if config_dir:
         for group in GROUPS:
-            for file in sorted(Path(config_dir or "", group).glob("*.yaml")):
+            for file in sorted((config_dir / group).glob("*.yaml")):
                 if file.stem in options[group]:
                     raise InputError(f"{file} has a packaged option's name, so Hydra would ignore it. Rename it.")
                 options[group][file.stem] = file
@@ -172,17 +174,19 @@ def _is_list(value: str) -> bool:
 
 
 def _quoted_list(value: str) -> str:
-    """It is split at the commas that are not inside braces or an inner list."""
+    """Quote each entry. Hydra's parser cannot find them, since it takes a pattern's braces for a dictionary."""
     entries = (entry.strip() for entry in re.split(r",(?![^{\[]*[}\]])", value[1:-1]))
     if value.startswith("[["):
         entries = (entry.strip() for entry in re.split(r"(?<=\])\s*,\s*(?=\[)", value[1:-1]))
-    quoted = (_quoted_list(entry) if _is_list(entry) else _quoted_path(entry) for entry in entries)
-    return f"[{','.join(quoted)}]"
+    return f"[{','.join(map(_quoted_entry, entries))}]"
 
 
-def _quoted_path(entry: str) -> str:
-    """A fraction in a recipe's list is a weight."""
-    return entry if re.fullmatch(r"\d*\.\d+", entry) else _quoted(_verbatim(entry.strip("'\"")))
+def _quoted_entry(entry: str) -> str:
+    if _is_list(entry):
+        return _quoted_list(entry)
+    if re.fullmatch(r"\d*\.\d+", entry):  # a weight, in a recipe's list
+        return entry
+    return _quoted(_verbatim(entry.strip("'\"")))
 
 
 def _verbatim(path: str) -> str:
@@ -228,11 +232,10 @@ def _resolve(primary: str, overrides: list[str], *, resolve: bool) -> dict[str, 
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        lines = lines[:4]
         if any("${" in word for word in overrides):
-            hint = [r"If ${ is part of a name, write it \${, in single quotes."]
-        else:
-            hint = []
-        raise InputError("The config cannot be composed: " + "\n".join(lines[:4] + hint)) from None
+            lines.append(r"If ${ is part of a name, write it \${, in single quotes.")
+        raise InputError("The config cannot be composed: " + "\n".join(lines)) from None
 
 
 @cache

@@ -31,7 +31,9 @@ def read_nemo(recipe: Recipe, given: dict[str, Any]) -> tuple[dict[str, Any], Re
     """Give our settings, by key, and the account of them. `given` are the user's own, which they make way for."""
     model = next((prefix for prefix in ("model.", "") if recipe.names(f"{prefix}train_ds")), None)
     if model is None:
-        composed = " It is composed of other files: save the whole of it with --cfg job." * recipe.has("defaults")
+        composed = (
+            " It is composed of other files: save the whole of it with --cfg job." if recipe.has("defaults") else ""
+        )
         raise InputError(f"{recipe.path} has no model.train_ds, so it is not a NeMo training config.{composed}")
     section = f"{model}train_ds"
     loading = Loading(recipe, section, given)

@@ -72,8 +72,10 @@ class Loading:
             raise InputError(f"{self._section} mixes NeMo's tars with other data. Time one kind, with data.path=...")
         if len({weight is None for weight in weights}) > 1:
             raise InputError(f"In {self._section}, some data has a weight and some has none. NeMo needs all or none.")
-        settings: dict[str, Any] = {"data.path": paths} | ({"data.manifest": manifests} if manifests[0] else {})
-        self.is_tarred |= bool(manifests[0])
+        settings: dict[str, Any] = {"data.path": paths}
+        if manifests[0]:
+            settings["data.manifest"] = manifests
+            self.is_tarred = True
         is_weighted = weights[0] is not None and len(weights) > 1
         if is_weighted:
             settings |= {"data.weights": weights}
@@ -90,34 +92,33 @@ class Loading:
             self.is_tarred = bool(get("shar_path"))
             yield from _paired(own, None)
         else:
-            tars = get("tarred_audio_filepaths") if self.is_lhotse or self._get("is_tarred", bool, False) else None
-            if not self.is_lhotse and self._get("is_tarred", bool, False) and not tars:
+            needs_tars = not self.is_lhotse and self._get("is_tarred", bool, False)
+            tars = get("tarred_audio_filepaths") if self.is_lhotse or needs_tars else None
+            if needs_tars and not tars:
                 raise InputError(
                     f"is_tarred is true, so fill {self._section}.tarred_audio_filepaths=..., or data.path=..."
                 )
             manifests = self._given.get("data.manifest") or get("manifest_filepath")
-            if tars and not self.is_lhotse:  # only a list of lists makes buckets
-                manifests, tars = (
-                    [paths] if isinstance(paths, list) and all(isinstance(part, str) for part in paths) else paths
-                    for paths in (manifests, tars)
-                )
+            if needs_tars:
+                manifests = _as_buckets(manifests)
+                tars = _as_buckets(tars)
             yield from _paired(manifests, tars)
 
     def _inputs(self, inputs: Any, weight: float | None, depth: int) -> Iterator[Source]:
         """A group's weight is shared among its members."""
         if isinstance(inputs, str):
             inputs = load_yaml(inputs)
-        if depth > MAX_GROUP_DEPTH or not (
-            isinstance(inputs, list) and all(isinstance(entry, dict) for entry in inputs)
-        ):
+        is_list = isinstance(inputs, list) and all(isinstance(entry, dict) for entry in inputs)
+        if depth > MAX_GROUP_DEPTH or not is_list:
             raise InputError(
                 f"{self._section}.input_cfg must be a list of inputs, at most {MAX_GROUP_DEPTH} groups deep."
             )
         shares = [_weight(entry.get("weight")) for entry in inputs]
-        if weight is not None and not any(shares) and len(inputs) > 1:
-            self._recipe.say(f"{self._section}.input_cfg", "approximated", "a group with no weights is shared evenly")
         if weight is not None and not any(shares):
             shares = [1.0] * len(inputs)
+            if len(inputs) > 1:
+                how = "a group with no weights is shared evenly"
+                self._recipe.say(f"{self._section}.input_cfg", "approximated", how)
         for entry, share in zip(inputs, shares, strict=True):
             share = share and (weight or 1) * share / sum(filter(None, shares))
             if (kind := entry.get("type")) == "group":
@@ -153,9 +154,8 @@ class Loading:
                 "NeMo uses these only for tars",
             )
             return
-        if self._recipe.settings.get("loader.shuffle") and (
-            clips := self._get("shuffle_n", NonNegativeInt, 4 * (size or 1))
-        ):
+        is_shuffled = self._recipe.settings.get("loader.shuffle")
+        if is_shuffled and (clips := self._get("shuffle_n", NonNegativeInt, 4 * (size or 1))):
             self._take("shuffle_n", {"loader.shuffle_clips": clips})
         if entries == 1:
             self._recipe.say(
@@ -169,9 +169,9 @@ class Loading:
             sizes = [sizes * (entries - at) for at in range(entries)]
         is_own = self._given.keys() & {"loader.batch_size", "loader.batch_seconds"}
         if not self._is_given("bucketing_strategy", "loader.buckets"):
-            buckets = {"loader.bucket_bins": "entries"} | (
-                {"loader.bucket_sizes": sizes} if sizes and not is_own else {}
-            )
+            buckets: dict[str, Any] = {"loader.bucket_bins": "entries"}
+            if sizes and not is_own:
+                buckets["loader.bucket_sizes"] = sizes
             how = (
                 "a clip's bucket goes by its duration, and buckets take turns by the shard, where NeMo reads each whole"
             )
@@ -219,8 +219,11 @@ class Loading:
         settings = self._recipe.settings
         count = self._get("num_buckets", PositiveInt, LHOTSE_BUCKETS) or LHOTSE_BUCKETS
         if bins:
-            how = "buckets go by duration alone, and not by the count of tokens" if isinstance(bins[0], tuple) else ""
-            durations = [edge[0] if isinstance(edge, tuple) else edge for edge in bins]
+            durations = bins
+            how = ""
+            if isinstance(bins[0], tuple):
+                durations = [seconds for seconds, _ in bins]
+                how = "buckets go by duration alone, and not by the count of tokens"
             if sizes and len(sizes) != len(bins):
                 raise InputError(f"{self._section}.bucket_batch_size has {len(sizes)} entries, for {len(bins)} bins.")
             by_duration = dict(zip(durations, sizes or durations, strict=True))
@@ -253,6 +256,12 @@ class Loading:
 
     def _take(self, names: str | list[str], settings: dict[str, Any], but: str = "") -> None:
         self._recipe.take(self._keys([names] if isinstance(names, str) else names), settings, but)
+
+
+def _as_buckets(paths: Any) -> Any:
+    """Take a flat list for one bucket, as NeMo's classic loader does. Only a list of lists makes several."""
+    is_flat = isinstance(paths, list) and all(isinstance(path, str) for path in paths)
+    return [paths] if is_flat else paths
 
 
 def _paired(manifests: Any, tars: Any) -> Iterator[Source]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from audiobench.errors import InputError, redact, suggestion
@@ -21,7 +22,6 @@ MAX_VALUES = 200_000  # with the aliases written out
 MAX_RESOLVED_CHARACTERS = 2**24
 INTERPOLATION_CHARACTERS = 2**11  # resolving an interpolation takes as long as reading so many
 _NAMES = re.compile(r"([\w-]+)\]?\s*[,}]")  # the last of each interpolation's key
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")  # a number to OmegaConf, and text to PyYAML
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select)\s*:)([\w.]+)\s*:")  # the caller's own, such as eval, could run it
 
 
@@ -32,7 +32,7 @@ def load_yaml(path: str) -> Any:
         if len(text) > MAX_BYTES:
             raise InputError(f"The recipe {path} is over the limit of {MAX_BYTES:,} bytes.")
         _count_nodes(yaml.compose(text, yaml.SafeLoader), iter(range(MAX_VALUES)))  # loading would write merges out
-        content = _inert(yaml.safe_load(text))
+        content = _inert(yaml.load(text, get_yaml_loader()))  # OmegaConf's, to which 1e-5 is a number
         if _resolved_size(content) > MAX_RESOLVED_CHARACTERS:
             raise InputError(f"The recipe {path} is over the limit on its size, with its interpolations written out.")
         return content
@@ -88,8 +88,6 @@ def _inert(value: Any) -> Any:
         return {str(key): _inert(part) for key, part in value.items()}
     if isinstance(value, list):
         return [_inert(part) for part in value]
-    if isinstance(value, str) and _EXPONENT.fullmatch(value):
-        return float(value)
     if isinstance(value, str) and (found := _RESOLVER.search(value)):
         return "${" + found[1].replace(".", "_") + "_is_a_resolver_that_is_not_run}"
     return value if isinstance(value, str | int | float | None) else str(value)
@@ -145,7 +143,7 @@ class Recipe:
         """Our `settings` stand for these keys; only roughly, if there is a `but`."""
         self.settings |= settings
         words = " ".join(f"{key}={_short(value)}" for key, value in settings.items())
-        self.say(keys, "approximated" if but else "mapped", f"{words}; {but}" if but and words else but or words)
+        self.say(keys, "approximated" if but else "mapped", "; ".join(filter(None, [words, but])))
 
     def say(self, keys: str | list[str], outcome: Outcome, how: str) -> None:
         if isinstance(keys, str):
@@ -161,7 +159,8 @@ class Recipe:
                 if key in self._unwritten and name not in harmless:
                     raise self._unknown(section, key)
                 value = self._written(key)
-                if value != harmless[name] if name in harmless else value not in (None, False, [], {}):
+                idle_values = [harmless[name]] if name in harmless else [None, False, [], {}]
+                if value not in idle_values:
                     self.say(key, "left out", "audiobench has nothing like it")
 
     def _unknown(self, section: str, key: str) -> InputError:

@@ -23,7 +23,11 @@ def _join_buckets(value: object) -> object:
     """NeMo gives a bucketed set as a list of lists. An inner one becomes one entry, with commas between its paths."""
     if not isinstance(value, list):
         return value
-    return [",".join(map(str, entry)) if isinstance(entry, list) else entry for entry in value]
+    return list(map(_joined, value))
+
+
+def _joined(entry: object) -> object:
+    return ",".join(map(str, entry)) if isinstance(entry, list) else entry
 
 
 Paths = Annotated[str | Annotated[list[str], Field(min_length=1)], BeforeValidator(_join_buckets)]

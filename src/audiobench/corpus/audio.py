@@ -68,11 +68,12 @@ def read_many(clips: Iterable[Clip], *, streamed: bool = False) -> Iterator[tupl
         with _blame(together[0]):
             reader = first.stream if streamed else first.read_many
             for clip, got in zip(together, reader([clip.source for clip in together]), strict=True):
-                if isinstance(got, Transcribed):  # a window of it has an empty one, and keeps that
-                    if clip.text != "":
-                        clip = clip._replace(text=got.text)
-                    got = got.recording
-                yield clip, got
+                if not isinstance(got, Transcribed):
+                    yield clip, got
+                elif clip.text == "":  # a window of a recording has none of its transcript
+                    yield clip, got.recording
+                else:
+                    yield clip._replace(text=got.text), got.recording
 
 
 def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples:
@@ -92,7 +93,8 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples
     if clip.channel is not None:
         samples = samples[:, [clip.channel]]
     if clip.perturbation:  # resampling from this rate, as every pipeline does, changes the speed
-        return samples * np.float32(clip.perturbation[1]), round(rate_hz * clip.perturbation[0])
+        speed, volume = clip.perturbation
+        return samples * np.float32(volume), round(rate_hz * speed)
     return samples, rate_hz
 
 
@@ -159,7 +161,8 @@ class _Recording:
         length = sound.frames
         spare = length - span.frames(sound.samplerate)[1]
         is_inside = spare > 0 or (spare == 0 and sound.format == "FLAC")  # whose decoder finds a cut by itself
-        return sound if length < ENDLESS and (is_inside or containers.is_one_stream(data)) else None
+        is_sound = length < ENDLESS and (is_inside or containers.is_one_stream(data))
+        return sound if is_sound else None
 
     def samples(self, span: Span, dtype: str) -> Samples:
         if (sound := self.ordinary(span)) is None:
@@ -178,7 +181,9 @@ class _Recording:
             # Sound Ogg pages may skip some time, and an MP3 inside a WAV has only an estimate of its length.
             if sound.format == "FLAC" or (sound.format == "MP3" and len(samples) < frames - MP3_SLACK_FRAMES):
                 raise DamageError(containers.CUT_SHORT)
-        return _finite(samples) if sound.subtype in ("FLOAT", "DOUBLE") else samples, sound.samplerate
+        if sound.subtype in ("FLOAT", "DOUBLE"):
+            _require_finite(samples)
+        return samples, sound.samplerate
 
     def header(self, span: Span) -> Header:
         if (sound := self.ordinary(span)) is not None:
@@ -209,7 +214,8 @@ class _Recording:
         if len(streams) == 1:
             is_sized = streams[0].is_sized and containers.kind_of(self._data()) is not None
             samples, rate_hz = ffmpeg.decode(self._file(streams[0].start), span, is_sized=is_sized)
-            return _finite(samples), rate_hz
+            _require_finite(samples)
+            return samples, rate_hz
         parts = []
         for stream in streams:
             with _Recording(self._clip, self._data()[stream.start : stream.end]) as part:
@@ -277,10 +283,9 @@ def _read(sound: soundfile.SoundFile, start: int, frames: int, dtype: str) -> ND
     return np.asarray(sound.read(run_up + frames, dtype=dtype, always_2d=True)[run_up:])
 
 
-def _finite(samples: NDArray[Any]) -> NDArray[Any]:
+def _require_finite(samples: NDArray[Any]) -> None:
     if not np.isfinite(samples).all():
         raise DamageError("it holds samples that are not finite")
-    return samples
 
 
 @contextmanager

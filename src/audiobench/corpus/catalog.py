@@ -49,6 +49,10 @@ class Clip(NamedTuple):
     def is_segment(self) -> bool:
         return self.offset_seconds > 0 or self.duration_seconds is not None or self.channel is not None
 
+    @property
+    def speed(self) -> float:
+        return self.perturbation[0] if self.perturbation else 1.0
+
     def without_text(self) -> "Clip":
         """Give a clip that is equal for a listed one and the same once it is read, which may bring its transcript."""
         return self._replace(text=None)
@@ -76,17 +80,11 @@ class Clips(Sequence[Clip]):
                 raise InputError(f"The transcript of {clip.id[:200]} is longer than the limit of {limit}.")
             start = len(records)
             source = clip.source
-            path = clip.source.path
             stored = (types.setdefault(type(source), len(types)), *vars(source).values())
             records += marshal.dumps((clip.id, stored, *clip[2:]))
-            url = "://" in path and (path.partition(":")[0], remote.is_plain(path))
-            is_utf8 = path.isascii() or path.isprintable()
-            cut = (clip.is_segment, clip.channel is None, clip.perturbation is None)
-            kind = (stored[0], source.is_sequential, url, is_utf8, format_of(source.file_name), cut)
+            kind = kinds.setdefault(_kind_of(clip), len(kinds))
             shard = shards.setdefault(source.shard, len(shards)) if source.in_shard else 0
-            numbers.extend(
-                (start, len(records), source.size_bytes, shard, hash(stored), kinds.setdefault(kind, len(kinds)))
-            )
+            numbers.extend((start, len(records), source.size_bytes, shard, hash(stored), kind))
             seconds.append(clip.seconds)
         names = ("start", "end", "size_bytes", "shard", "recording", "kind")
         rows = np.empty(len(seconds), [*((name, "i8") for name in names), ("seconds", "f8")])
@@ -239,6 +237,16 @@ class Catalog:
         for clip in self.clips:
             digest.update(ascii((clip.id, *list(vars(clip.source).values())[1:], clip.duration_seconds)).encode())
         return digest.hexdigest()
+
+
+def _kind_of(clip: Clip) -> tuple[object, ...]:
+    """Give all that a backend may go by when it chooses a reader for the clip."""
+    source = clip.source
+    path = source.path
+    url = "://" in path and (path.partition(":")[0], remote.is_plain(path))
+    is_utf8 = path.isascii() or path.isprintable()
+    cut = (clip.is_segment, clip.channel is None, clip.perturbation is None)
+    return type(source), source.is_sequential, url, is_utf8, format_of(source.file_name), cut
 
 
 def format_of(name: str) -> str:

@@ -52,9 +52,9 @@ def columnar_layout(path: str | Sequence[str], wanted: Wanted) -> str | None:
     """
     with suppress(InputError, OSError):
         files = Entry(expand(path)[0], Lists(_FORMATS, Listing(wanted))).columnar
-        return next(
-            (columnar.kind_of(file) for file in files[:2] + files[-1:] if hugging_face.holds_audio(file, wanted)), None
-        )
+        for file in files[:2] + files[-1:]:
+            if hugging_face.holds_audio(file, wanted):
+                return columnar.kind_of(file)
     return None
 
 
@@ -62,37 +62,37 @@ def _recognise(entries: list[Entry], lists: Lists, shown: str) -> list[Found]:
     """Entries that name lists are read together, since one list may need another."""
     named = [entry.named_lists for entry in entries if entry.named_lists]
     others = [entry for entry in entries if not entry.named_lists]
+    are_tars = all(entry.tars for entry in others)
     if manifest := lists.listing.wanted.manifest:
-        if named or not all(entry.tars for entry in others):
+        if named or not are_tars:
             raise InputError(
                 f"data.manifest is for a tarred set, and {shown} is not tars. Give the manifest as data.path."
             )
-        return [
-            _tarred_sets([_manifests(matches, lists) for matches in expand(manifest, "data.manifest")], others, lists)
-        ]
+        manifests = [_manifests(matches, lists) for matches in expand(manifest, "data.manifest")]
+        return [_tarred_sets(manifests, others, lists)]
     files = list(chain.from_iterable(named))
-    if (
-        files
-        and others
-        and all(entry.tars for entry in others)
-        and nemo.belongs_to_tars(files[0], lists.first_row(files[0]))
-    ):
+    if files and others and are_tars and nemo.belongs_to_tars(files[0], lists.first_row(files[0])):
         return [_tarred_sets(named, others, lists)]
-    for entry in entries:  # splits give their files the same names
-        entry.columnar_root = shared_folder(entry.root for entry in entries if entry.columnar) if entry.columnar else ""
-    first = next((entry for entry in entries if entry.named_lists), None)
-    return [
-        lists.read(files) if entry is first else entry.read(shown)
-        for entry in entries
-        if entry is first or entry in others
-    ]
+    columnar_entries = [entry for entry in entries if entry.columnar]
+    for entry in columnar_entries:  # splits give their files the same names
+        entry.columnar_root = shared_folder(other.root for other in columnar_entries)
+    found = []
+    for entry in entries:
+        if not entry.named_lists:
+            found.append(entry.read(shown))
+        elif entry.named_lists is named[0]:
+            found.append(lists.read(files))
+    return found
 
 
 def _manifests(matches: list[str], lists: Lists) -> list[str]:
-    found = (
-        filter(lists.may_be_one, paths.files_in(match)) if paths.is_folder(match) else [match] for match in matches
-    )
-    if not (manifests := list(chain.from_iterable(found))):
+    manifests: list[str] = []
+    for match in matches:
+        if paths.is_folder(match):
+            manifests += filter(lists.may_be_one, paths.files_in(match))
+        else:
+            manifests.append(match)
+    if not manifests:
         raise InputError(f"data.manifest: {matches[0]} holds no manifest.")
     return manifests
 
@@ -102,9 +102,11 @@ def _tarred_sets(manifests: list[list[str]], entries: list[Entry], lists: Lists)
     tars = [tar for entry in entries for tar in entry.tars]
     buckets = [list(group) for _, group in groupby(tars, paths.folder_of)]
     every = list(chain.from_iterable(manifests))
-    if len(manifests) != len(buckets):
-        manifests = [list(group) for _, group in groupby(every, paths.folder_of)]
-    if len(manifests) != len(buckets):
-        manifests = [[manifest] for manifest in every]
-    sets = list(zip(manifests, buckets, strict=True)) if len(manifests) == len(buckets) else [(every, tars)]
+    by_folder = [list(group) for _, group in groupby(every, paths.folder_of)]
+    one_by_one = [[manifest] for manifest in every]
+    sets = [(every, tars)]
+    for grouped in (manifests, by_folder, one_by_one):
+        if len(grouped) == len(buckets):
+            sets = list(zip(grouped, buckets, strict=True))
+            break
     return tarred.read_sets(sets, lists.listing, whole=not any(entry.named for entry in entries))

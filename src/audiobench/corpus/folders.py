@@ -1,6 +1,5 @@
 """What lies under one entry of `data.path`, and which of it is the corpus. All that is passed over is counted."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -38,10 +37,8 @@ class Entry:
     def __init__(self, matches: list[str], lists: Lists) -> None:
         self._lists = lists
         self._listing = lists.listing
-        # MLS's list names no files, and only gives the transcripts of those below it.
-        matches = [paths.folder_of(match) if paths.name_of(match) == "transcripts.txt" else match for match in matches]
-        is_file = (is_tar(match) or is_audio(match) or not paths.is_folder(match) for match in matches)
-        self.named = [match for match, is_so in zip(matches, is_file, strict=True) if is_so]
+        matches = list(map(_meant_by, matches))
+        self.named = [match for match in matches if is_tar(match) or is_audio(match) or not paths.is_folder(match)]
         self.folders = sorted(set(matches) - set(self.named), key=matches.index)
         self.files = [*self.named, *(file for folder in self.folders for file in paths.files_under(folder))]
         self._others = [file for file in self.files if not is_audio(file)]
@@ -93,14 +90,20 @@ class Entry:
             return self._read_lists(self._only_lists(shown))
         return self._counting_the_rest(Found("folder", self._loose(self.recordings)), "")
 
-    def _read_columnar(self, *, has_lists: bool) -> Found | None:
+    def _prefers_columnar(self, *, has_lists: bool) -> bool:
+        """Tell whether Parquet or Arrow files are the corpus, though audio files or tars lie beside them."""
         wanted = self._listing.wanted
-        if self.recordings or self.tars:
-            sure = (file for file in self.columnar[:OPENED_LISTS] if hugging_face.is_surely_speech(file, wanted))
-            if (first := next(sure, None)) is None or wanted.layout == ("tarred" if self.tars else None):
-                return None
-            if wanted.layout == "local" if hugging_face.holds_audio(first, wanted) else has_lists or self.tars:
-                return None
+        sure = (file for file in self.columnar[:OPENED_LISTS] if hugging_face.is_surely_speech(file, wanted))
+        first = next(sure, None)
+        if first is None or (self.tars and wanted.layout == "tarred"):
+            return False
+        if hugging_face.holds_audio(first, wanted):
+            return wanted.layout != "local"
+        return not (has_lists or self.tars)
+
+    def _read_columnar(self, *, has_lists: bool) -> Found | None:
+        if (self.recordings or self.tars) and not self._prefers_columnar(has_lists=has_lists):
+            return None
         found = hugging_face.read_files(
             self.columnar, self.columnar_root or self.root, self._listing, are_named=not self.folders
         )
@@ -110,18 +113,19 @@ class Entry:
         """Audio that lies outside the folders of audiofolder lists, such as an unlabelled split, is read as it is."""
         homes = tuple(paths.folder_of(file) + "/" for file in lists)
         outside = [file for file in self.recordings if not file.startswith(homes)]
-        parts = (
-            [self._lists.read([file]) for file in lists] if self._is_metadata(lists[0]) else [self._lists.read(lists)]
-        )
+        if self._is_metadata(lists[0]):
+            parts = [self._lists.read([file]) for file in lists]
+        else:
+            parts = [self._lists.read(lists)]
         listed: dict[str, str] = {}
 
         def clips() -> Iterator[Clip]:
             for file, part in zip(lists, parts, strict=False):
                 for clip in part.clips:
-                    if (other := listed.setdefault(_normal(clip.source.path), file)) != file:
+                    if (other := listed.setdefault(paths.normal(clip.source.path), file)) != file:
                         raise InputError(f"{other} and {file} both list {clip.id}. Point data.path at one of them.")
                     yield clip
-            yield from self._loose([file for file in outside if _normal(file) not in listed])
+            yield from self._loose([file for file in outside if paths.normal(file) not in listed])
 
         return self._counting_the_rest(replace(parts[0], clips=clips()), "no list that was used names it")
 
@@ -148,19 +152,18 @@ class Entry:
         below = tuple(paths.folder_of(file) + "/" for file in lists)
         if not all(file.startswith(below) for file in self.recordings):  # it is the folder of more than those
             return []
-        return self._one_of(lists) if len(lists) > 1 else lists
+        return _at_most_one(lists)
 
     def _only_lists(self, shown: str) -> list[str]:
         """Read the lists of a folder that holds no audio."""
         opened = islice(filter(self._lists.may_be_one, self._others), OPENED_LISTS)
         # One that cannot be read is an error, since it may be the one that is meant.
-        lists = [file for file in opened if self._lists.format_of(file, self._lists.first_row(file))]
-        if len(lists) == 2:
-            names = {form.name for file in lists if (form := self._lists.format_of(file, self._lists.first_row(file)))}
-            if names == {lhotse.RECORDINGS, lhotse.SUPERVISIONS}:
-                return lists
-        if lists:
-            return self._one_of(lists) if len(lists) > 1 else lists
+        formats = {file: self._lists.format_of(file, self._lists.first_row(file)) for file in opened}
+        names = {file: form.name for file, form in formats.items() if form}
+        if sorted(names.values()) == [lhotse.RECORDINGS, lhotse.SUPERVISIONS]:
+            return list(names)
+        if names:
+            return _at_most_one(list(names))
         if self.columnar:
             raise hugging_face.no_audio_column(self.columnar[0])
         for file in filterfalse(_is_document, self._others):
@@ -168,10 +171,6 @@ class Entry:
         other = next(filter(self._may_be_list, self._others), None)
         advice = f" If {other} lists it, point data.path at that." if other else f"\n{EXPECTED}"
         raise InputError(f"{shown} holds no audio clips.{advice}")
-
-    def _one_of(self, lists: list[str]) -> list[str]:
-        named = ", ".join(lists[:12]) + (", ..." if lists[12:] else "")
-        raise InputError(f"There are {len(lists)} lists here, which may overlap. Point data.path at one of: {named}")
 
     def _counting_the_rest(self, found: Found, why: str, used: Iterable[str] = ()) -> Found:
         """Count what is left once its clips are listed. `why` is said of audio files that none of them is in."""
@@ -181,7 +180,7 @@ class Entry:
             for clip in found.clips:
                 read.add(clip.source.path)
                 yield clip
-            read |= {_normal(path) for path in read.difference(self.files)}
+            read |= {paths.normal(path) for path in read.difference(self.files)}
             rest = [file for file in self.files if file not in read and not self._listing.knows(file)]
             self._count(rest, why)
 
@@ -244,9 +243,17 @@ def shared_folder(folders: Iterable[str]) -> str:
     return "/".join(parts[0] for parts in shared)
 
 
+def _meant_by(match: str) -> str:
+    """Take MLS's list for its folder. It names no files, and only gives the transcripts of those below it."""
+    return paths.folder_of(match) if paths.name_of(match) == "transcripts.txt" else match
+
+
+def _at_most_one(lists: list[str]) -> list[str]:
+    if len(lists) > 1:
+        named = ", ".join(lists[:12]) + (", ..." if lists[12:] else "")
+        raise InputError(f"There are {len(lists)} lists here, which may overlap. Point data.path at one of: {named}")
+    return lists
+
+
 def _is_document(file: str) -> bool:
     return format_of(file) in _DOCUMENTS or paths.name_of(file).lower().startswith(("readme", "license", "licence"))
-
-
-def _normal(path: str) -> str:
-    return path if paths.is_remote(path) else os.path.normpath(path)

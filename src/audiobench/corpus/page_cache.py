@@ -17,7 +17,8 @@ _SLACK_BYTES = 2**22  # the kernel keeps a huge page that lies partly outside th
 
 
 def warm(clips: Clips) -> None:
-    def read(path: str, start: int, size: int) -> None:
+    def read(stretch: tuple[str, int, int]) -> None:
+        path, start, size = stretch
         with suppress(OSError), Path(path).open("rb", buffering=0) as file:
             file.seek(start)
             while size > 0 and (block := file.read(min(size, 2**20))):
@@ -32,12 +33,7 @@ def warm(clips: Clips) -> None:
     long_files = {clip.source.path for clip in of_long_files}
     with ThreadPoolExecutor(paths.THREADS) as pool:
         list(pool.map(decode, of_long_files))
-        list(
-            pool.map(
-                lambda stretch: read(*stretch),
-                {stretch for stretch in _stretches(clips) if stretch[0] not in long_files},
-            )
-        )
+        list(pool.map(read, {stretch for stretch in _stretches(clips) if stretch[0] not in long_files}))
 
 
 def evict(clips: Clips) -> bool:

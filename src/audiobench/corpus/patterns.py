@@ -29,11 +29,11 @@ def expand(given: str | Sequence[str], key: str = "data.path") -> list[list[str]
         pattern = os.path.expanduser(pattern)  # noqa: PTH111 - a pattern is not yet a path
         if pattern.startswith("pipe:"):
             raise InputError(f"{key} is a command, and commands are never run. Give the URL itself.")
-        for alternative in [pattern] if os.path.lexists(pattern) else _alternatives(pattern, key):
+        for alternative in _alternatives(pattern, key):
             if not (found := paths.matches(alternative)):
                 raise InputError(f"{key}: {alternative} does not exist (the working folder is {os.getcwd()}).")  # noqa: PTH109
             matches += found
-        entries.append([match if paths.is_remote(match) else os.path.normpath(match) for match in matches])
+        entries.append(list(map(paths.normal, matches)))
     everything = {match for entry in entries for match in entry}
     seen = set()
 
@@ -45,7 +45,8 @@ def expand(given: str | Sequence[str], key: str = "data.path") -> list[list[str]
 
     entries = [kept for entry in entries if (kept := list(filter(is_new, entry)))]
     together = [match for entry in entries for match in entry]
-    return [together] if any(all(map(is_kind, together)) for is_kind in (is_tar, is_audio, kind_of)) else entries
+    are_alike = any(all(map(is_kind, together)) for is_kind in (is_tar, is_audio, kind_of))
+    return [together] if are_alike else entries
 
 
 def _entries(pattern: str) -> list[str]:
@@ -54,7 +55,9 @@ def _entries(pattern: str) -> list[str]:
 
 
 def _alternatives(pattern: str, key: str) -> list[str]:
-    """Expand its braces, in NeMo's spelling too."""
+    """Expand its braces, in NeMo's spelling too, unless a file is really named so."""
+    if os.path.lexists(pattern):
+        return [pattern]
     braced = pattern.replace("_OP_", "{").replace("_CL_", "}")
     if count_alternatives(braced) > MAX_PATTERN_PATHS:
         raise InputError(f"{key} stands for more than the limit of {MAX_PATTERN_PATHS:,} paths.")
@@ -69,7 +72,7 @@ def count_alternatives(pattern: str) -> float:
     levels = [[0.0, 1.0]]  # of each open brace: the paths of its earlier alternatives, and of the one being read
     for token in _TOKENS.finditer(pattern):
         if token["first"]:
-            first, last = (float(end) if end[-1].isdigit() else ord(end) for end in token.group("first", "last"))
+            first, last = map(_place_in_range, token.group("first", "last"))
             steps = abs(last - first) // (abs(float(token["step"] or 1)) or 1)
             levels[-1][1] *= 1 + steps if math.isfinite(steps) else math.inf
         elif token[0] == "{":
@@ -80,3 +83,7 @@ def count_alternatives(pattern: str) -> float:
             inner = sum(levels.pop())
             levels[-1][1] *= inner
     return math.prod(map(sum, levels))
+
+
+def _place_in_range(end: str) -> float:
+    return float(end) if end[-1].isdigit() else ord(end)

@@ -32,10 +32,7 @@ class ProbedClip:
 def headers(
     clips: Clips, progress: Progress = lambda share: None, *, decodes: bool = False
 ) -> Iterator[ProbedClip | BadClipError]:
-    """Read each clip's header.
-
-    Its last sample is read too, which finds a file that was cut short; all, if it `decodes`.
-    """
+    """Read each clip's header, and its last sample to find a file that was cut short. If it `decodes`, read all."""
     shards = (clip.source for clip in clips.take(clips.kinds()) if clip.source.in_shard)
     is_streamed = any(paths.is_remote(source.path) or source.is_sequential for source in shards)
     in_parts = (clips[at : at + CLIPS_PER_TASK] for at in range(0, len(clips), CLIPS_PER_TASK))
@@ -88,8 +85,10 @@ def without_bad_clips(catalog: Catalog, progress: Progress = lambda share: None,
 def with_true_sizes(catalog: Catalog) -> Clips:
     """A footer gives only the mean size of a row group's clips. So the first of them are read, up to a limit."""
     clips = catalog.clips
-    sizes = catalog.clips.sizes.copy()
-    sized = clips[: int(np.searchsorted(np.cumsum(sizes), SIZED_BYTES))] if catalog.has_row_groups else clips[:0]
+    if not catalog.has_row_groups:
+        return clips
+    sizes = clips.sizes.copy()
+    sized = clips[: int(np.searchsorted(np.cumsum(sizes), SIZED_BYTES))]
     sizes[: len(sized)] = [len(encoded or b"") for _, encoded in audio.read_many(sized)]
     return clips.with_sizes(sizes)
 
@@ -110,10 +109,9 @@ def with_durations(catalog: Catalog) -> Catalog:
 
 
 def _headers(clips: Clips, is_streamed: bool, decodes: bool) -> list[ProbedClip | BadClipError]:
-    return [
-        _header(*pair, decodes)
-        for pair in (audio.read_many(clips) if is_streamed else ((clip, None) for clip in clips))
-    ]
+    if is_streamed:
+        return [_header(clip, encoded, decodes) for clip, encoded in audio.read_many(clips)]
+    return [_header(clip, None, decodes) for clip in clips]
 
 
 def _header(clip: Clip, encoded: bytes | None, decodes: bool) -> ProbedClip | BadClipError:
@@ -129,5 +127,5 @@ def _header(clip: Clip, encoded: bytes | None, decodes: bool) -> ProbedClip | Ba
         codec = found.codec.capitalize()
     else:
         codec = f"{found.container.replace('WAVEX', 'WAV')} {found.codec}"
-    seconds = found.frames / found.rate_hz / (clip.perturbation[0] if clip.perturbation else 1)
+    seconds = found.frames / found.rate_hz / clip.speed
     return ProbedClip(seconds, round(found.rate_hz), found.channels, codec, bool(clip.text))

@@ -36,7 +36,7 @@ def _length_past_the_limit(clip: Clip) -> float:
         header = None if clip.frame_rate_hz else audio.header(clip._replace(duration_seconds=1.0), None)
         if header and header.recording_frames:
             rest = (header.recording_frames - header.start) / header.rate_hz
-            return min(rest, clip.duration_seconds or math.inf) / _speed(clip)
+            return min(rest, clip.duration_seconds or math.inf) / clip.speed
     return 0.0
 
 
@@ -46,13 +46,9 @@ def _windows(clip: Clip, seconds: float) -> Iterator[Clip]:
         return
     for number in range(math.ceil((clip.seconds - LEAST_REST_SECONDS) / seconds)):
         start = number * seconds
-        length = min(seconds, clip.seconds - number * seconds)
-        offset = clip.offset_seconds + start * _speed(clip)
-        duration = length * _speed(clip)
+        length = min(seconds, clip.seconds - start)
+        offset = clip.offset_seconds + start * clip.speed
+        duration = length * clip.speed
         yield clip._replace(
             id=segment_id(clip.id, start), offset_seconds=offset, duration_seconds=duration, seconds=length, text=""
         )
-
-
-def _speed(clip: Clip) -> float:
-    return clip.perturbation[0] if clip.perturbation else 1.0

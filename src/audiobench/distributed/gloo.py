@@ -38,13 +38,8 @@ def connecting_gloo() -> Iterator[None]:
 def nccl_interface(pattern: str, interfaces: Sequence[str]) -> str | None:
     """Find the first that NCCL's `pattern` admits. It lists prefixes; after `=`, whole names; after `^`, exclusions."""
     names = [name for name in pattern.lstrip("^=").split(",") if name]
-    is_exact = "=" in pattern[:2]
-    listed = [
-        interface
-        for name in names
-        for interface in interfaces
-        if interface == name or (not is_exact and interface.startswith(name))
-    ]
+    matches = str.__eq__ if "=" in pattern[:2] else str.startswith
+    listed = [interface for name in names for interface in interfaces if matches(interface, name)]
     admitted = [interface for interface in interfaces if interface not in listed] if pattern.startswith("^") else listed
     return next(iter(admitted), None)
 
@@ -53,8 +48,6 @@ def _usable_interfaces() -> list[str]:
     """List those that are up and have an address, with the ones that lead to no other host last."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     families = {AF_INET, AF_INET6}
-    addresses = psutil.net_if_addrs()
-    names = [
-        name for name in addresses if name in up and any(address.family in families for address in addresses[name])
-    ]
+    addresses = {name: own for name, own in psutil.net_if_addrs().items() if name in up}
+    names = [name for name, own in addresses.items() if any(address.family in families for address in own)]
     return sorted(names, key=lambda name: name.startswith(("lo", "docker", "virbr", "veth")))

@@ -140,7 +140,9 @@ class _Comparison:
         checked_s = self._spent_s()
         if self._is_auto:
             self._round_s = min(self._round_s, (self._budget_s - checked_s) / AIMED_RACE_ROUNDS / max(1, len(running)))
-        groups = [running] if running and self._can_live_together(running) else [[entry] for entry in running]
+        groups = [[entry] for entry in running]
+        if running and self._can_live_together(running):
+            groups = [running]
         for rounds in race([_Heat(group, self._time_round) for group in groups]):
             self._done_rounds = rounds
             if rounds < self._planned_rounds:

@@ -25,9 +25,9 @@ def start_script(words: Sequence[str], exchange: Exchange, locks: Sequence[int])
 def guarded(exchange: Exchange, output_dir: str | None, locks: Sequence[int]) -> Iterator[None]:
     """Have a process of its own stand by, which tidies up if this one leaves the exchange behind, as when killed."""
     command = [sys.executable, "-m", "audiobench.experiments.guardian", str(exchange.folder), output_dir or ""]
-    with subprocess.Popen(
-        [*command, *map(str, locks)], stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True
-    ):  # leaving this closes the pipe, as death would, and waits
+    command += map(str, locks)
+    # Leaving this closes the pipe, as death would, and waits.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True):
         yield
 
 

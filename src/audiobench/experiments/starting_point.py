@@ -79,9 +79,9 @@ def starting_point(words: Sequence[str], config_dir: Path | None, given: Conditi
 
 
 def _saved_words(run: RunRecord, own: Sequence[str]) -> list[str] | None:
-    """List those of its loader that `own` do not replace.
+    """List the saved words of its loader that `own` do not replace.
 
-    None if it names code, which a saved file never gets to run.
+    Give None if they name code, which a saved file never gets to run.
     """
     if not (run.setup and run.config and run.command) or "--config-" in run.command:
         return None
@@ -106,13 +106,9 @@ def _saved_words(run: RunRecord, own: Sequence[str]) -> list[str] | None:
 
 def _work(config: dict[str, Any], other: dict[str, Any]) -> list[Any]:
     """List what decides a loader's work, among the keys that both know."""
-    groups = ((group, config.get(group, {})) for group in ("backend", "data", "loader"))
-    shared = [
-        {
-            key: value
-            for key, value in keys.items()
-            if key in other.get(group, {}) and f"{group}.{key}" not in (*HOST_KEYS, *PLACE_KEYS)
-        }
-        for group, keys in groups
-    ]
-    return [*shared, config.get("pipeline")]
+    work = [config.get("pipeline")]
+    for group in ("backend", "data", "loader"):
+        own = config.get(group, {})
+        known = sorted(own.keys() & other.get(group, {}).keys())
+        work.append({key: own[key] for key in known if f"{group}.{key}" not in (*HOST_KEYS, *PLACE_KEYS)})
+    return work

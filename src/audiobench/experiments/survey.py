@@ -88,14 +88,14 @@ def survey_corpus(settings: Settings) -> Surveyed:
     if source.has_row_groups and not source.clips.seconds.all():  # the sample is a row group or two, unlike the rest
         clip_seconds = source.size_bytes / len(source.clips) / kept[0].audio_second_bytes
     clips = (setup.corpus.converted_from_clips or len(source.clips)) * rig.whole_over_listed
+    has_offsets = any(clip.offset_seconds for clip in source.examples)
     survey = Survey(
         setup=setup,
         clips=len(sample.clips),
         hours=clips * clip_seconds / 3600,
         batch_clips=batch_clips,
         batch_seconds=batch_clips * clip_seconds,
-        has_segments=source.layout == "local"
-        and any(clip.is_segment and clip.offset_seconds for clip in source.examples),
+        has_segments=source.layout == "local" and has_offsets,
         kept=kept,
         storage=None if setup.cache == "warm" else probe_storage(source, PROBE_SHARE * settings.measure.seconds),
     )

@@ -47,7 +47,7 @@ def open_timed_corpus(
     # Where a path holds both layouts, both samples come from the same one.
     own = settings
     if is_staged and data.path is not None:
-        own = settings.changed({"data.layout": columnar_layout(data.path or "", wanted_of(settings)) or "local"})
+        own = settings.changed({"data.layout": columnar_layout(data.path, wanted_of(settings)) or "local"})
     # `check` decodes each clip itself, since DALI's decoder says nothing of damage inside a FLAC.
     source = open_corpus(own, most_shards, partial(progress, "Reading headers"), decodes=sampling == "never")
     layout = source.layout if data.layout == "auto" else data.layout

@@ -76,7 +76,7 @@ def with_prediction(result: AnyResult, what_if: WhatIf) -> AnyResult:
 
 def require_known_reads(given: Conditions) -> None:
     """Refuse the storage's keys for a loader of the user's own, whose reading was not seen."""
-    for key in (key for key in STORAGE_KEYS if getattr(given, key) is not None):
+    if key := next((key for key in STORAGE_KEYS if getattr(given, key) is not None), None):
         raise InputError(
             f"what_if.{key} needs to know what a batch reads, which this result does not say.\n"
             "Give its data too: audiobench plan <the result> data.path=... what_if..."

@@ -48,13 +48,8 @@ def run_findings(
 
     if any(cause.code == "cpu_limit" for cause in causes):
         findings += costly_hand_over(analysis.model, setup, hotspots)
-    if (
-        is_explained
-        and setup
-        and setup.stage_ms
-        and summary.verdict == "data_bound"
-        and summary.stall_share > STALL_LIMIT
-    ):
+    waits_between_restarts = summary.verdict == "data_bound" and summary.stall_share > STALL_LIMIT
+    if is_explained and waits_between_restarts and setup and setup.stage_ms:
         findings += cheaper_work(setup, analysis.timings)
     if analysis.crowding:
         findings.insert(len(findings) if summary.verdict == "data_bound" else 0, crowding_finding(analysis.crowding))

@@ -49,12 +49,8 @@ def _caveats(prediction: Prediction, analysis: Analysis, machine: Machine) -> It
             f"It was measured on {count(round(cores, 1), 'core')}. Each is taken to be as fast as those, so count "
             "physical cores, and not hardware threads."
         )
-    if (
-        setup
-        and (shard := setup.corpus.sequential_shards)
-        and max(1, workers) * ranks > setup.corpus.shards
-        and model.limit != "shards"
-    ):
+    shard = setup and setup.corpus.sequential_shards
+    if setup and shard and max(1, workers) * ranks > setup.corpus.shards and model.limit != "shards":
         yield (
             f"There would be more readers than the {count(setup.corpus.shards, shard)}, which cannot be "
             "split. Expect it to be slower than this."

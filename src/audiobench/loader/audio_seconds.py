@@ -32,7 +32,9 @@ def rate_of(holder: Any) -> int | None:
 
 def _only_rate(named: Iterable[tuple[str, Any]]) -> int | None:
     values = [value for name, value in named if _RATE.search(name)]
-    numbers = [number for value in values for number in (value.reshape(-1).tolist() if is_array(value) else [value])]
+    numbers: list[Any] = []
+    for value in values:
+        numbers += value.reshape(-1).tolist() if is_array(value) else [value]
     rates_hz = {int(number) for number in numbers if isinstance(number, int | float)}
     return rates_hz.pop() if len(rates_hz) == 1 and min(rates_hz) in RATES_HZ else None
 

@@ -42,8 +42,7 @@ def with_steps(plans: list[WorkerPlan], steps: int) -> list[WorkerPlan]:
         divisible = (batch for plan in plans for batch in plan.batches if len(batch) > 1)
         if halved := set(map(id, heapq.nlargest(missing, divisible, key=len))):
             for plan in plans:
-                pairs = ((batch[::2], batch[1::2]) if id(batch) in halved else (batch,) for batch in plan.batches)
-                plan.batches[:] = [part for pair in pairs for part in pair]
+                plan.batches[:] = _with_halves(plan.batches, halved)
         else:
             busy = [at for at, plan in enumerate(plans) if plan.batches]
             for turn, at in enumerate(busy):
@@ -54,6 +53,15 @@ def with_steps(plans: list[WorkerPlan], steps: int) -> list[WorkerPlan]:
                 more = clips.joined([clips, clips.take(again)])
                 plans[at] = replace(plans[at], clips=more, batches=[*batches, *singles])
     return plans
+
+
+def _with_halves(batches: list[Sequence[int]], halved: set[int]) -> Iterator[Sequence[int]]:
+    for batch in batches:
+        if id(batch) in halved:
+            yield batch[::2]
+            yield batch[1::2]
+        else:
+            yield batch
 
 
 def _batches(clips: Clips, window: int, batching: Batching, seed: int) -> list[Sequence[int]]:

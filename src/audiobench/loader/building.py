@@ -66,11 +66,8 @@ def following_loader(settings: Settings, rank: int | None, world_size: int | Non
         warnings.warn(said, SetupWarning, stacklevel=3)
     if job.pipeline.ruled_out:
         warnings.warn(ruled_out_label(job.pipeline.ruled_out), SetupWarning, stacklevel=3)
-    if left := [
-        key.key
-        for key in (settings.recipe_reading.keys if settings.recipe_reading else ())
-        if key.outcome == "left out"
-    ]:
+    recipe_keys = settings.recipe_reading.keys if settings.recipe_reading else []
+    if left := [key.key for key in recipe_keys if key.outcome == "left out"]:
         warnings.warn(f"Of the recipe, this loader leaves out: {'; '.join(left)}.", SetupWarning, stacklevel=3)
     backend = open_backend(job)
     require_fitting(backend, repeats=False)
@@ -94,11 +91,23 @@ def _job(settings: Settings, cores: float, catalog: Catalog | None = None) -> Jo
             f"Use data=auto, or {remedy} first."
         )
     pipeline = pipeline_from(settings.pipeline)
-    pipeline = (on_stored(pipeline, catalog.features) if catalog.features else pipeline).with_data(data.cache_dir)
-    batching = _batching(wanted, catalog, pipeline)
-    workers = _workers(settings, cores)
-    options = (data.on_error == "skip", data.cache, wanted.collate, wanted.pin_memory, settings.timeout_seconds)
-    return Job(settings.backend, catalog, pipeline, device, batching, workers, wanted.prefetch, *options)
+    if catalog.features:
+        pipeline = on_stored(pipeline, catalog.features)
+    pipeline = pipeline.with_data(data.cache_dir)
+    return Job(
+        settings.backend,
+        catalog,
+        pipeline,
+        device,
+        _batching(wanted, catalog, pipeline),
+        workers=_workers(settings, cores),
+        prefetch=wanted.prefetch,
+        skip_bad=data.on_error == "skip",
+        cache=data.cache,
+        collate=wanted.collate,
+        pin_memory=wanted.pin_memory,
+        timeout_seconds=settings.timeout_seconds,
+    )
 
 
 def _batching(wanted: LoaderSettings, catalog: Catalog, pipeline: Pipeline) -> Batching:
@@ -108,7 +117,8 @@ def _batching(wanted: LoaderSettings, catalog: Catalog, pipeline: Pipeline) -> B
         batching = replace(batching, mixed_clips=wanted.shuffle_clips)
     elif catalog.has_row_groups:  # beside the group that it is reading, a worker holds half of one
         batching = replace(batching, mixed_clips=min(batching.mixed_clips, len(catalog.clips) // catalog.shards // 2))
-    if bins := catalog.entry_seconds if wanted.bucket_bins == "entries" else tuple(wanted.bucket_bins or ()):
+    bins = catalog.entry_seconds if wanted.bucket_bins == "entries" else tuple(wanted.bucket_bins or ())
+    if bins:
         sizes = tuple(wanted.bucket_sizes or (() if batching.seconds else [batching.size] * len(bins)))
         if sizes and len(sizes) != len(bins):
             raise InputError(f"loader.bucket_sizes has {len(sizes)} entries, for {len(bins)} buckets.")

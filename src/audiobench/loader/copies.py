@@ -12,8 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from audiobench.errors import InputError
-
-ToDevice = Callable[[Any], Any] | None
+from audiobench.loader.feed import ToDevice, chained
 
 
 def unwrapped(loader: Any, to_device: ToDevice) -> tuple["DataLoader[Any]", ToDevice]:
@@ -33,7 +32,7 @@ def unwrapped(loader: Any, to_device: ToDevice) -> tuple["DataLoader[Any]", ToDe
     if (device := state.device if state else vars(loader).get("device")) is None:
         return inner, to_device
     send = partial(import_module("accelerate.utils").send_to_device, device=device)
-    return inner, (lambda batch: to_device(send(batch))) if to_device else send
+    return inner, chained(send, to_device)
 
 
 def copy_with(loader: "DataLoader[Any]", workers: int, **changes: Any) -> "DataLoader[Any]":

@@ -12,6 +12,7 @@ from audiobench.loader.order import Order, is_shuffled, length_of, with_own_orde
 from audiobench.nested import is_array
 from audiobench.result.timings import ReadAhead
 
+ToDevice = Callable[[Any], Any] | None
 Describe = Callable[[Any], tuple[Sequence[str], Sequence[float]]]
 Twin = tuple[Iterable[Any], Order]  # a loader of our own, and its order, which can jump about the epoch
 
@@ -57,15 +58,20 @@ class Feed:
     ) -> "Feed":
         """Give the feed, with what the user has said of their loader."""
         read_ahead = self.read_ahead
-        own = self.to_device
         if workers is not None or prefetch is not None:
             if workers is None or workers < 0 or (prefetch is not None and prefetch < 1):
                 raise InputError(
                     f"Give workers >= 0, and with it prefetch >= 1; not workers={workers}, prefetch={prefetch}."
                 )
             read_ahead = ReadAhead(workers, workers * (prefetch or 2))
-        both = (lambda batch: to_device(own(batch))) if own and to_device else own or to_device
+        both = chained(self.to_device, to_device)
         return replace(self, read_ahead=read_ahead, to_device=both, describe=describe or self.describe)
+
+
+def chained(first: ToDevice, second: ToDevice) -> ToDevice:
+    if first and second:
+        return lambda batch: second(first(batch))
+    return first or second
 
 
 def require_iterable(loader: object) -> None:
@@ -74,7 +80,7 @@ def require_iterable(loader: object) -> None:
 
 
 def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
-    """Give with `whole_epoch`, the feed is for a verdict on all of the epoch, and not for a short trial."""
+    """Look at any loader. With `whole_epoch`, the feed is for a verdict on all of it, and not for a short trial."""
     if hasattr(loader, "timing_feed"):  # a built-in loader, perhaps inside `watch`
         return cast(Feed, loader.timing_feed(whole_epoch=whole_epoch))
     if isinstance(loader, list | tuple):
@@ -85,9 +91,11 @@ def feed_of(loader: Iterable[Any], *, whole_epoch: bool = False) -> Feed:
     workers = getattr(inner, "num_workers", None)
     prefetch = getattr(inner, "prefetch_factor", None)
     # A DataLoader with no workers is probed, since its dataset may prefetch by itself.
-    declared = isinstance(workers, int) and isinstance(prefetch, int) and workers > 0
-    ahead = ReadAhead(workers, workers * prefetch) if declared else None  # type: ignore[arg-type,operator]
-    keeps_workers = bool(getattr(inner, "persistent_workers", False)) if declared else None
+    ahead = None
+    keeps_workers = None
+    if isinstance(workers, int) and isinstance(prefetch, int) and workers > 0:
+        ahead = ReadAhead(workers, workers * prefetch)
+        keeps_workers = bool(getattr(inner, "persistent_workers", False))
     return Feed(
         loader,
         ahead,

@@ -63,7 +63,7 @@ class Loader:
         self._seed = seed
         self._place: Place | None = None  # for which `follow` was last asked
         self._bookmark = Bookmark()
-        self._steps = (-1, 0)  # an epoch, and its batches
+        self._steps: dict[int, int] = {}  # of the epoch that was last asked about
         self._running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
         self._met_bad: dict[Clip, BadClip] = {}
         self._measurement: Measuring | None = None
@@ -91,11 +91,10 @@ class Loader:
         if self._bookmark.running:
             return self._bookmark.running.steps
         self._take_place()
-        if (
-            self._steps[0] != self._bookmark.epoch
-        ):  # trainers ask at every step, and planning a large epoch takes seconds
-            self._steps = (self._bookmark.epoch, steps_of(self.plan_epoch()))
-        return self._steps[1]
+        epoch = self._bookmark.epoch
+        if epoch not in self._steps:  # trainers ask at every step, and planning a large epoch takes seconds
+            self._steps = {epoch: steps_of(self.plan_epoch())}
+        return self._steps[epoch]
 
     def __iter__(self) -> Generator[Batch, None, None]:
         self._take_place()
@@ -228,7 +227,7 @@ class Loader:
         self._place = now
         self._rank = rank
         self._world_size = world_size
-        self._steps = (-1, 0)
+        self._steps = {}
         self._measurement = None
 
     @property

@@ -38,16 +38,14 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
     batch_key = "loader.batch_seconds" if job.batching.seconds else "loader.batch_size"
     if job.batching.sizes:
         batch_key = "loader.bucket_sizes"
-    cutting = (
-        f"Clips last up to {duration(longest)}: cut them with data.window_seconds=30. "
-        if longest > LONG_SECONDS
-        else ""
-    )
+    lower = "Lower"
+    if longest > LONG_SECONDS:
+        lower = f"Clips last up to {duration(longest)}: cut them with data.window_seconds=30. Or lower"
     if batch_clips > len(clips) and batch_clips * usual > MAX_REPEATED_SECONDS:
         raise InputError(
             f"To fill a batch of {batch_clips:,}, the corpus's {count(len(clips), 'clip')} would be repeated to "
             f"{duration(batch_clips * usual)} of audio, and the limit is {duration(MAX_REPEATED_SECONDS)}.\n"
-            f"{cutting}{'Or lower' if cutting else 'Lower'} {batch_key}."
+            f"{lower} {batch_key}."
         )
     pipeline = job.pipeline
     place = find_place()
@@ -66,11 +64,11 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
     batches = math.inf if repeats else math.ceil(share / batch_clips)
     is_mixed = job.catalog.shards and job.batching.shuffle
     mixing_bytes = encoded_bytes * min(lanes * job.batching.mixed_clips, share) if is_mixed else 0
-    processes = job.workers * (job.backend.pool == "process" and not backend.traits.native_threads)
+    has_processes = job.backend.pool == "process" and not backend.traits.native_threads
+    process_bytes = job.workers * PROCESS_BYTES if has_processes else 0
     own_bytes = min(lanes, batches) * making_bytes + min(backend.read_ahead.capacity + 1, batches) * batch_bytes
-    if (
-        needed := ranks * (own_bytes + mixing_bytes + processes * PROCESS_BYTES) + most_work_bytes - work_bytes
-    ) > memory:
+    needed = ranks * (own_bytes + mixing_bytes + process_bytes) + most_work_bytes - work_bytes
+    if needed > memory:
         is_batch_too_large = max(ranks * (making_bytes + 3 * batch_bytes), most_work_bytes) > memory
         keys = f"{batch_key}, or the sizes in pipeline" if is_batch_too_large else "loader.workers or loader.prefetch"
         if ranks * mixing_bytes > needed / 2:
@@ -78,7 +76,7 @@ def require_fitting(backend: Backend, *, repeats: bool) -> None:
         raise InputError(
             f"The loader would take about {size(needed)} of memory, and there is {size(memory)}: batches of "
             f"{size(batch_bytes)}, {job.prefetch:,} queued, {count(job.workers, 'worker')}, {count(ranks, 'rank')}.\n"
-            f"{cutting}{'Or lower' if cutting else 'Lower'} {keys}."
+            f"{lower} {keys}."
         )
 
 

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -51,12 +51,17 @@ def open_corpus(
 
     if not (data.weights or data.repeats or loader.bucket_bins == "entries"):
         return _in_range([opened(path, wanted)], loader)[0]
-    entries, manifests = ([given] if isinstance(given, str) else given for given in (path, data.manifest or []))
+    entries = _listed(path)
+    manifests = _listed(data.manifest or [])
     for key, values in (("weights", data.weights), ("repeats", data.repeats), ("manifest", manifests)):
         if values and len(values) != len(entries):
             raise InputError(f"data.{key} has {len(values)} entries, and data.path {len(entries)}. Give one for each.")
-    own = [replace(wanted, manifest=manifests[at] if manifests else None) for at in range(len(entries))]
-    return _mixed(_in_range(list(map(opened, entries, own)), loader), settings)
+    parts = [opened(entry, replace(wanted, manifest=manifest)) for entry, manifest in zip_longest(entries, manifests)]
+    return _mixed(_in_range(parts, loader), settings)
+
+
+def _listed(given: str | list[str]) -> list[str]:
+    return [given] if isinstance(given, str) else given
 
 
 def wanted_of(settings: Settings, most_shards: int | None = None) -> Wanted:
@@ -79,7 +84,7 @@ def wanted_of(settings: Settings, most_shards: int | None = None) -> Wanted:
 
 
 def _in_range(parts: list[Catalog], loader: LoaderSettings) -> list[Catalog]:
-    """Give some may be left empty, as a bucket of long clips is."""
+    """Keep the clips whose durations are wanted. Some parts may be left empty, as a bucket of long clips is."""
     if not (loader.min_seconds or loader.max_seconds):
         return parts
     seconds = [part.clips.seconds for part in parts]
@@ -132,9 +137,9 @@ def _mixed(parts: list[Catalog], settings: Settings) -> Catalog:
         contents=None,
         unread_shards=sum(part.unread_shards for part in parts),
         reading=Reading(
-            [name for setting in readings for name in setting.lists],
-            [left for setting in readings for left in setting.left_out],
-            list(dict.fromkeys([*(note for setting in readings for note in setting.notes), *notes])),
+            [name for reading in readings for name in reading.lists],
+            [left for reading in readings for left in reading.left_out],
+            list(dict.fromkeys(chain(*(reading.notes for reading in readings), notes))),
         ),
         entry_seconds=tuple(math.nextafter(float(part.clips.seconds.max(initial=0)), math.inf) for part in parts),
     )

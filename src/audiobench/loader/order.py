@@ -41,7 +41,11 @@ class Order:
                 items = self._prepared
                 self._prepared = iter(())
                 self._due = None
-            if not (taken := list(islice(items, 1)) or list(islice(items := self._open_at(0), 1))):
+            taken = list(islice(items, 1))
+            if not taken:
+                items = self._open_at(0)
+                taken = list(islice(items, 1))
+            if not taken:
                 return
             self.served += 1
             yield taken.pop()

@@ -8,6 +8,7 @@ from pydantic import Field, InstanceOf, PositiveInt
 
 from audiobench.config.target import Target
 from audiobench.errors import InputError
+from audiobench.pipeline.nodes import Dali, Nodes
 from audiobench.pipeline.stage import FRAMES, Signal, Stage
 
 
@@ -33,11 +34,13 @@ class Custom(Stage):
     def torch_form(self, pipeline: object, rng: object) -> Callable[[Any], Any]:
         return self.target.build()
 
-    def dali_form(self) -> Callable[[Any], Any]:
-        form = getattr(self.target.build(), "dali", None)
-        if not callable(form):
+    def dali_form(self, dali: Dali, pipeline: object, signal: Nodes) -> Nodes:
+        values = self.target.build().dali(signal.values)  # type: ignore[attr-defined]
+        return Nodes(dali, values, values.shape()[-1])
+
+    def require_dali_form(self) -> None:
+        if not callable(getattr(self.target.build(), "dali", None)):
             raise InputError(
                 f"pipeline.{self.name} ({self.target.path}) has no DALI form. Use a torch backend, or give it a method "
                 "dali(node) that returns a node."
             )
-        return form  # type: ignore[no-any-return]

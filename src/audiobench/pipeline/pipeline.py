@@ -5,25 +5,28 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from importlib import import_module
 from itertools import pairwise
+from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 from audiobench.config.target import Target
 from audiobench.corpus.catalog import Catalog
 from audiobench.errors import InputError, suggestion
+from audiobench.pipeline import stages
 from audiobench.pipeline.custom import Custom
 from audiobench.pipeline.stage import Signal, Stage
-from audiobench.pipeline.stages import Mel, PadTo, Resample, Spectrogram, Stored
+from audiobench.pipeline.stages.audio import Resample
+from audiobench.pipeline.stages.lengths import PadTo
+from audiobench.pipeline.stages.mel import Mel
+from audiobench.pipeline.stages.spectrogram import Spectrogram
 from audiobench.schema import parse
 
 S = TypeVar("S", bound=Stage)
 
-# In this folder. A config can name each stage that they define.
-STAGE_MODULES = ("stages", "random_stages", "acoustic_stages")
 STAGES: dict[str, type[Stage]] = {
     kind.name: kind
-    for module in STAGE_MODULES
-    for kind in vars(import_module(f"audiobench.pipeline.{module}")).values()
-    if isinstance(kind, type(Stage)) and issubclass(kind, Stage) and hasattr(kind, "name") and kind.name != Stored.name
+    for module in iter_modules(stages.__path__)
+    for kind in vars(import_module(f"{stages.__name__}.{module.name}")).values()
+    if isinstance(kind, type(Stage)) and issubclass(kind, Stage) and hasattr(kind, "name")
 }
 AUDIO_STAGES = ["decode", "downmix", "resample"]  # every pipeline starts so: they make clips alike enough to batch
 
@@ -62,7 +65,7 @@ class Pipeline:
 
     def without_random_stages(self) -> "Pipeline":
         """Leave out the random stages, but for those that can be pinned to one draw."""
-        kept = (stage.pinned() if stage.is_random else stage for stage in self.stages)
+        kept = (stage.pinned() for stage in self.stages)
         return replace(self, stages=tuple(filter(None, kept)))
 
     @property
@@ -95,8 +98,8 @@ def pipeline_from(config: Mapping[str, Any]) -> Pipeline:
             _add_custom(str(name), options, listed)
         elif name in STAGES:
             stage = parse(STAGES[name], options or {}, f"pipeline.{name}")
-            after = [at for at, earlier in enumerate(listed, 1) if earlier.name in stage.follows]
-            listed.insert(after[-1] if after else len(listed), stage)
+            places = [at for at, earlier in enumerate(listed, 1) if earlier.name in stage.follows]
+            listed.insert(max(places, default=len(listed)), stage)
         elif name != "name":
             raise InputError(f"pipeline.{name} is not a stage. {suggestion(str(name), STAGES)}")
     if [type(stage) for stage in listed[: len(AUDIO_STAGES)]] != [STAGES[name] for name in AUDIO_STAGES]:

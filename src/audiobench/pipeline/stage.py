@@ -1,20 +1,32 @@
-"""What a stage states of itself: what it takes and gives, whether it is random, and what data it owns."""
+"""What a stage states of itself: what it takes and gives, what data it owns, and its form in each backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import Annotated, ClassVar, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
 
 from audiobench.corpus.catalog import Catalog
 from audiobench.corpus.discover import discover
 from audiobench.errors import InputError
+from audiobench.pipeline.nodes import Dali, Nodes
+from audiobench.pipeline.padded import BatchTransform, ClipTransform, Device, Generator, Padded
 from audiobench.schema import Section
-
-if TYPE_CHECKING:
-    import torch
-
 
 Kind = Literal["encoded", "channels", "mono", "waveform", "power", "mel", "log", "frames"]
 FRAMES: tuple[Kind, ...] = ("power", "mel", "log", "frames")
+Form = Literal["reference_form", "torch_form", "batched_form", "dali_form"]
+Values = NDArray[np.float64]  # one clip, as [F, T]
+
+# The ranges of options.
+Bands = Annotated[int, Field(ge=1, le=4096)]
+Factor = Annotated[float, Field(ge=-(10**6), le=10**6)]
+Level = Annotated[float, Field(ge=0, le=10**6)]
+PositiveLevel = Annotated[float, Field(gt=0, le=10**6)]
+Decibels = Annotated[float, Field(ge=-200, le=200)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
@@ -38,11 +50,18 @@ class Surroundings(Protocol):
     def data(self) -> Mapping[str, Catalog]:
         """The corpora that its stages own, by the stage's name."""
 
+    @property
+    def fused_mel(self) -> "Stage | None":
+        """The mel stage, if nothing comes between it and the spectrogram."""
+
+    def before(self, stage: "Stage") -> Signal:
+        """Give what `stage` takes."""
+
 
 class Stage(Section):
     """One step of preprocessing, whose fields are its config keys.
 
-    A stage needs only a `torch_form`. A backend may register a faster form of its own, as all do for the built-in ones.
+    It needs a `torch_form` or a `batched_form`, and either serves every torch backend. The other forms are optional.
     """
 
     name: ClassVar[str]
@@ -72,13 +91,34 @@ class Stage(Section):
         return discover(self.data_path) if self.data_path else None
 
     def pinned(self) -> "Stage | None":
-        """Give a form of a random stage that does the same to every clip, if it has one."""
-        return None
+        """Give a form of the stage that does the same to every clip. A random one has none by default."""
+        return None if self.is_random else self
 
-    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
-        """Give a function from one clip's tensor to another. Each worker asks for its own."""
-        raise NotImplementedError(f"The stage {self.name} has no torch form.")
+    def has(self, form: Form) -> bool:
+        return getattr(type(self), form) is not getattr(Stage, form)
 
-    def dali_form(self) -> Callable[[Any], Any]:
-        """Give a function from one DALI node to another."""
-        raise InputError(f"pipeline.{self.name} has no DALI form. Use a torch backend.")
+    def reference_form(self, pipeline: Surroundings, values: Values) -> Values:
+        """Do the stage in plain NumPy and double precision, as the parity gate's yardstick.
+
+        It shares no arithmetic with the other forms, so that when two of them differ, it can say which is wrong.
+        """
+        raise NotImplementedError(f"The stage {self.name} has no reference form.")
+
+    def torch_form(self, pipeline: Surroundings, rng: Generator) -> ClipTransform:
+        """Give a function from one clip's tensor to another. By default it is the batched form, on a batch of one."""
+        import torch
+
+        transform = self.batched_form(pipeline, torch.device("cpu"))
+        return lambda signal: transform(Padded(signal[None], torch.tensor(signal.shape[1:]), rng))[0]
+
+    def batched_form(self, pipeline: Surroundings, device: Device) -> BatchTransform:
+        """Give a function of a padded batch, which keeps no part of it. A stage that has one can run on the GPU."""
+        raise NotImplementedError(f"The stage {self.name} needs a torch_form or a batched_form.")
+
+    def dali_form(self, dali: Dali, pipeline: Surroundings, signal: Nodes) -> Nodes:
+        """Add the stage's operators to DALI's graph."""
+        raise NotImplementedError(f"The stage {self.name} has no DALI form.")
+
+    def require_dali_form(self) -> None:
+        if not self.has("dali_form"):
+            raise InputError(f"pipeline.{self.name} has no DALI form. Use a torch backend.")

@@ -5,11 +5,29 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from pydantic import PositiveFloat, PositiveInt
+
 from audiobench.corpus.catalog import StoredFeatures
 from audiobench.errors import InputError
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
-from audiobench.pipeline.stage import Stage
-from audiobench.pipeline.stages import KaldiSpectrogram, Log, Mel, PadTo, Stored
+from audiobench.pipeline.stage import Signal, Stage
+from audiobench.pipeline.stages.lengths import PadTo
+from audiobench.pipeline.stages.levels import Log
+from audiobench.pipeline.stages.mel import Mel
+from audiobench.pipeline.stages.spectrogram import KaldiSpectrogram
+
+
+class Stored(Stage):
+    """Stands for all the stages that made stored features. A clip is read as those, so it has nothing to do."""
+
+    name = "stored"
+    takes = ("waveform",)
+    bins: PositiveInt
+    rate_hz: PositiveFloat
+    fixed_seconds: PositiveFloat | None = None
+
+    def gives(self, signal: Signal) -> Signal:
+        return Signal("log", self.bins, self.rate_hz, self.fixed_seconds)
 
 
 def stored_part(pipeline: Pipeline) -> Pipeline:
@@ -32,9 +50,8 @@ def kaldi_features(pipeline: Pipeline) -> StoredFeatures | None:
     """Give what Lhotse's stored filter banks must be like to stand for it; None if none can."""
     stages = stored_part(pipeline).stages[len(AUDIO_STAGES) :]
     rate_hz = pipeline.rate_hz
-    if [type(stage) for stage in stages] != [KaldiSpectrogram, Mel, Log] or any(
-        map(_changes_waveform, pipeline.stages)
-    ):
+    is_kaldi = [type(stage) for stage in stages] == [KaldiSpectrogram, Mel, Log]
+    if not is_kaldi or any(map(_changes_waveform, pipeline.stages)):
         return None
     # A cut states only its bins and its frame shift, so the rest is taken to be Lhotse's default.
     keys = {key: value for stage in stages for key, value in stage}
@@ -51,10 +68,10 @@ def on_stored(pipeline: Pipeline, features: StoredFeatures) -> Pipeline:
     part = stored_part(pipeline)
     ours = list(map(_described, part.stages))
     if features.stages is not None and ours != features.stages:
-        only = _unlike(features.stages, ours), _unlike(ours, features.stages)
         raise InputError(
-            f"These features were made by another pipeline: it had {only[0] or 'other stages'}, and "
-            f"pipeline={pipeline.name} has {only[1] or 'other stages'}. Give the one that made them, or pack again."
+            f"These features were made by another pipeline: it had {_unlike(features.stages, ours)}, and "
+            f"pipeline={pipeline.name} has {_unlike(ours, features.stages)}. "
+            "Give the one that made them, or pack again."
         )
     fixed_seconds = None if features.stages is None else part.output.fixed_seconds
     stored = Stored(bins=features.bins, rate_hz=features.frame_rate_hz, fixed_seconds=fixed_seconds)
@@ -69,11 +86,11 @@ def _unlike(stages: list[dict[str, Any]], others: list[dict[str, Any]]) -> str:
     said = list[str]()
     for stage in stages:
         name = stage["stage"]
-        other = by_name.get(name)
-        said += (
-            [f"{name}.{key}={value}" for key, value in stage.items() if other.get(key) != value] if other else [name]
-        )
-    return ", ".join(said)
+        if name in by_name:
+            said += [f"{name}.{key}={value}" for key, value in stage.items() if by_name[name].get(key) != value]
+        else:
+            said.append(name)
+    return ", ".join(said) or "other stages"
 
 
 def _changes_waveform(stage: Stage) -> bool:
@@ -81,5 +98,8 @@ def _changes_waveform(stage: Stage) -> bool:
 
 
 def _described(stage: Stage) -> dict[str, Any]:
-    keys = {key: value if isinstance(value, int | float | str | None) else repr(value) for key, value in stage}
-    return {"stage": stage.name, **keys}
+    return {"stage": stage.name} | {key: _plain(value) for key, value in stage}
+
+
+def _plain(value: object) -> object:
+    return value if isinstance(value, int | float | str | None) else repr(value)

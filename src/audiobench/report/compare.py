@@ -49,7 +49,8 @@ def recommendation_lines(result: CompareRecord) -> tuple[str, str]:
             f"Its preprocessing is {loading}, and training then waits {describe_stall(best.summary)}.",
         )
     scope = "with this model, " if all(row.model == baseline.model for row in others) else ""
-    margin = "even 3%" if any(row.training and row.training.interval[0] > 1 for row in others) else "measurably"
+    is_any_faster = any(row.training and row.training.interval[0] > 1 for row in others)
+    margin = "even 3%" if is_any_faster else "measurably"
     advice = f"Keep {baseline.name}: {scope}no other setup trains {margin} faster."
     if hidden_gain(result.rows) > NARROW_RATIO and baseline.summary.stall_interval[1] > STALL_LIMIT:
         waits = "waits" if baseline.summary.stall_interval[0] > STALL_LIMIT else "may wait"
@@ -91,6 +92,8 @@ def _waits(summary: Summary) -> str:
 def _labels(result: CompareRecord) -> list[str]:
     """Give each row's labels, once; with the rows' names on those that not all of them have."""
     measured = [(row, row.setup) for row in result.rows if row.status == "measured"]
+    if not measured:
+        return []
     reads = max((setup.clips_read for _, setup in measured if setup), default=0)  # or each row would have a label
 
     def of(row: Row, setup: Setup | None) -> list[str]:
@@ -99,23 +102,24 @@ def _labels(result: CompareRecord) -> list[str]:
         repeated = replace(setup, clips_read=reads) if setup.clips_read > setup.distinct_clips_read else setup
         return labels(row.repeats[0], repeated, result.environment)
 
-    said = names_by((row, label) for row, setup in measured for label in of(row, setup))
-    is_unsure = any(UNSURE in cell for cells in table_rows(result) for cell in cells[1:])
-    meaning = f' "{UNSURE.capitalize()}" means that noise hides whether the row is faster or slower.'
-    unsure = meaning if is_unsure else ""
-    units = ("audio" if counts_audio(row.repeats[0]) else "batches" for row, _ in measured[:1])
-    lead = [f"Times are per batch. Ratios are of {unit} per second, against the baseline.{unsure}" for unit in units]
-    lead += [what_was_seen(row.repeats[0]) for row, _ in measured[:1]]
-    return lead + [text if len(names) == len(measured) else f"{_shared(names)}: {text}" for text, names in said]
+    first = measured[0][0].repeats[0]
+    unit = "audio" if counts_audio(first) else "batches"
+    key = f"Times are per batch. Ratios are of {unit} per second, against the baseline."
+    if any(UNSURE in cell for cells in table_rows(result) for cell in cells[1:]):
+        key += f' "{UNSURE.capitalize()}" means that noise hides whether the row is faster or slower.'
+    said = [key, what_was_seen(first)]
+    for text, names in names_by((row, label) for row, setup in measured for label in of(row, setup)):
+        said.append(text if len(names) == len(measured) else f"{_shared(names)}: {text}")
+    return said
 
 
 def _details(result: CompareRecord) -> dict[str, list[Part]]:
     names = [row.name for row in result.rows]
-    rows = {  # a setup may be set against itself
-        f"{name} (row {at + 1})" if names.count(name) > 1 else name: row
-        for at, (name, row) in enumerate(zip(names, result.rows, strict=True))
-        if row.summary
-    }
+    rows = {}
+    for number, row in enumerate(result.rows, 1):
+        is_namesake = names.count(row.name) > 1  # a setup may be set against itself
+        if row.summary:
+            rows[f"{row.name} (row {number})" if is_namesake else row.name] = row
     if not rows:
         return {}
     summaries = {name: row.summary for name, row in rows.items() if row.summary}

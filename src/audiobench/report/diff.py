@@ -40,9 +40,7 @@ def diff_document(result: DiffRecord) -> Document:
     lead = f"Training waited {describe_stall(before)} before, and {describe_stall(after)} after."
     if not unlike:
         lead += " The config, data, versions and machine are the same, as far as they were recorded."
-    if any(
-        difference.area == "data" or difference.name.startswith("loader.batch_") for difference in result.differences
-    ):
+    if any(area == "data" or name.startswith("loader.batch_") for area, name, _, _ in unlike):
         lead += " The data or the batches differ, so a batch may not hold as much audio as before."
     sections: dict[str, Sequence[Part]] = {
         "Findings": [Findings(result.findings)] if result.findings else [],

@@ -1,5 +1,6 @@
 """The one model of a report, which markdown, HTML and the terminal all draw. Its text is plain, and not escaped."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,5 +76,5 @@ class Document:
 def finding_title(finding: Finding) -> str:
     if finding.code in _TITLES:
         return _TITLES[finding.code]
-    title = " ".join(word.upper() if word in ("cpu", "gil", "io", "dali") else word for word in finding.code.split("_"))
+    title = re.sub(r"\b(cpu|gil|io|dali)\b", lambda acronym: acronym[0].upper(), finding.code.replace("_", " "))
     return title[:1].upper() + title[1:]

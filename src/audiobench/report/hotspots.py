@@ -50,14 +50,9 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
         (
             f"{hotspot.function} ({_place(hotspot)})",
             hotspot.source,
-            *map(
-                ms,
-                (
-                    hotspot.ms_per_batch * (1 - hotspot.waiting_share),
-                    hotspot.ms_per_batch * hotspot.waiting_share,
-                    hotspot.queued_ms,
-                ),
-            ),
+            ms(hotspot.ms_per_batch * (1 - hotspot.waiting_share)),
+            ms(hotspot.ms_per_batch * hotspot.waiting_share),
+            ms(hotspot.queued_ms),
             ", ".join(f"{call.function} {ms(call.ms_per_batch)}" for call in hotspot.calls if call.function),
         )
         for hotspot in shown

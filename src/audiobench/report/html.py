@@ -68,10 +68,11 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
 
 
 def _row(cell: str, values: Sequence[object]) -> str:
-    cells = (
-        _tag(cell, text, "brief" if cell == "td" and len(text) <= BRIEF_CHARACTERS else "") for text in map(str, values)
-    )
-    return f"<tr>{''.join(cells)}</tr>"
+    cells = ""
+    for text in map(str, values):
+        is_figure = cell == "td" and len(text) <= BRIEF_CHARACTERS
+        cells += _tag(cell, text, "brief" if is_figure else "")
+    return f"<tr>{cells}</tr>"
 
 
 def _tag(name: str, text: str, kind: str = "") -> str:

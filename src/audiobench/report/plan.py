@@ -93,10 +93,8 @@ def _commands(result: PlanRecord, best: Option) -> str:
     store = changes.pop("data.store")
     recorded = result.evidence.recorded
     if recorded and recorded.gives_loader and not recorded.setup and list(changes) == ["loader.workers"]:
-        return (
-            f"# In your DataLoader: num_workers={best.workers}\n# Then, on that "
-            "machine:\naudiobench profile <your script>"
-        )
+        edit = f"# In your DataLoader: num_workers={best.workers}"
+        return f"{edit}\n# Then, on that machine:\naudiobench profile <your script>"
     lines = []
     words = result.words
     if changes.pop("data", None):

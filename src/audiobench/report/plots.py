@@ -47,9 +47,7 @@ def plot_stages(summary: Summary, stage_ms: dict[str, float], path: Path) -> Non
             bars = axes.barh(row, cost, left=left, label=label, color=_STAGE_COLOURS[number % len(_STAGE_COLOURS)])
             left += cost
         axes.bar_label(bars, [ms(left)], padding=4)
-        figure.legend(
-            loc="outside upper center", ncols=5 if max(map(len, stage_ms)) < 16 else 3, frameon=False, fontsize=9
-        )
+        _legend(figure, 5 if max(map(len, stage_ms)) < 16 else 3)
     experiments = {"loader alone": summary.loader_ms, "model alone": summary.step_ms, "together": summary.end_to_end_ms}
     bars = axes.barh(list(experiments), list(experiments.values()), color=[LOADER, MODEL, TOGETHER])
     axes.bar_label(bars, [ms(value) for value in experiments.values()], padding=4)
@@ -90,7 +88,7 @@ def plot_waiting(analysis: Analysis, path: Path) -> None:
     whose = f" of rank {analysis.straggler.rank}" if len(analysis.ranks) > 1 else ""
     whose += ", in the epoch's order" if analysis.span else ""
     axes.set_xlabel(f"timed steps{whose} (grey lines part the blocks" + (f"; means of {group})" if group > 1 else ")"))
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    _legend(figure, 3)
     figure.savefig(path)
 
 
@@ -106,7 +104,7 @@ def plot_ranks(ranks: list[RankFigures], path: Path) -> None:
     axes.barh(names, in_step - model, left=loading + model, color="#BBBBBB", label="waiting for other ranks, or slowed")
     axes.invert_yaxis()
     axes.set_xlabel("ms per step, end to end")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    _legend(figure, 3)
     figure.savefig(path)
 
 
@@ -125,7 +123,7 @@ def plot_hotspots(names: Sequence[str], hotspots: Sequence[Hotspot], path: Path)
     axes.set_xlim(0, 1.1 * max(totals + queued))
     axes.invert_yaxis()
     axes.set_xlabel("ms per batch, one worker (the figures leave queueing out)")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    _legend(figure, 3)
     figure.savefig(path)
 
 
@@ -174,7 +172,7 @@ def _stall_lines(across: Any, lines: dict[str, list[float]], label: str) -> list
     axes.locator_params("x", subs=(1, 2, 5))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
-    figure.legend(loc="outside upper center", ncols=2 if max(map(len, lines)) > 24 else 4, frameon=False, fontsize=9)
+    _legend(figure, 2 if max(map(len, lines)) > 24 else 4)
     return [figure, axes]
 
 
@@ -200,7 +198,7 @@ def plot_scaling(result: TuneRecord, path: Path) -> None:
     for axes in (speed, memory, *batch):
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.locator_params("x", nbins=5, integer=True, min_n_ticks=1)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    _legend(figure, 4)
     figure.savefig(path)
 
 
@@ -212,8 +210,12 @@ def plot_watched(watched: Watched, path: Path) -> None:
     axes.stairs(waits, edges, fill=True, color=WAITING, alpha=0.7, label="waiting for the batch")
     axes.stairs(waits + steps, edges, baseline=None, color=TOGETHER, label="whole step")
     axes.set(xlim=(0, edges[-1]), ylim=(0, 1.08 * axes.get_ylim()[1]), xlabel="steps", ylabel="ms, on the host")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    _legend(figure, 2)
     figure.savefig(path)
+
+
+def _legend(figure: Any, columns: int) -> None:
+    figure.legend(loc="outside upper center", ncols=columns, frameon=False, fontsize=9)
 
 
 def _plain(text: str) -> str:

@@ -57,7 +57,8 @@ def _loaders(result: ProfileRecord) -> list[Part]:
 def _files(result: ProfileRecord) -> list[Part]:
     files = result.files
     fates = dict.fromkeys(files.moved, "moved") | dict.fromkeys(files.left, "left")
-    fates |= {path: "put back; the script's version moved" if path in fates else "put back" for path in files.restored}
+    for path in files.restored:
+        fates[path] = "put back; the script's version moved" if path in fates else "put back"
     if not fates:
         return []
     meaning = (

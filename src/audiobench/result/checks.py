@@ -1,7 +1,9 @@
 """What the checks of placement, coverage and parity found."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import MinLen
 
 from audiobench.result.answer import SplitBy
 
@@ -54,7 +56,7 @@ class Coverage:
     repeated_ids: list[str]  # the first few
     missing_ids: list[str]
     shared_ids: int  # clips of the corpus whose id an earlier clip has
-    ranks: list[RankCoverage]
+    ranks: Annotated[list[RankCoverage], MinLen(1)]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What makes a saved result damaged, beyond the types of its fields."""
+"""What makes a saved result damaged, beyond the types and ranges of its fields, which pydantic checks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,19 +7,16 @@ from typing import Any
 
 from audiobench.errors import InputError
 from audiobench.result.answer import Summary
-from audiobench.result.checks import Contents, Coverage, Parity
-from audiobench.result.plans import Conditions, Cost, Evidence, Survey
+from audiobench.result.checks import Contents, Parity
+from audiobench.result.plans import Cost, Evidence
 from audiobench.result.records import CompareRecord, DiffRecord, PlanRecord, Record
 from audiobench.result.rows import Row
 from audiobench.result.script import ScriptFacts
-from audiobench.result.timings import Block, Lap, RankTimings, ReadAhead, Series, Timings
-from audiobench.result.tuning import Confirmation
+from audiobench.result.timings import Block, Series
 from audiobench.schema import parse
 
 MAX_DEPTH = 64
 MAX_NUMBER = 1e30
-MAX_COUNT = 65_536  # of workers or ranks, for each of which a prediction does some work
-LEAST_MS = -1e3  # two clocks may disagree a little
 
 
 @dataclass
@@ -79,7 +76,7 @@ def blaming_damage(*paths: str) -> Iterator[None]:
 
 
 def _conditions(part: Any) -> dict[str, bool]:
-    """Tell whether each field is sound."""
+    """Tell whether each field fits the others."""
     match part:
         case CompareRecord():
             return {
@@ -89,27 +86,18 @@ def _conditions(part: Any) -> dict[str, bool]:
         case Row():
             return {"repeats": bool(part.repeats) or part.status != "measured"}
         case DiffRecord():
-            return {"changes": any(change.ratio and change.interval for change in part.changes[:1])}
+            return {"changes": bool(part.changes and part.changes[0].ratio and part.changes[0].interval)}
         case Evidence():
             stores = {kept_store.store for kept_store in part.survey.kept} if part.survey else set()
-            known = {f"costs.{at}.store": cost.store in stores or not cost.laps for at, cost in enumerate(part.costs)}
-            return known | {"workers": _is_count(part.workers)}
+            return {f"costs.{at}.store": cost.store in stores or not cost.laps for at, cost in enumerate(part.costs)}
         case PlanRecord():
             return {"recommended": any(option.overrides == part.recommended for option in part.options)}
-        case Conditions():
-            return {name: _is_count(getattr(part, name)) for name in ("workers", "ranks", "hosts")}
-        case Survey():
-            return {"batch_seconds": part.batch_seconds > 0}
         case Cost():
             return {"setup": bool(part.setup or not part.laps)}
-        case Confirmation():
-            return {"overrides": bool(part.overrides)}
         case ScriptFacts():
             return {"picked": part.picked is None or 1 <= part.picked <= len(part.loaders)}
         case Parity():
             return {"errors": bool(part.errors) or not part.passed}
-        case Coverage():
-            return {"ranks": bool(part.ranks)}
         case Contents():
             return {"percentiles": list(part.percentiles) == ["0", "5", "50", "95", "100"]}
         case Summary():
@@ -118,15 +106,6 @@ def _conditions(part: Any) -> dict[str, bool]:
                 "end_to_end_ms": part.end_to_end_ms != 0,
                 "stall_ms": part.stall_ms.keys() >= {"waiting", "device", "contention", "unexplained"},
             }
-    return _timing_conditions(part)
-
-
-def _timing_conditions(part: Any) -> dict[str, bool]:
-    match part:
-        case Timings():
-            return {"ranks": bool(part.ranks), "look": part.look in (0, 1, 2)}
-        case RankTimings():
-            return {"blocks": bool(part.blocks), "cores": part.cores > 0}
         case Block():
             loading = {"together": part.together} | ({"unbroken": part.unbroken} if part.unbroken else {})
             return {
@@ -138,21 +117,9 @@ def _timing_conditions(part: Any) -> dict[str, bool]:
                 for name, series in loading.items()
                 for key in ("wait_ms", "copy_ms")
             }
-        case ReadAhead():
-            return {"burst": _is_count(part.burst)}
-        case Lap():
-            return {"reference_ms": part.reference_ms > 0}
         case Series():
-            return {
-                "period_ms": min(part.period_ms, default=0) > LEAST_MS,
-                "timed_from": part.timed_from >= 0,
-                "wait_ms": len(part.wait_ms) in (0, len(part.period_ms)),
-            }
+            return {"wait_ms": len(part.wait_ms) in (0, len(part.period_ms))}
     return {}
-
-
-def _is_count(value: int | None) -> bool:
-    return value is None or 0 <= value <= MAX_COUNT
 
 
 def _records_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

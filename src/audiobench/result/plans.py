@@ -5,7 +5,7 @@ from typing import Literal
 
 from audiobench.result.answer import Setup
 from audiobench.result.checks import Parity
-from audiobench.result.timings import Lap, Timings
+from audiobench.result.timings import Count, Lap, Positive, Timings
 
 PredictedLimit = Literal["model", "workers", "latency", "cpu", "gil", "hand_over", "storage", "shards", "reader"]
 
@@ -15,9 +15,9 @@ class Conditions:
     """The `what_if` keys. None: as it was measured; or, for workers, the best."""
 
     step_ms: float | None = None
-    workers: int | None = None
-    ranks: int | None = None
-    hosts: int | None = None
+    workers: Count | None = None
+    ranks: Count | None = None
+    hosts: Count | None = None
     cores: float | None = None  # of one host
     memory_gb: float | None = None  # of one host
     hours: float | None = None  # of audio in the corpus
@@ -85,7 +85,7 @@ class Survey:
     clips: int  # in the sample
     hours: float  # in the corpus
     batch_clips: float
-    batch_seconds: float  # of audio, unpadded
+    batch_seconds: Positive  # of audio, unpadded
     has_segments: bool
     kept: list[Kept]
     storage: Storage | None  # None: the corpus is local, and fits in memory
@@ -124,7 +124,7 @@ class Evidence:
     survey: Survey | None  # None: there is only a recorded loader
     costs: list[Cost]
     recorded: Recorded | None
-    workers: int | None  # as it is; None: the default for the cores
+    workers: Count | None  # as it is; None: the default for the cores
     step_cpu_share: float | None  # the cores that the step keeps busy; None if that is not known
     cores: float
     memory_bytes: int

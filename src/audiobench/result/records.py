@@ -60,8 +60,10 @@ class ProfileRecord(Record):
     timings: Timings | None = field(default=None, repr=False)
 
     def as_run(self) -> RunRecord | None:
+        if not (self.summary and self.timings):
+            return None
         shared = {field.name for field in fields(RunRecord)} - {"kind", "setup"}
-        return RunRecord(**{name: getattr(self, name) for name in shared}) if self.summary and self.timings else None
+        return RunRecord(**{name: getattr(self, name) for name in shared})
 
 
 @dataclass(frozen=True, kw_only=True)

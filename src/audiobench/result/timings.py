@@ -1,7 +1,13 @@
 """The raw measurement."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Interval, MinLen
+
+Count = Annotated[int, Interval(ge=0, le=65_536)]  # of workers or ranks, for each of which a prediction does some work
+Positive = Annotated[float, Gt(0)]
+Period = Annotated[float, Gt(-1e3)]  # in ms; two clocks may disagree a little
 
 # "across": blocks jumped about in the loader's order. "sample": a built-in loader read clips from all over its corpus.
 Drawn = Literal["across", "sample", "start"]
@@ -29,10 +35,10 @@ class Usage:
 class Series:
     """Consecutive iterations of one experiment. Times are on the device's timeline."""
 
-    period_ms: list[float]  # from the end of one iteration to the end of the next
+    period_ms: list[Period]  # from the end of one iteration to the end of the next
     wait_ms: list[float]  # the part inside next()
     copy_ms: list[float]  # the part inside to_device
-    timed_from: int  # earlier iterations only bring the loop to its steady state
+    timed_from: Annotated[int, Ge(0)]  # earlier iterations only bring the loop to its steady state
     restarts: list[int]  # iterations that began a new epoch
     usage: Usage  # over all iterations, timed or not
     audio_seconds: list[float] = field(default_factory=list)  # of each batch that a built-in loader gave
@@ -103,7 +109,7 @@ class Lap:
     batches: int
     wall_ms: float
     cpu_ms: float  # of the workers and the training thread together
-    reference_ms: float  # that the reference workload took on those cores
+    reference_ms: Positive  # that the reference workload took on those cores
     audio_seconds: float = 0.0  # 0 if it is not known
     disturbed_ms: float = 0.0  # for which the reference workload kept workers from their cores, if that was looked at
 
@@ -125,7 +131,7 @@ class Epoch:
 class ReadAhead:
     """How far a loader works ahead of its consumer."""
 
-    burst: int  # batches that are made side by side, and so can arrive together; 0 with no workers
+    burst: Count  # batches that are made side by side, and so can arrive together; 0 with no workers
     capacity: int  # batches that can be waiting
     # "prefetched": it has no queue of its own, and a thread of the script does its work ahead of the steps.
     source: Literal["declared", "probed", "unbounded", "prefetched"] = "declared"
@@ -138,7 +144,7 @@ class RankTimings:
     rank: int
     host: str
     device: str
-    cores: float  # this rank's even share of those that it may use
+    cores: Positive  # this rank's even share of those that it may use
     read_ahead: ReadAhead
     first_batch_ms: float
     first_step_ms: float
@@ -146,7 +152,7 @@ class RankTimings:
     pulls: int  # batches taken from the loader, timed or not
     pauses_ms: list[float]  # waits far beyond the usual, among all those pulls
     loads_on_device: bool  # next() itself returned GPU tensors
-    blocks: list[Block]
+    blocks: Annotated[list[Block], MinLen(1)]
     worker_bytes: int = 0  # of memory that the largest worker process has to itself
     restore_ms: float | None = None  # to copy a batch for a step that changes it; None for one that does not
     gpu: str | None = None  # the device's UUID
@@ -169,8 +175,8 @@ class RankTimings:
 class Timings:
     """The raw measurement."""
 
-    ranks: list[RankTimings]
-    look: int  # 0, 1 or 2: the look at which it stopped, which sets the interval's width
+    ranks: Annotated[list[RankTimings], MinLen(1)]
+    look: Annotated[int, Interval(ge=0, le=2)]  # at which it stopped, which sets the interval's width
     budget_seconds: float
     elapsed_seconds: float
     sampled_clips: int = 0  # of the first epoch, whose ids `describe` gave

@@ -1,7 +1,9 @@
 """What `tune` tried."""
 
 from dataclasses import astuple, dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import MinLen
 
 from audiobench.result.answer import Summary
 from audiobench.result.rows import Ratio
@@ -64,7 +66,7 @@ class BatchTrial:
 class Confirmation:
     """Fresh runs of a proposal and of what it would replace, in turns."""
 
-    overrides: list[str]
+    overrides: Annotated[list[str], MinLen(1)]
     predicted_gain: float  # from the search
     gain: Ratio | None  # None if a run failed
     rounds: int

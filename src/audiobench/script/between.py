@@ -86,12 +86,8 @@ class InterludeWatch:
             now_ms = self._training_ms()
             is_running = now_ms != seen_ms
             seen_ms = now_ms
-            if (
-                is_running
-                and rests_ms
-                and progress_ms is not None
-                and now_ms - progress_ms > max(rests_ms) + OVERDUE_MS
-            ):
+            is_overdue = rests_ms and progress_ms is not None and now_ms - progress_ms > max(rests_ms) + OVERDUE_MS
+            if is_running and is_overdue:
                 self._looks.append(self._look())
 
     def _look(self) -> tuple[str, str]:

@@ -193,7 +193,9 @@ class Sources:
 
     def best_guess(self) -> ScriptLoader | None:
         """Guess the loader for a script that ended before a second backward pass."""
-        return self.picked or (_likeliest(self._last_round) if self._last_round and not self._wanted else None)
+        if self.picked or self._wanted or not self._last_round:
+            return self.picked
+        return _likeliest(self._last_round)
 
 
 def data_loader_in(loader: Any) -> Any:

@@ -60,7 +60,9 @@ def find_costs(loader: Loader) -> Costs:
     is_sequential = job.catalog.is_sequential
     is_costly = measuring.cache == "remote" or is_sequential
     # The backend reads its sample many times over. So it gets clips that lie together, if reading them is costly.
-    batches = [plan.clips_of(batch) for plan, batch in (planned[: len(drawn)] if is_costly else drawn)]
+    if is_costly:
+        drawn = planned[: len(drawn)]
+    batches = [plan.clips_of(batch) for plan, batch in drawn]
 
     first = measuring.clips[:SAMPLE_CLIPS]
     if job.catalog.has_row_groups:  # a group's first row may pay for them all, so whole groups are timed

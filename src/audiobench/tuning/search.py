@@ -158,7 +158,7 @@ class Search:
     def _climb(self, pool: str) -> Iterator[Setting]:
         while len(self.repeats) < MAX_TRIALS:
             best = self.best(pool)
-            tried = {timings.workers for timings in self.repeats if timings.pool == pool or not timings.workers}
+            tried = {setting.workers for setting in self.repeats if setting.pool == pool or not setting.workers}
             wanted = (self._affordable(replace(best, workers=workers)) for workers in self._neighbours(best, tried))
             if not (fresh := next((setting for setting in wanted if setting.workers not in tried), None)):
                 return

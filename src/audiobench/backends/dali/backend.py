@@ -24,7 +24,6 @@ from audiobench.backends.batch import Batch
 from audiobench.backends.dali.decodable import Vetting, dali_decodes
 from audiobench.backends.dali.external import Feeder, Inputs
 from audiobench.backends.dali.graph import Graph, define, features_device
-from audiobench.backends.dali.operators import require_forms
 from audiobench.backends.dali.readers import EXTERNAL, NEMO, reader_name, reader_notes
 from audiobench.backends.dali.requirements import require_gpu_support
 from audiobench.backends.dali.stage_times import stage_costs, time_beginnings
@@ -38,8 +37,9 @@ from audiobench.corpus.storage import paths
 from audiobench.debug import log
 from audiobench.errors import InputError, SetupWarning, redact
 from audiobench.host.compatibility import dali_warnings
-from audiobench.pipeline.acoustic_stages import MixNoise
 from audiobench.pipeline.pipeline import AUDIO_STAGES
+from audiobench.pipeline.stages.acoustic import MixNoise
+from audiobench.pipeline.stages.audio import Speed
 from audiobench.result.answer import Traits
 from audiobench.result.timings import ReadAhead
 
@@ -61,7 +61,9 @@ class DaliBackend(Backend):
         super().__init__(job)
         if job.workers < 1:
             raise InputError(f"backend={job.backend.name} needs loader.workers of 1 or more: they are its CPU threads.")
-        require_forms(job.pipeline.stages[len(AUDIO_STAGES) :])
+        for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:
+            if not isinstance(stage, Speed):
+                stage.require_dali_form()
         if job.device.type == "cuda":
             require_gpu_support(job)
         for message in dali_warnings(on_gpu=job.device.type == "cuda"):
@@ -128,9 +130,8 @@ class DaliBackend(Backend):
     def _parts(self, plan: WorkerPlan) -> Iterator[tuple[int, WorkerPlan]]:
         """Give a plan for each graph, with the number of its first batch."""
         is_costly = self.job.catalog.is_remote and self.reader != EXTERNAL
-        step = math.ceil(
-            len(plan.batches) * (MAX_REMOTE_GRAPH_CLIPS if is_costly else MAX_GRAPH_CLIPS) / len(plan.clips)
-        )
+        most_clips = MAX_REMOTE_GRAPH_CLIPS if is_costly else MAX_GRAPH_CLIPS
+        step = math.ceil(len(plan.batches) * most_clips / len(plan.clips))
         return ((start, plan.part(plan.batches[start : start + step])) for start in range(0, len(plan.batches), step))
 
     def _job_for(self, clips: Clips) -> Job:

@@ -10,17 +10,18 @@ from nvidia.dali import fn
 
 from audiobench.backends.dali import readers, resampling
 from audiobench.backends.dali.external import Inputs
-from audiobench.backends.dali.operators import Nodes, translate
 from audiobench.backends.job import Job
 from audiobench.backends.worker_plan import WorkerPlan
-from audiobench.pipeline.pipeline import AUDIO_STAGES
+from audiobench.pipeline.nodes import Node, Nodes
+from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
+from audiobench.pipeline.stages.audio import Speed
 
 
 @dataclass(frozen=True)
 class Graph:
     pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples, tags, each retiming, and sizes
     source: readers.Reader
-    nodes: dict[str, readers.Node]  # each stage's output, in order
+    nodes: dict[str, Node]  # each stage's output, in order
 
 
 def features_device(job: Job) -> str:
@@ -56,25 +57,36 @@ def define(
         nodes = {} if source.encoded is None else {"read": source.encoded}
         nodes |= {"decode": source.audio, "downmix": source.audio, "resample": waveform}
         samples = waveform.shape()[0]
-        signal = Nodes(waveform, samples)
+        signal = Nodes(dali, waveform, samples)
         if features_device(job) == "cuda":
             nodes["copy"] = waveform.gpu()
             signal = signal.with_values(nodes["copy"])
         retimings = []
         for stage in job.pipeline.stages[len(AUDIO_STAGES) :]:
             length = signal.length
-            signal = translate(stage, job.pipeline, signal)
+            if isinstance(stage, Speed):
+                signal = resampling.at_random_speed(stage, signal)
+            else:
+                signal = stage.dali_form(dali, job.pipeline, signal)
             nodes[stage.name] = signal.values
             if stage.name in job.pipeline.retiming:
                 retimings.append(signal.length / length)
-        is_waveform = job.pipeline.output.kind == "waveform"
-        multiple = job.pipeline.pad_multiple
-        align = [multiple] if is_waveform else [1, multiple]
-        features = nodes["collate"] = fn.pad(signal.values, fill_value=0, **({"align": align} if multiple > 1 else {}))
+        features = nodes["collate"] = _padded(signal.values, job.pipeline)
         if on_gpu and "copy" not in nodes:
             features = nodes["copy"] = features.gpu()
-        outputs = [features, signal.length, samples, source.tag, *retimings]
-        outputs += [(source.audio if source.encoded is None else source.encoded).shape()[0]]
-        outputs += [fn.reductions.sum(source.audio)] if sums else []
-        pipeline.set_outputs(*([nodes[until]] if until else outputs))
+        stored: Node = nodes.get("read", source.audio)
+        outputs = [features, signal.length, samples, source.tag, *retimings, stored.shape()[0]]
+        if sums:
+            outputs.append(fn.reductions.sum(source.audio))
+        if until:
+            outputs = [nodes[until]]
+        pipeline.set_outputs(*outputs)
     return Graph(pipeline, source, nodes)
+
+
+def _padded(values: Node, pipeline: Pipeline) -> Node:
+    multiple = pipeline.pad_multiple
+    if multiple == 1:
+        return fn.pad(values, fill_value=0)
+    align = [multiple] if pipeline.output.kind == "waveform" else [1, multiple]
+    return fn.pad(values, fill_value=0, align=align)

@@ -7,6 +7,7 @@ manifest lines, and silently merge tar members whose names hold an extra dot.
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.sources import Source
 from audiobench.corpus.storage.tars import TarMember
 from audiobench.errors import InputError
+from audiobench.pipeline.nodes import Node
 
-Node = Any  # a DALI DataNode
 EXTERNAL = "external_source"
 NEMO = "readers.nemo_asr"
 MAX_INDEXES = 4096
@@ -39,10 +40,11 @@ class Reader:
 
 
 def reader_name(job: Job) -> str:
-    obstacle = job.backend.reader != "external" and _native_obstacle(job)
-    if job.backend.reader == "native" and obstacle:
-        raise InputError(f"DALI's own readers cannot {obstacle}. Use backend.reader=external, or auto.")
-    if job.backend.reader == "external" or obstacle:
+    if job.backend.reader == "external":
+        return EXTERNAL
+    if obstacle := _native_obstacle(job):
+        if job.backend.reader == "native":
+            raise InputError(f"DALI's own readers cannot {obstacle}. Use backend.reader=external, or auto.")
         return EXTERNAL
     if job.catalog.layout == "tarred":
         return "readers.webdataset"
@@ -53,7 +55,7 @@ def reader_name(job: Job) -> str:
 def reader_notes(job: Job, name: str) -> Iterator[str]:
     """List what the report must say of the reader `name`."""
     if name == EXTERNAL:
-        if obstacle := job.backend.reader == "auto" and _native_obstacle(job):
+        if job.backend.reader == "auto" and (obstacle := _native_obstacle(job)):
             yield f"DALI's own readers cannot {obstacle}, so this times audiobench's feeder with it."
         yield "Besides DALI's threads, up to as many in Python read the clips, and decode segments to cut them."
     if name == NEMO:
@@ -94,7 +96,7 @@ def read(job: Job, plan: WorkerPlan, inputs: Iterator[Inputs], scratch: Path, *,
         return Reader(plan.clips, tag, _number, encoded, audio[:keep], rate_hz)
     # Where no buckets dictate the batches, shards are read in order and mixed by DALI's own buffer.
     buffer = min(plan.window, len(plan.clips)) if job.batching.buckets == 1 else 0
-    clips = plan.clips if buffer else plan.clips.take([position for batch in plan.batches for position in batch])
+    clips = plan.clips if buffer else plan.clips.take(list(chain.from_iterable(plan.batches)))
     # The last batch is filled with copies, and not with clips of the next lap.
     common = {"pad_last_batch": True, "dont_use_mmap": job.backend.dont_use_mmap}
     if name == NEMO:

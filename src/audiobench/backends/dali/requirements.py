@@ -1,8 +1,5 @@
 """What a GPU graph needs of its host. DALI loads these on first use, and fails there with no word on what to do."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from nvidia import dali
 
 from audiobench.backends.dali.graph import features_device
@@ -10,32 +7,16 @@ from audiobench.backends.job import Job
 from audiobench.errors import InputError
 from audiobench.host.compatibility import dali_warnings
 from audiobench.host.drivers import LEAST_DRIVER, find_cards
-from audiobench.pipeline import stages
-from audiobench.pipeline.stage import Stage
+from audiobench.pipeline.stages.spectrogram import Spectrogram
 
 CUDA = dali.__cuda_version__ // 1000  # the major version that this DALI was built for
 CUDA_13_CAPABILITY = (7, 5)  # the oldest card that CUDA 13 compiles for
-
-
-@dataclass(frozen=True)
-class Library:
-    name: str
-    stage: type[Stage]  # whose GPU operator loads it
-    version: Callable[[], int]  # -1 if DALI cannot load it; asking needs no GPU
-    packages: dict[int, str]  # by CUDA's major version
-
-
-# DALI also loads NPP, nvJPEG, nvCOMP and cuFile, but only for images, video and arrays.
-LIBRARIES = (
-    Library(
-        "cuFFT", stages.Spectrogram, dali.backend.GetCufftVersion, {12: "nvidia-cufft-cu12", 13: "'nvidia-cufft<13'"}
-    ),
-)
+CUFFT_PACKAGE = "nvidia-cufft-cu12" if CUDA == 12 else "'nvidia-cufft<13'"
 
 
 def require_gpu_support(job: Job) -> None:
     """Raise InputError, with the command that mends it, if the job's graph cannot run on this host's GPU."""
-    if problem := _driver_problem() or _missing_library(job):
+    if problem := _driver_problem() or _missing_cufft(job):
         raise InputError("\n".join([problem, *dali_warnings(on_gpu=False)]))
 
 
@@ -50,12 +31,16 @@ def _driver_problem() -> str | None:
     )
 
 
-def _missing_library(job: Job) -> str | None:
-    for library in LIBRARIES:
-        if features_device(job) == "cuda" and job.pipeline.find(library.stage) and library.version() <= 0:
-            return (
-                f"DALI needs {library.name} for CUDA {CUDA} to compute features on the GPU, and cannot load it. Run:\n"
-                f"  pip install {library.packages.get(CUDA, library.packages[13])}\n"
-                "Or use backend=dali_cpu, which needs none."
-            )
-    return None
+def has_cufft() -> bool:
+    """Tell whether DALI can load cuFFT, which needs no GPU. Its other libraries are for images, video and arrays."""
+    return bool(dali.backend.GetCufftVersion() > 0)
+
+
+def _missing_cufft(job: Job) -> str | None:
+    if features_device(job) != "cuda" or not job.pipeline.find(Spectrogram) or has_cufft():
+        return None
+    return (
+        f"DALI needs cuFFT for CUDA {CUDA} to compute features on the GPU, and cannot load it. Run:\n"
+        f"  pip install {CUFFT_PACKAGE}\n"
+        "Or use backend=dali_cpu, which needs none."
+    )

@@ -7,7 +7,8 @@ inside the graph, from each clip's own rate, so that one batch may hold any mix 
 import numpy as np
 from nvidia.dali import fn, math, types
 
-from audiobench.backends.dali.readers import Node
+from audiobench.pipeline.nodes import Node, Nodes
+from audiobench.pipeline.stages.audio import Speed
 
 # With these two, all that would fold to below 93% of the new Nyquist frequency is at least 44 dB down.
 CUTOFF = 0.95  # of the new Nyquist frequency
@@ -22,9 +23,11 @@ def to_rate(waveform: Node, rate_hz: Node, new_rate_hz: int) -> Node:
     return _resample(waveform, rate_hz / new_rate_hz, in_rate=rate_hz, out_rate=rate_hz * 0 + new_rate_hz)
 
 
-def to_speed(waveform: Node, factor: Node, new_length: Node) -> Node:
-    """Resample each clip so that it plays `factor` times as fast, in `new_length` samples."""
-    return _resample(waveform, factor, out_length=new_length)
+def at_random_speed(stage: Speed, signal: Nodes) -> Nodes:
+    drawn = fn.random.uniform(signal.length, values=list(stage.factors))
+    factor = 1 + (drawn - 1) * signal.chosen(stage.probability)
+    length = fn.cast(math.ceil(signal.length / factor), dtype=types.INT64)
+    return Nodes(signal.dali, _resample(signal.values, factor, out_length=length), length)
 
 
 def _resample(waveform: Node, ratio: Node, **size: Node) -> Node:

@@ -47,7 +47,8 @@ def stage_costs(names: Sequence[str], times_ms: NDArray[np.float64]) -> tuple[di
 
     edges = [0]
     for end in range(1, len(names) + 1):
-        edges += [end] * is_known(edges[-1], end)
+        if is_known(edges[-1], end):
+            edges.append(end)
     if edges[-1] != len(names):  # the rest joins the last that is known
         edges[max(1, len(edges) - 1) :] = [len(names)]
     costs: list[float] = []

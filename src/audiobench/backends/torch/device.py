@@ -11,11 +11,10 @@ from audiobench.backends.base import Charge, uncharged
 from audiobench.backends.batch import Batch
 from audiobench.backends.job import Job
 from audiobench.backends.torch.backend import TorchBackend
-from audiobench.backends.torch.batched import has_form, translate, zero_padding
 from audiobench.backends.torch.transforms import Preprocessor
 from audiobench.backends.worker_plan import WorkerPlan
 from audiobench.backends.workers import batch_seed
-from audiobench.pipeline.stages import Stored
+from audiobench.pipeline.padded import Padded
 
 
 class DeviceStages:
@@ -23,10 +22,10 @@ class DeviceStages:
 
     def __init__(self, job: Job) -> None:
         stages = job.pipeline.stages
-        cut = max(at for at, stage in enumerate(stages, 1) if not has_form(stage) or isinstance(stage, Stored))
+        cut = max(at for at, stage in enumerate(stages, 1) if not stage.has("batched_form"))
         self._pipeline = job.pipeline
         self.in_workers = job.pipeline.first(cut)
-        self._stages = [(stage, translate(stage, job.pipeline, job.device)) for stage in stages[cut:]]
+        self._stages = [(stage, stage.batched_form(job.pipeline, job.device)) for stage in stages[cut:]]
         self._rng = torch.Generator(job.device)
         self._seeds: Iterator[int] = count()
         where = "GPU" if job.device.type == "cuda" else "CPU"
@@ -52,13 +51,13 @@ class DeviceStages:
             self._rng.manual_seed(next(self._seeds))
         with torch.autocast(values.device.type, enabled=False):
             for stage, transform in self._stages:
-                values = transform(values, lengths_there, self._rng)
+                values = transform(Padded(values, lengths_there, self._rng))
                 after = list(map(stage.length, lengths.tolist()))
                 if after != lengths.tolist():
                     lengths = torch.tensor(after)
                     lengths_there = lengths.to(values.device, non_blocking=True)
                 done(stage.name)
-        features = zero_padding(values, lengths_there)
+        features = Padded(values, lengths_there, self._rng).zeroed(values)
         if spare := -features.shape[2] % self._pipeline.pad_multiple:
             features = torch.nn.functional.pad(features, (0, spare))
         done("collate")

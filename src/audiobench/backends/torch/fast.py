@@ -18,15 +18,17 @@ from audiobench.backends.pinning import Uploader
 from audiobench.backends.torch.backend import TorchBackend
 from audiobench.backends.torch.kernels import Resampler, Scratch, Spectra, fused_stages, to_floats, tuned
 from audiobench.backends.torch.masks import Masks
-from audiobench.backends.torch.transforms import Preprocessor, Transform, has_filter
+from audiobench.backends.torch.transforms import Preprocessor, has_filter
 from audiobench.backends.worker_plan import Encoded, WorkerPlan
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.decoding import mp3, opus
 from audiobench.corpus.decoding.plain import decode_plain_clip
-from audiobench.pipeline import random_stages, stages
+from audiobench.pipeline.padded import ClipTransform
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.stage import Stage
+from audiobench.pipeline.stages.spec_augment import SpecAugment
+from audiobench.pipeline.stages.spectrogram import Spectrogram
 
 # By format: the system's library that decodes it faster than soundfile's copy does, and its Debian package.
 QUICKER_DECODERS = {"opus": (opus.library, "libopus0"), "mp3": (mp3.library, "libmpg123-0")}
@@ -52,14 +54,14 @@ class FastPreprocessor(Preprocessor):
         fused = fused_stages(self._pipeline)
         return [stage for stage in super()._own_stages() if stage not in fused]
 
-    def _translate(self, stage: Stage, rng: torch.Generator) -> Transform:
-        if isinstance(stage, stages.Spectrogram):
+    def _translate(self, stage: Stage, rng: torch.Generator) -> ClipTransform:
+        if isinstance(stage, Spectrogram):
             return Spectra(stage, self._pipeline)
-        if isinstance(stage, random_stages.SpecAugment):
+        if isinstance(stage, SpecAugment):
             return Masks(stage, rng)
         transform = tuned(stage) or super()._translate(stage, rng)
         # A stage's own form may keep its input, as mixup does, so it gets no reused memory.
-        if type(stage).torch_form is not Stage.torch_form:
+        if stage.has("torch_form") and not stage.has("batched_form"):
             return lambda signal: transform(signal.clone(memory_format=torch.contiguous_format))
         return transform
 
@@ -75,7 +77,7 @@ class FastPreprocessor(Preprocessor):
         to_hz = self._pipeline.rate_hz
         return self._starts_with_spectra if rate_hz == to_hz else has_filter(rate_hz, to_hz)
 
-    def _filter(self, rate_hz: int) -> Transform:
+    def _filter(self, rate_hz: int) -> ClipTransform:
         return Resampler(rate_hz, self._pipeline.rate_hz)
 
     def _keep(self, example: Example, done: Charge) -> Example:

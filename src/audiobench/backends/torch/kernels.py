@@ -18,11 +18,14 @@ from torchaudio.functional import melscale_fbanks
 from audiobench.backends.torch.lanes import LANES
 from audiobench.backends.torch.resampling import BandedFilter, Polyphase
 from audiobench.backends.torch.spectra import INT16_SCALE, MIRROR, REFLECT, ZERO, FilterBank, Floats, Framing, Logarithm
-from audiobench.backends.torch.transforms import Transform
 from audiobench.compiling import summing
-from audiobench.pipeline import stages
+from audiobench.pipeline.padded import ClipTransform
 from audiobench.pipeline.pipeline import Pipeline
 from audiobench.pipeline.stage import Signal, Stage
+from audiobench.pipeline.stages.lengths import FixLength
+from audiobench.pipeline.stages.levels import DynamicRange, Log, Normalise
+from audiobench.pipeline.stages.preemphasis import Preemphasis
+from audiobench.pipeline.stages.spectrogram import KaldiSpectrogram, Spectrogram
 
 PADDINGS = {"zero": ZERO, "reflect": REFLECT, "mirror": MIRROR}
 
@@ -58,28 +61,28 @@ class Resampler:
 class Spectra:
     """The spectrogram, with the stages around it that `fused_stages` names. It takes int16 too."""
 
-    def __init__(self, stage: stages.Spectrogram, pipeline: Pipeline) -> None:
+    def __init__(self, stage: Spectrogram, pipeline: Pipeline) -> None:
         bins = stage.gives(Signal()).bins
         mel = pipeline.fused_mel
         filters = scipy.sparse.identity(bins, np.float32, "csr")
         if mel and mel.scale == "kaldi":
-            filters = mel.kaldi_filters(bins, pipeline.rate_hz)
+            filters = mel.kaldi_filters(pipeline)
         elif mel:
-            span_hz = (mel.min_hz, mel.max_hz or pipeline.rate_hz / 2)
+            span_hz = mel.span_hz(pipeline)
             filters = melscale_fbanks(bins, *span_hz, mel.n_mels, pipeline.rate_hz, "slaney", mel.scale).T.numpy()
         first = (stage.n_fft - stage.win_length) // 2 - stage.n_fft // 2
         emphasis = None
-        if isinstance(stage, stages.KaldiSpectrogram):
+        if isinstance(stage, KaldiSpectrogram):
             first = -stage.edge
             emphasis = stage.preemphasis
         self._framing = Framing(first, PADDINGS[stage.padding])
         log = None
         for fused in fused_stages(pipeline):
-            if isinstance(fused, stages.Preemphasis):
+            if isinstance(fused, Preemphasis):
                 self._framing = self._framing._replace(preemphasis=fused.coefficient)
-            elif isinstance(fused, stages.FixLength):
+            elif isinstance(fused, FixLength):
                 self._framing = self._framing._replace(length=fused.samples)
-            elif isinstance(fused, stages.Log):
+            elif isinstance(fused, Log):
                 log = Logarithm(fused.floor, fused.offset, 1 / math.log(10) if fused.base == 10 else 1)
         self._bank = FilterBank(stage.window_values(), stage.n_fft, stage.hop_length, filters, emphasis, log)
         self._stage = stage
@@ -97,9 +100,9 @@ def fused_stages(pipeline: Pipeline) -> list[Stage]:
     """List what the spectrogram's kernel also does: the stage before it, the mel bands and their logarithm."""
     fused: list[Stage] = [pipeline.fused_mel] if pipeline.fused_mel else []
     for stage, after in pairwise(pipeline.stages):
-        if isinstance(stage, stages.Preemphasis | stages.FixLength) and isinstance(after, stages.Spectrogram):
+        if isinstance(stage, Preemphasis | FixLength) and isinstance(after, Spectrogram):
             fused.append(stage)
-        elif stage is pipeline.fused_mel and isinstance(after, stages.Log):
+        elif stage is pipeline.fused_mel and isinstance(after, Log):
             fused.append(after)
     return fused
 
@@ -110,13 +113,13 @@ def to_floats(samples: NDArray[Any], out: Floats) -> None:
 
 
 @singledispatch
-def tuned(stage: Stage) -> Transform | None:
+def tuned(stage: Stage) -> ClipTransform | None:
     """Give a stage's tuned form, or None if its stock form serves."""
     return None
 
 
 @tuned.register
-def _preemphasis(stage: stages.Preemphasis) -> Transform:
+def _preemphasis(stage: Preemphasis) -> ClipTransform:
     scratch = Scratch()
 
     def preemphasis(signal: Tensor) -> Tensor:
@@ -129,7 +132,7 @@ def _preemphasis(stage: stages.Preemphasis) -> Transform:
 
 
 @tuned.register
-def _log(stage: stages.Log) -> Transform:
+def _log(stage: Log) -> ClipTransform:
     scratch = Scratch()
 
     def log(values: Tensor) -> Tensor:
@@ -144,7 +147,7 @@ def _log(stage: stages.Log) -> Transform:
 
 
 @tuned.register
-def _dynamic_range(stage: stages.DynamicRange) -> Transform:
+def _dynamic_range(stage: DynamicRange) -> ClipTransform:
     scratch = Scratch()
 
     def limit(values: Tensor) -> Tensor:
@@ -155,7 +158,7 @@ def _dynamic_range(stage: stages.DynamicRange) -> Transform:
 
 
 @tuned.register
-def _normalise(stage: stages.Normalise) -> Transform:
+def _normalise(stage: Normalise) -> ClipTransform:
     scratch = Scratch()
 
     def normalise(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from audiobench.backends.torch.kernels import Scratch
 from audiobench.backends.torch.spectra import Floats
 from audiobench.compiling import compiled
-from audiobench.pipeline.random_stages import SpecAugment
+from audiobench.pipeline.stages.spec_augment import SpecAugment
 
 
 class Masks:
@@ -41,7 +41,7 @@ class Masks:
 
 @compiled
 def _warp(values: Floats, old: int, new: int) -> None:
-    """Move frame `old` to `new`, in place; the interpolation is that of `batched._warped`."""
+    """Move frame `old` to `new`, in place; the interpolation is that of `SpecAugment.warped_batch`."""
     frames = values.shape[1]
     taps = np.empty((frames, 4), np.uint32)
     weights = np.empty((frames, 4), np.float32)

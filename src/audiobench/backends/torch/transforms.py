@@ -1,8 +1,7 @@
 """Stages as torchaudio transforms, applied to one clip at a time."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import singledispatch
+from collections.abc import Sequence
 
 import torch
 import torchaudio
@@ -10,18 +9,18 @@ import torchaudio
 from audiobench.backends.base import Charge, uncharged
 from audiobench.backends.batch import Batch, Example, collate
 from audiobench.backends.job import Job
-from audiobench.backends.torch import batched
 from audiobench.backends.torch.decoders import find_decoder
 from audiobench.backends.worker_plan import Encoded
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.decoding.spans import resample
 from audiobench.errors import InputError
-from audiobench.pipeline import random_stages, stages
+from audiobench.pipeline.padded import ClipTransform
 from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 from audiobench.pipeline.stage import Stage
+from audiobench.pipeline.stages.audio import Speed
+from audiobench.pipeline.stored import Stored
 
 MAX_KERNEL_TAPS = 10**7  # from 16,001 Hz, torchaudio's kernel would take gigabytes; soxr serves such rates
-Transform = Callable[[torch.Tensor], torch.Tensor]  # of one clip, as [F, T]
 
 
 class Preprocessor:
@@ -31,7 +30,7 @@ class Preprocessor:
         self._pipeline = pipeline
         self._decoder = find_decoder(job.backend.decoder)
         self._collate = job.collate.build() if job.collate else None
-        self._resamplers: dict[int, Transform] = {}
+        self._resamplers: dict[int, ClipTransform] = {}
         self._retiming = pipeline.retiming
         self._transforms = {stage.name: self._translate(stage, rng) for stage in self._own_stages()}
 
@@ -50,10 +49,10 @@ class Preprocessor:
 
     def _own_stages(self) -> Sequence[Stage]:
         """List those that are a transform each."""
-        return [stage for stage in self._pipeline.stages[len(AUDIO_STAGES) :] if not isinstance(stage, stages.Stored)]
+        return [stage for stage in self._pipeline.stages[len(AUDIO_STAGES) :] if not isinstance(stage, Stored)]
 
-    def _translate(self, stage: Stage, rng: torch.Generator) -> Transform:
-        if isinstance(stage, random_stages.Speed):
+    def _translate(self, stage: Stage, rng: torch.Generator) -> ClipTransform:
+        if isinstance(stage, Speed):
             speeds = [self._new_resampler(int(factor * self._pipeline.rate_hz)) for factor in stage.factors]
 
             def change_speed(signal: torch.Tensor) -> torch.Tensor:
@@ -61,7 +60,9 @@ class Preprocessor:
                 return speeds[int(pick * len(speeds))](signal) if chance < stage.probability else signal
 
             return change_speed
-        return translate(stage, self._pipeline, rng)
+        if stage.has("batched_form"):
+            return stage.torch_form(self._pipeline, rng)
+        return checked_form(stage, self._pipeline, rng)
 
     def _example(self, clip: Clip, encoded: bytes | None, done: Charge) -> Example:
         signal, rate_hz = self._decode(clip, encoded)
@@ -84,12 +85,12 @@ class Preprocessor:
     def _decode(self, clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         return self._decoder(clip, encoded)
 
-    def _resampler(self, rate_hz: int) -> Transform:
+    def _resampler(self, rate_hz: int) -> ClipTransform:
         if rate_hz not in self._resamplers:
             self._resamplers[rate_hz] = self._new_resampler(rate_hz)
         return self._resamplers[rate_hz]
 
-    def _new_resampler(self, rate_hz: int) -> Transform:
+    def _new_resampler(self, rate_hz: int) -> ClipTransform:
         to_hz = self._pipeline.rate_hz
         if rate_hz == to_hz:
             return lambda signal: signal
@@ -97,9 +98,9 @@ class Preprocessor:
             return lambda signal: torch.from_numpy(resample(signal.T.numpy(), rate_hz, to_hz)).T
         return self._filter(rate_hz)
 
-    def _filter(self, rate_hz: int) -> Transform:
+    def _filter(self, rate_hz: int) -> ClipTransform:
         to_hz = self._pipeline.rate_hz
-        stock: Transform = torchaudio.transforms.Resample(rate_hz, to_hz)
+        stock: ClipTransform = torchaudio.transforms.Resample(rate_hz, to_hz)
 
         def to_exact_length(signal: torch.Tensor) -> torch.Tensor:
             length = -(-signal.shape[1] * to_hz // rate_hz)
@@ -115,48 +116,7 @@ def has_filter(from_hz: int, to_hz: int) -> bool:
     return from_hz * to_hz / math.gcd(from_hz, to_hz) ** 2 <= MAX_KERNEL_TAPS
 
 
-@singledispatch
-def translate(stage: Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
-    """Most stages are their batched form, on a batch of one. The rest bring a form of their own."""
-    if not batched.has_form(stage):
-        return own_form(stage, pipeline, rng)
-    transform = batched.translate(stage, pipeline, torch.device("cpu"))
-    return lambda signal: transform(signal[None], torch.tensor(signal.shape[1:]), rng)[0]
-
-
-@translate.register
-def _spectrogram(stage: stages.Spectrogram, pipeline: Pipeline, rng: torch.Generator) -> Transform:
-    if isinstance(stage, stages.KaldiSpectrogram):
-        return translate.dispatch(Stage)(stage, pipeline, rng)
-    transform = torchaudio.transforms.Spectrogram(
-        stage.n_fft,
-        stage.win_length,
-        stage.hop_length,
-        window_fn=lambda _: torch.from_numpy(stage.window_values()),
-        pad_mode="reflect" if stage.padding == "reflect" else "constant",
-    )
-    of_tiny_clip = translate.dispatch(Stage)(stage, pipeline, rng)  # torchaudio reflects only once
-
-    def spectrogram(signal: torch.Tensor) -> torch.Tensor:
-        if signal.shape[1] <= stage.n_fft:
-            return of_tiny_clip(signal)
-        frames: torch.Tensor = transform(signal[0])
-        return frames[:, : stage.length(signal.shape[1])]
-
-    return spectrogram
-
-
-@translate.register
-def _normalise(stage: stages.Normalise, pipeline: Pipeline, rng: torch.Generator) -> Transform:
-    def normalise(signal: torch.Tensor) -> torch.Tensor:
-        centred = signal - signal.mean(1, keepdim=True)
-        variance = centred.square().sum(1, keepdim=True) / max(1, signal.shape[1] - 1)
-        return centred / (variance.sqrt() + stage.epsilon)
-
-    return normalise
-
-
-def own_form(stage: Stage, pipeline: Pipeline, rng: torch.Generator) -> Transform:
+def checked_form(stage: Stage, pipeline: Pipeline, rng: torch.Generator) -> ClipTransform:
     """Give the stage's `torch_form`, held to the shape that the stage says it gives."""
     transform = stage.torch_form(pipeline, rng)
     bins = stage.gives(pipeline.before(stage)).bins

@@ -39,10 +39,9 @@ def decode(data: bytes, frames: int, channels: int) -> NDArray[np.float32] | Non
         if mpg123.mpg123_param(handle, ADD_FLAGS, c_long(QUIET | GAPLESS | FORCE_FLOAT), c_double(0)):
             return None
         room = c_void_p(out.ctypes.data), c_size_t(out.nbytes), byref(size)
-        if (
-            mpg123.mpg123_open_feed(handle)
-            or mpg123.mpg123_decode(handle, data, c_size_t(len(data)), *room) != NEW_FORMAT
-        ):
+        if mpg123.mpg123_open_feed(handle):
+            return None
+        if mpg123.mpg123_decode(handle, data, c_size_t(len(data)), *room) != NEW_FORMAT:
             return None
         status = mpg123.mpg123_decode(handle, None, c_size_t(0), *room)
     finally:

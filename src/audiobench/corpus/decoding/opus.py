@@ -64,9 +64,8 @@ def parse(data: bytes) -> Opus | None:
     ticks = CLOCK_HZ // rate_hz
     if (magic, version, gain, mapping, skipped % ticks) != (b"OpusHead", 1, 0, 0, 0) or channels not in (1, 2):
         return None
-    if not own_hz or [(page.serial, page.number) for page in pages] != [
-        (pages[0].serial, at) for at in range(len(pages))
-    ]:
+    is_in_order = all((page.serial, page.number) == (pages[0].serial, at) for at, page in enumerate(pages))
+    if not (own_hz and is_in_order):
         return None
     if not pages[1].body.startswith(b"OpusTags") or pages[1].sizes[-1:] == b"\xff":
         return None

@@ -39,7 +39,7 @@ def decode_plain_clip(clip: Clip, encoded: bytes | None) -> Decoded | None:
 def decode_plain(file: BinaryIO, seconds: float | None = None) -> Decoded | None:
     """Decode its first `seconds`, or all. Only the header is read, unless those are most of it."""
     magic = file.read(4)
-    decode = _mp3 if magic.startswith((b"ID3", b"\xff")) else {b"RIFF": _wav, b"fLaC": _flac, b"OggS": _opus}.get(magic)
+    decode = next((decode for start, decode in _DECODERS.items() if magic.startswith(start)), None)
     file.seek(0)
     with suppress(wave.Error, EOFError, RuntimeError, struct.error, miniaudio.DecodeError, DamageError):
         if decoded := decode and decode(file, seconds):
@@ -100,6 +100,9 @@ def _opus(file: BinaryIO, seconds: float | None) -> Decoded | None:
         return None
     samples = opus.decode(parsed)
     return None if samples is None else (samples, parsed.rate_hz)
+
+
+_DECODERS = {b"RIFF": _wav, b"fLaC": _flac, b"ID3": _mp3, b"\xff": _mp3, b"OggS": _opus}  # by a file's first bytes
 
 
 def _is_far_longer(file: BinaryIO, seconds: float | None) -> bool:

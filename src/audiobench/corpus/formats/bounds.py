@@ -52,7 +52,8 @@ class Bounds:
 
     def of(self, row: Row, rate_hz: int) -> tuple[float, float]:
         """Give the row's offset and duration in seconds. A duration of zero means to the end."""
-        if not (self.cuts or self.start or self.end or (self.duration and _is_number(row.get(self.duration.column)))):
+        states_duration = self.duration and _is_number(row.get(self.duration.column))
+        if not (self.cuts or self.start or self.end or states_duration):
             return 0.0, 0.0  # the file's header will give its length
         start = _seconds(row, self.start, rate_hz)
         if self.end is None or str(row.get(self.end.column)).rstrip("0").rstrip(".") in ("-1", "", "None"):
@@ -67,9 +68,12 @@ class Bounds:
 
     def in_unit(self, unit: Unit) -> "Bounds":
         """Use this unit where a name gives none. Beside an end, a duration is only a comment, and is in seconds."""
-        start, end = (bound and bound._replace(unit=bound.unit or unit) for bound in (self.start, self.end))
-        duration = self.duration and self.duration._replace(unit=self.duration.unit or ("seconds" if end else unit))
-        return replace(self, start=start, end=end, duration=duration)
+        duration_unit: Unit = "seconds" if self.end else unit
+        return Bounds(_in(self.start, unit), _in(self.end, unit), _in(self.duration, duration_unit), self.cuts)
+
+
+def _in(bound: Bound | None, unit: Unit) -> Bound | None:
+    return bound and bound._replace(unit=bound.unit or unit)
 
 
 def settle(rows: Sequence[Row], length_of: Callable[[Row], Length | None], listing: Listing, kind: str) -> Bounds:
@@ -87,8 +91,8 @@ def settle(rows: Sequence[Row], length_of: Callable[[Row], Length | None], listi
             return _settle(known, rows, length_of, listing, kind)
     if others := sorted(names - {"offset", "duration"}):
         listing.note(f"As in NeMo, offset and duration give the segments, and not {' or '.join(others)}.")
-    start, duration = (Bound(name, name, "seconds") if name in names else None for name in ("offset", "duration"))
-    return Bounds(start, None, duration)
+    own = {name: Bound(name, name, "seconds") for name in names & {"offset", "duration"}}
+    return Bounds(own.get("offset"), None, own.get("duration"))
 
 
 def _settle(
@@ -111,9 +115,11 @@ def _settle(
     sound = (row for row in rows if all(row.get(name) in (None, "") or _is_number(row[name]) for name in used))
     late = sorted(sound, key=lambda row: -_seconds(row, named.start and named.start._replace(unit="seconds"), 1))
     judged = [(row, length) for row in late[:JUDGED_ROWS] if (length := length_of(row))]
-    if kind == NEMO and duration and not ((start or end) and (not end or _agrees(named.in_unit("seconds"), judged))):
-        raise InputError("its duration is another than its other bounds give.")
-    if not (named.start or named.end):
+    if kind == NEMO and duration:
+        is_agreed = _agrees(named.in_unit("seconds"), judged) if end else bool(start)
+        if not is_agreed:
+            raise InputError("its duration is another than its other bounds give.")
+    if not (start or end):
         return _durations_alone(named, judged, listing, may_cut=kind not in WHOLE_FILES)
     return _with_unit(named, judged, listing)
 
@@ -170,11 +176,8 @@ def _durations_alone(named: Bounds, judged: list[tuple[Row, Length]], listing: L
         pairs = [(reading.of(row, length.rate_hz)[1], length.seconds) for row, length in judged]
         if all(_is_rounded(stated, seconds) for stated, seconds in pairs if stated):
             return replace(reading, cuts=False)
-        if (
-            may_cut
-            and unit == "seconds"
-            and all(SHORTEST_CUT_SECONDS < stated < seconds + SLACK_SECONDS for stated, seconds in pairs)
-        ):
+        are_cuts = all(SHORTEST_CUT_SECONDS < stated < seconds + SLACK_SECONDS for stated, seconds in pairs)
+        if may_cut and unit == "seconds" and are_cuts:
             listing.note(f"The files are longer than their {column}, so each is cut to that.")
             return reading
     listing.note(f"The column {column} does not fit the files in any unit, so their own lengths are used.")

@@ -100,5 +100,8 @@ def bounds_among(names: Collection[str], ignored: Collection[str] = ()) -> list[
 
 def transcript_in(sidecar: object) -> str | None:
     """Find the transcript in a clip's own JSON."""
-    row = {key.strip().lower(): value for key, value in sidecar.items()} if isinstance(sidecar, dict) else {}
-    return next((text for name in text_columns(row) if name != TEXT_FILE and (text := as_text(row[name]))), None)
+    if not isinstance(sidecar, dict):
+        return None
+    row = {key.strip().lower(): value for key, value in sidecar.items()}
+    texts = (as_text(row[name]) for name in text_columns(row) if name != TEXT_FILE)
+    return next(filter(None, texts), None)

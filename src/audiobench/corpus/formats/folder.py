@@ -13,10 +13,9 @@ from audiobench.corpus.catalog import Clip, format_of, is_audio
 from audiobench.corpus.decoding import containers
 from audiobench.corpus.formats import columns
 from audiobench.corpus.formats.base import Listing
-from audiobench.corpus.formats.kaldi import keyed_lines
-from audiobench.corpus.formats.text import lines_of, text_of
+from audiobench.corpus.formats.text import keyed_lines, lines_of, text_of
 from audiobench.corpus.storage import paths
-from audiobench.corpus.storage.sources import UNKNOWN, Source
+from audiobench.corpus.storage.sources import Source
 from audiobench.errors import InputError, redact
 
 SNIFFED_FILES = 20  # of one extension. If none of them is audio, the rest are not opened
@@ -59,18 +58,18 @@ def read_files(recordings: Sequence[str], others: Iterable[str], root: str, list
         each = pool.map if beside and paths.is_remote(root) else map
         own_texts = each(sidecar_text, recordings)
         for file, own_text in zip(recordings, own_texts, strict=True):
-            name = redact(file).removeprefix(redact(root)).lstrip("/")
             size_bytes = None if paths.is_remote(file) else paths.size_of(file)
-            keyed_text = _keyed_text(texts, file) if texts else None
-            yield Clip(
-                unquote(name.partition("?")[0]) if file.startswith("http") else paths.readable(name),
-                Source(file, UNKNOWN if size_bytes is None else size_bytes),
-                text=own_text if keyed_text is None else keyed_text,
-            )
+            source = Source(file) if size_bytes is None else Source(file, size_bytes)
+            yield Clip(_id_of(file, root), source, text=_keyed_text(texts, file, default=own_text))
     stems = {paths.name_of(file).rpartition(".")[0] for file in recordings} if texts else set()
     listing.leave_out(
         "transcript", "no clip has its name", (key for own in texts.values() for key in own if key not in stems)
     )
+
+
+def _id_of(file: str, root: str) -> str:
+    name = redact(file).removeprefix(redact(root)).lstrip("/")
+    return unquote(name.partition("?")[0]) if file.startswith("http") else paths.readable(name)
 
 
 def _texts_elsewhere(recordings: Sequence[str], others: dict[str, str]) -> dict[str, str]:
@@ -102,14 +101,15 @@ def _keyed(file: str, listing: Listing) -> dict[str, str]:
     return texts
 
 
-def _keyed_text(texts: dict[str, dict[str, str]], file: str) -> str | None:
+def _keyed_text(texts: dict[str, dict[str, str]], file: str, default: str | None) -> str | None:
     """Find a transcript from the nearest folder, going up, that lists it."""
-    folder = paths.folder_of(file)
-    stem = paths.name_of(file).rpartition(".")[0]
-    while stem not in texts.get(folder, ()):
-        if folder == (folder := paths.folder_of(folder)):
-            return None
-    return texts[folder][stem]
+    place = file
+    while texts and paths.folder_of(place) != place:
+        place = paths.folder_of(place)
+        text = texts.get(place, {}).get(paths.name_of(file).rpartition(".")[0])
+        if text is not None:
+            return text
+    return default
 
 
 def _sidecar_text(beside: dict[str, str], listing: Listing, recording: str) -> str | None:

@@ -39,7 +39,10 @@ def rows_of(file: str, listing: Listing) -> Numbered | None:
     top, second = ([fields for _, fields in judged] + [[], []])[:2]
     if top and not any(top[1:]) and not _is_file(top[0]) and len(second) == 2 and _is_file(second[0]):
         return _fairseq(file, top[0], chain(judged[1:], split), listing)
-    if not (top and (_is_file(top[0]) or (top[1:] and (separator == "|" or re.search(r"\d", top[0]))))):
+    if not top:
+        return None
+    is_keyed = top[1:] and (separator == "|" or re.search(r"\d", top[0]))  # by a name with no extension
+    if not (_is_file(top[0]) or is_keyed):
         return None
     return _separated(file, [fields for _, fields in judged], chain(judged, split), listing)
 
@@ -64,16 +67,15 @@ def _split(file: str, lines: Iterator[tuple[int, str]], separator: str) -> Lines
 def _separated(file: str, judged: list[list[str]], lines: Lines, listing: Listing) -> Numbered:
     """The transcript is the first column with a space or a letter beyond ASCII; else the last that is no number."""
     width = len(judged[0]) if judged[0][1:] else max(map(len, judged))  # the first may have no transcript
-    others = {at: [row[at] for row in judged if len(row) == width and row[at]] for at in range(1, width)}
-    others = {at: values for at, values in others.items() if values}
+    whole = [row for row in judged if len(row) == width]
+    fields_at = {at: [row[at] for row in whole if row[at]] for at in range(1, width)}
+    others = {at: values for at, values in fields_at.items() if values}
     numbers = [at for at, values in others.items() if all(re.fullmatch(r"-?\d[\d.:]*", value) for value in values)]
     if len(numbers) > 1 or any(not value.isdigit() for at in numbers for value in others[at]):
         raise line_error(file, 1, "it has numbers that may bound a segment, and no header that names them. Add one.")
     words = [at for at in others if at not in numbers]
-    text = next(
-        (at for at in words if any(" " in value or not value.isascii() for value in others[at])),
-        max(words, default=None),
-    )
+    sentences = [at for at in words if re.search(r"[ \x80-\U0010ffff]", "".join(others[at]))]
+    text = min(sentences) if sentences else max(words, default=None)
     if width > 2 and text:
         listing.note(f"The list has no header, and its field {text + 1} of {width} is taken for the transcript.")
     for number, fields in lines:

@@ -54,7 +54,7 @@ def is_surely_speech(path: str, wanted: Wanted) -> bool:
 
 
 def read_files(files: Sequence[str], root: str, listing: Listing, *, are_named: bool) -> Found | None:
-    """None if none of them has an audio column. A clip's id is its file's path below `root`, with its row."""
+    """Give None if none of them has an audio column. A clip's id is its file's path below `root`, with its row."""
     files = _data_files(files, root, listing, are_named=are_named)
     chosen = some(files, listing.wanted)
     with ThreadPoolExecutor(paths.THREADS) as pool:
@@ -73,13 +73,9 @@ def read_files(files: Sequence[str], root: str, listing: Listing, *, are_named: 
     assert kind
     if other := next((file for file in found if columnar.kind_of(file.path) != kind), None):
         raise InputError(f"{found[0].path} and {other.path} may hold the same clips. Point data.path at one kind.")
-    for columnar_file in found:
-        said = (
-            f"the transcripts in {columnar_file.text}"
-            if columnar_file.text
-            else "there are no transcripts (data.text_column)"
-        )
-        listing.note(f"The audio is in the column {columnar_file.name}, and {said}.")
+    for name, text in ((file.name, file.text) for file in found):
+        said = f"the transcripts in {text}" if text else "there are no transcripts (data.text_column)"
+        listing.note(f"The audio is in the column {name}, and {said}.")
     if all(file.is_linked for file in found):
         tables = [file for file in files if file not in without + empty]
         listing.use(*tables)
@@ -172,10 +168,8 @@ def _describe(path: str, listing: Listing, footer: Footer | None = None) -> _Fil
         texts = columns.text_columns(by_lower, wanted.text_column)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    audio, link = (
-        next((option for option in options if option in footer.types), "")
-        for options in ([f"{name}.bytes", name], [f"{name}.path"])
-    )
+    audio = next((column for column in (f"{name}.bytes", name) if column in footer.types), "")
+    link = f"{name}.path" if f"{name}.path" in footer.types else ""
     if audio and not _is_binary(footer.types[audio]):
         link = link or audio
         audio = ""
@@ -185,35 +179,40 @@ def _describe(path: str, listing: Listing, footer: Footer | None = None) -> _Fil
     return _File(path, footer, name, audio, link, text, is_linked)
 
 
+def _likeliest_audio(footer: Footer, tops: dict[str, str], listing: Listing) -> str | None:
+    """Choose a column, given their names by those in lower case. One that holds audio comes before one of paths."""
+    types = footer.types
+    stored = [name for name in tops.values() if _is_binary(types.get(f"{name}.bytes", types.get(name)))]
+    stored = [name for name in stored if footer.features.get(name) not in ("Image", "Pdf")]
+    stored = [name for name in stored if footer.features.get(name) == "Audio"] or stored
+    # Bare bytes of another name, beside a column of paths, are more likely a checksum.
+    likely = [name for name in stored if f"{name}.bytes" in types or name.lower() in _BYTES_NAMES]
+    if likely or columns.path_column(tops):
+        stored = likely
+    if not stored:
+        return tops.get(columns.path_column(tops) or "")
+    usual = [name for name in stored if name.lower() in ("audio", "wav")]
+    if len(stored) > 1 and not usual:
+        raise InputError(f"the columns {' and '.join(stored)} may each be the audio. Choose with data.audio_column.")
+    chosen = (usual or stored)[0]
+    for other in stored:
+        if other != chosen:
+            listing.note(f"The column {other} is not read. To time that one, set data.audio_column={other}.")
+    return chosen
+
+
 def _audio_column(footer: Footer, listing: Listing) -> str | None:
-    """One that holds audio comes before one that names files."""
     types = footer.types
     tops = {name.lower(): name for name in footer.tops}
-    if chosen := listing.wanted.audio_column:
-        name = tops[columns.require(chosen, tops, "data.audio_column")]
-    else:
-        stored = [name for name in tops.values() if _is_binary(types.get(f"{name}.bytes", types.get(name)))]
-        stored = [name for name in stored if footer.features.get(name) not in ("Image", "Pdf")]
-        stored = [name for name in stored if footer.features.get(name) == "Audio"] or stored
-        # Bare bytes of another name, beside a column of paths, are more likely a checksum.
-        likely = [name for name in stored if f"{name}.bytes" in types or name.lower() in _BYTES_NAMES]
-        if likely or columns.path_column(tops):
-            stored = likely
-        usual = [name for name in stored if name.lower() in ("audio", "wav")][:1]
-        if len(stored) > 1 and not usual:
-            raise InputError(
-                f"the columns {' and '.join(stored)} may each be the audio. Choose with data.audio_column."
-            )
-        others = (name for name in stored if usual and name not in usual)
-        for other in others:
-            listing.note(f"The column {other} is not read. To time that one, set data.audio_column={other}.")
-        if not (found := next(iter(usual or stored), None) or tops.get(columns.path_column(tops) or "")):
-            return None
-        name = found
+    chosen = listing.wanted.audio_column
+    name = (
+        tops[columns.require(chosen, tops, "data.audio_column")] if chosen else _likeliest_audio(footer, tops, listing)
+    )
+    if name is None:
+        return None
     kinds = [str(types[column]) for column in (name, f"{name}.bytes", f"{name}.path") if column in types]
-    if f"{name}.array" in types or not any(
-        re.match(r"(large_|dictionary<values=)?(binary|string)", kind) for kind in kinds
-    ):
+    is_file = any(re.match(r"(large_|dictionary<values=)?(binary|string)", kind) for kind in kinds)
+    if f"{name}.array" in types or not is_file:
         raise InputError(
             f"the column {name} holds decoded samples, a list or something else, and not an audio file or its path. "
             "Cast it to datasets.Audio, and save it again."

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -11,7 +11,7 @@ from audiobench.corpus.catalog import Clip
 from audiobench.corpus.decoding import containers
 from audiobench.corpus.formats.base import Format, Listing
 from audiobench.corpus.formats.locate import Locator
-from audiobench.corpus.formats.text import each, line_error, lines_of, seconds_in
+from audiobench.corpus.formats.text import each, key_and_rest, keyed_lines, lines_of, seconds_in
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.sources import ByteRange
 from audiobench.errors import InputError
@@ -41,7 +41,7 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
     utterances: dict[str, str] = {}  # to their recordings
 
     def recording_of(line: str) -> Clip:
-        name, entry = _split(line)
+        name, entry = key_and_rest(line)
         if name in recordings:
             raise InputError(f"the recording {name} is listed twice.")
         written, channel = _file_behind(entry) if entry.endswith("|") else (entry, None)
@@ -77,26 +77,22 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
         listing.leave_out("recording", "no segment lies in it", (name for name in recordings if name not in used))
     else:
         yield from recordings.values()
-    unheard = (name for name in texts if name not in (utterances if has_segments else recordings))
-    listing.leave_out("transcript", "no clip has its name", unheard)
+    heard = utterances if has_segments else recordings
+    listing.leave_out("transcript", "no clip has its name", (name for name in texts if name not in heard))
 
 
 def _file_behind(command: str) -> tuple[str, int | None]:
     """Give the file that a command would only decode, and the channel that it would pick. It is not run."""
-    try:
+    with suppress(ValueError):  # its quotes do not pair up, or it names no file
         program, *options, file = shlex.split(command.removesuffix("|"))
-    except ValueError:
-        program = ""
-        options = []
-        file = ""
-    known = _DECODERS.get(paths.name_of(program))
-    if not (plain := known and known.fullmatch("".join(f" {option}" for option in options))):
-        raise InputError(
-            "this entry is a command, and commands are never run. Only `flac -c -d -s FILE |` and "
-            "`sph2pipe -f wav -p -c N FILE |` are read, as the files that they name. Convert the audio to WAV or FLAC."
-        )
-    channel = plain.groupdict().get("channel")
-    return file, int(channel) - 1 if channel else None
+        known = _DECODERS.get(paths.name_of(program))
+        if plain := known and known.fullmatch("".join(f" {option}" for option in options)):
+            channel = plain.groupdict().get("channel")
+            return file, int(channel) - 1 if channel else None
+    raise InputError(
+        "this entry is a command, and commands are never run. Only `flac -c -d -s FILE |` and "
+        "`sph2pipe -f wav -p -c N FILE |` are read, as the files that they name. Convert the audio to WAV or FLAC."
+    )
 
 
 class _Arks(ExitStack):
@@ -126,25 +122,9 @@ class _Arks(ExitStack):
         return ByteRange(ark, size, f"{name}.{containers.kind_of(head[start:]) or 'audio'}", offset + start)
 
 
-def keyed_lines(path: str) -> dict[str, str]:
-    """Map each line's first word to the rest. It is empty if there is no such file."""
-    texts: dict[str, str] = {}
-    if paths.size_of(path) is not None:
-        for number, line in lines_of(path):
-            name, text = _split(line)
-            if texts.setdefault(name, text) != text:
-                raise line_error(path, number, f"{name} has another transcript on an earlier line.")
-    return texts
-
-
 def _beside(folder: str, name: str) -> str:
     files = [paths.join(folder, spelling) for spelling in (name, name.title(), name.upper())]
     return next((file for file in files if paths.size_of(file) is not None), files[0])
-
-
-def _split(line: str) -> tuple[str, str]:
-    key, *rest = line.split(maxsplit=1)
-    return key, "".join(rest).strip()
 
 
 FORMATS = [Format("Kaldi", read_kaldi, extension="scp")]

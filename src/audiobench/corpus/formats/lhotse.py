@@ -120,9 +120,9 @@ def _each(manifest: str, what: str, convert: Callable[[Row], T]) -> Iterator[T]:
     def checked(row: Row) -> T:
         try:
             return convert(row)
+        except InputError:
+            raise
         except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
-            if isinstance(error, InputError):
-                raise
             raise InputError(f"not a Lhotse {what} ({type(error).__name__}: {error}).") from None
 
     return each(manifest, rows_of(manifest), checked)
@@ -139,14 +139,7 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
         for source in recording["sources"]
     ]
     speed, volume = _perturbation(recording.get("transforms") or [], listing)
-    channels = cut.get("channel", [number for source in sources for number in source["channels"]])
-    channels = [int(number) for number in (channels if isinstance(channels, list) else [channels])]
-    source = next((source for source in sources if set(channels) <= set(source["channels"])), None)
-    if source is None or 1 < len(channels) < len(source["channels"]):
-        raise InputError(f"a cut of some channels of a file, or of several files, is not supported. {_REMEDY}")
-    if source["type"] not in ("file", "url"):
-        never = " Commands are never run." if source["type"] == "command" else ""
-        raise InputError(f"an audio source of type {source['type']} is not supported.{never} {_REMEDY}")
+    source, channel = _source_and_channel(cut, sources)
     start = seconds_in(cut.get("start"), "start")
     seconds = seconds_in(cut["duration"], "duration")
     half_sample = 0.5 / float(recording["sampling_rate"])  # Lhotse rounds to the nearest sample, and we round down
@@ -157,10 +150,25 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
         offset_seconds=start * speed + half_sample if start else 0.0,  # a cut's times are those after the change
         duration_seconds=None if is_whole else seconds * speed + half_sample,
         seconds=seconds,
-        channel=source["channels"].index(channels[0]) if len(channels) < len(source["channels"]) else None,
+        channel=channel,
         text=_text(cut, listing),
         perturbation=None if speed == volume == 1 else (speed, volume),
     )
+
+
+def _source_and_channel(cut: Row, sources: list[Row]) -> tuple[Row, int | None]:
+    """Find the one of a recording's files that holds the cut, and its channel there; None for all of them."""
+    stated = cut.get("channel", [number for source in sources for number in source["channels"]])
+    channels = list(map(int, stated)) if isinstance(stated, list) else [int(stated)]
+    source = next((source for source in sources if set(channels) <= set(source["channels"])), None)
+    if source is None or 1 < len(channels) < len(source["channels"]):
+        raise InputError(f"a cut of some channels of a file, or of several files, is not supported. {_REMEDY}")
+    if source["type"] not in ("file", "url"):
+        never = " Commands are never run." if source["type"] == "command" else ""
+        raise InputError(f"an audio source of type {source['type']} is not supported.{never} {_REMEDY}")
+    if len(channels) < len(source["channels"]):
+        return source, source["channels"].index(channels[0])
+    return source, None
 
 
 def _perturbation(transforms: list[Row], listing: Listing) -> tuple[float, float]:

@@ -98,7 +98,9 @@ def manifests_beside(tars: Sequence[str], members: Members, listing: Listing, *,
     sharded = [paths.join(home, f"{SHARDED_MANIFESTS}/manifest_{shard_number(tar)}.json") for tar in tars]
     # Concatenating adds tars, and a manifest of the next version that lists the old ones too.
     choices = [[versions[max(versions)]] if versions else [], sharded]
-    for choice in choices[:: 1 if whole or max(versions, default=0) else -1]:
+    if not whole and not max(versions, default=0):
+        choices.reverse()
+    for choice in choices:
         if choice and paths.size_of(choice[0]) is not None:
             if choice is not sharded:
                 older = (file for file in versions.values() if file not in choice)

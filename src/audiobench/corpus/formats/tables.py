@@ -39,7 +39,9 @@ def name_of(first: Row, listing: Listing) -> str | None:
         return NEMO
     if path and path.endswith("file_name"):
         return "audiofolder"
-    return path and ("Common Voice" if "client_id" in first else "table")
+    if path and "client_id" in first:
+        return "Common Voice"
+    return path and "table"
 
 
 def read_table(table: str, listing: Listing, rows: Numbered | None = None, find: Find | None = None) -> Iterator[Clip]:
@@ -63,7 +65,8 @@ class _Reader:
         self._table = table
         self._listing = listing
         self._first = first
-        self._find = find
+        self._is_in_files = find is None
+        self._find: Find = find or (lambda written, _: self._files.find(written))
         self._known: dict[tuple[str, ...], _Columns] = {}  # rows of JSON need not all have the same keys
         self._kind = ""
         self._length_of_source = lru_cache(1024)(_length)
@@ -81,9 +84,9 @@ class _Reader:
         if row.get(columns.SKIP) and str(row[columns.SKIP]).lower() not in ("0", "0.0", "false", "nan"):
             self._listing.leave_out("row", f"marked {columns.SKIP}", [written])
             return None
-        if ":" in written and not self._find and (packed := _PACKED.fullmatch(written)):
+        if ":" in written and self._is_in_files and (packed := _PACKED.fullmatch(written)):
             return self._packed(packed)._replace(text=self._text(row, known))
-        if (source := self._find(written, row) if self._find else self._files.find(written)) is None:
+        if (source := self._find(written, row)) is None:
             return None
         length = self._length_of_source(source) if known.bounds.counts_samples else None
         offset, seconds = known.bounds.of(row, length.rate_hz if length else 1)  # with no length it is a bad clip
@@ -102,7 +105,7 @@ class _Reader:
         for column in known.texts:
             if column == columns.TEXT_FILE and row[column]:
                 return text_of(self._texts.find(str(row[column])).path)
-            if (value := row[column]) is not None and (text := value if isinstance(value, str) else as_text(value)):
+            if row[column] is not None and (text := as_text(row[column])):
                 break
         return text
 
@@ -110,7 +113,9 @@ class _Reader:
         wanted = self._listing.wanted
         is_first = not self._known
         path = columns.path_column(row, wanted.audio_column)
-        self._kind = self._kind or (IN_CELLS if isinstance(row.get(""), Cell) else name_of(row, self._listing) or "")
+        if isinstance(row.get(""), Cell):
+            self._kind = IN_CELLS
+        self._kind = self._kind or name_of(row, self._listing) or ""
         if path is None or (self._kind == NEMO and path not in columns.NEMO_PATHS):
             usual = next((known.path for known in self._known.values()), "a column such as audio_filepath")
             raise InputError(f"{usual} must be a path. The row's keys are: {columns.listed(row)}.")
@@ -127,8 +132,7 @@ class _Reader:
 
     def _length(self, row: Row, path: str) -> Length | None:
         with suppress(InputError):  # which is raised again at that row's turn
-            written = _written(row, path)
-            source = self._find(written, row) if self._find else self._files.find(written)
+            source = self._find(_written(row, path), row)
             return self._length_of_source(source) if source else None
         return None
 

@@ -38,12 +38,10 @@ def sets_of(manifests: list[str]) -> list[Set] | None:
     }
     copies = {paths.join(home, nemo.SHARDED_MANIFESTS) for home in whole_sets}  # they list the same rows again
     sets: list[Set] = []
-    for home, group in groupby(
-        (manifest for manifest in manifests if paths.folder_of(manifest) not in copies), paths.folder_of
-    ):
-        is_sharded = paths.name_of(home) == nemo.SHARDED_MANIFESTS
+    originals = (manifest for manifest in manifests if paths.folder_of(manifest) not in copies)
+    for home, group in groupby(originals, paths.folder_of):
         own = list(group)
-        if is_sharded:
+        if paths.name_of(home) == nemo.SHARDED_MANIFESTS:
             home = paths.folder_of(home)
         rows = (row for manifest in own for _, row in rows_of(manifest))
         names = dict.fromkeys(f"audio_{row['shard_id']}.tar" for row in rows if "shard_id" in row)

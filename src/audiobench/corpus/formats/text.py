@@ -77,6 +77,22 @@ def text_of(path: str) -> str:
     return " ".join(line.strip() for _, line in lines_of(path))
 
 
+def keyed_lines(path: str) -> dict[str, str]:
+    """Map each line's first word to the rest. It is empty if there is no such file."""
+    texts: dict[str, str] = {}
+    if paths.size_of(path) is not None:
+        for number, line in lines_of(path):
+            name, text = key_and_rest(line)
+            if texts.setdefault(name, text) != text:
+                raise line_error(path, number, f"{name} has another transcript on an earlier line.")
+    return texts
+
+
+def key_and_rest(line: str) -> tuple[str, str]:
+    key, *rest = line.split(maxsplit=1)
+    return key, "".join(rest).strip()
+
+
 def line_error(path: str, place: Place, cause: object) -> InputError:
     return InputError(f"{path}, {f'line {place}' if isinstance(place, int) else place}: {cause}")
 
@@ -161,7 +177,9 @@ def _as_row(path: str, place: Place, value: object) -> Row:
         if isinstance(row.get(key), dict):
             inner = _as_row(path, place, row.pop(key))
             written = inner.pop("file", None) or inner.pop("path", None)
-            row = inner | row | ({} if key == "segment" and written is None else {key: written})
+            row = inner | row
+            if key != "segment" or written is not None:
+                row[key] = written
     return row
 
 
@@ -200,21 +218,20 @@ def _table_rows(path: str, first: tuple[int, str], lines: Iterator[tuple[int, st
             raise line_error(path, number, f"it has two columns named {twice}.")
         for values in records:
             if quoting == csv.QUOTE_NONE:  # but pandas quotes just the fields that hold a quote
-                values = [_unquoted(value.strip()) if '""' in value else value for value in values]
-            if any(value.strip() for value in values[len(names) :]):
+                values = list(map(_unquoted, values))
+            stripped = [value.strip() for value in values]
+            if any(stripped[len(names) :]):
                 cause = f"it has {len(values)} fields, and the header {len(names)}. Quote any that holds {separator!r}."
                 raise line_error(path, number, cause)
             if any(is_audio(rest.partition(separator)[0]) for value in values for rest in value.split("\n")[1:]):
                 raise line_error(path, number, "a quote on an earlier line is open, and swallows the rows up to here.")
-            if any(value.strip() for value in values) and [value.strip().lower() for value in values] != names:
-                yield (
-                    number,
-                    {name: value and value.strip() for name, value in zip_longest(names, values[: len(names)])},
-                )
+            is_header_again = [value.lower() for value in stripped] == names
+            if any(stripped) and not is_header_again:
+                yield number, dict(zip_longest(names, stripped[: len(names)]))
     except csv.Error as error:
         raise line_error(path, number, f"its quotes do not pair up, or a field is too long ({error}).") from None
 
 
 def _unquoted(field: str) -> str:
-    found = _QUOTED_FOR_ITS_QUOTES.fullmatch(field)
+    found = '""' in field and _QUOTED_FOR_ITS_QUOTES.fullmatch(field.strip())
     return found[1].replace('""', '"') if found else field

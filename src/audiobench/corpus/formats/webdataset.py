@@ -17,15 +17,8 @@ from audiobench.errors import InputError
 
 MAX_TRANSCRIPT_BYTES = 2**20
 GZIP_MAGIC = b"\x1f\x8b"
-TEXT_FIELDS = (
-    "txt",
-    "text",
-    "transcript",
-    "transcription",
-    "wrd",
-    "lab",
-    "json",
-)  # the first that a sample has is taken
+# The first that a sample has is taken.
+TEXT_FIELDS = ("txt", "text", "transcript", "transcription", "wrd", "lab", "json")
 
 
 class _Member(NamedTuple):
@@ -42,7 +35,7 @@ class _Member(NamedTuple):
 
 
 def clips_in(tar: str, listing: Listing) -> list[Clip]:
-    """Give a clip's transcript is the text among its neighbours of the same key."""
+    """List a tar's clips. A clip's transcript is the text among its neighbours of the same key."""
     with open_tar(tar, gzipped=False) as file:
         gzipped = file.read(2) == GZIP_MAGIC
         file.seek(0)
@@ -116,22 +109,14 @@ def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Me
                 content = file.read(info.size if is_text else min(info.size, containers.HEAD_BYTES))
                 if is_text:
                     member = member._replace(text=_transcript(member, content, tar, listing))
-            if (
-                (rate_hz and kind == "npy")
-                or is_audio(name)
-                or (kind not in TEXT_FIELDS and containers.kind_of(content))
-            ):
+            looks_like_audio = kind not in TEXT_FIELDS and containers.kind_of(content)
+            if (rate_hz and kind == "npy") or is_audio(name) or looks_like_audio:
                 if not info.isreg() or info.issparse():
                     remedy = "Write the shard with tar --dereference --hard-dereference."
                     raise InputError(f"{info.name} in {tar} is a link or a sparse file. {remedy}")
-                place = (info.name, info.offset_data, info.offset, recordings, gzipped)
-                member = member._replace(
-                    clip=Clip(
-                        member.stem,
-                        TarMember(tar, info.size, *place),
-                        frame_rate_hz=rate_hz if kind == "npy" else None,
-                    )
-                )
+                source = TarMember(tar, info.size, info.name, info.offset_data, info.offset, recordings, gzipped)
+                clip = Clip(member.stem, source, frame_rate_hz=rate_hz if kind == "npy" else None)
+                member = member._replace(clip=clip)
                 recordings += 1
             members.append(member)
     if any(block.strip(b"\0") for block in iter(lambda: file.read(2**16), b"")):  # this also checks a gzip stream's sum

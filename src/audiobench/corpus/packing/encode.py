@@ -43,8 +43,8 @@ def as_file(clip: Clip, encoded: bytes | None, codec: Codec, rate_hz: int | None
     header = audio.header(clip, encoded)
     container = header.container
     subtype = header.codec
-    is_exact = header.is_ordinary and subtype.startswith("PCM") and rate_hz in (None, header.rate_hz)
-    is_exact &= codec != "opus"
+    is_pcm = header.is_ordinary and subtype.startswith("PCM")
+    is_exact = is_pcm and rate_hz in (None, header.rate_hz) and codec != "opus"
     samples, own_hz = audio.decode(clip, encoded, "int32" if is_exact else "float32")
     rate_hz = rate_hz or header.rate_hz
     if codec == "opus":
@@ -61,7 +61,8 @@ def as_file(clip: Clip, encoded: bytes | None, codec: Codec, rate_hz: int | None
         container = "OGG"
         subtype = "OPUS"
     elif codec != "same" or not (header.is_ordinary and container in _WRITABLE):
-        extension = "wav" if codec == "wav" or (codec != "flac" and extension == "wav") else "flac"
+        is_wav = codec == "wav" or (codec != "flac" and extension == "wav")
+        extension = "wav" if is_wav else "flac"
         container = extension.upper()
         if not header.is_ordinary and subtype.startswith(("PCM", "FLAC", "ALAC")):
             subtype = "PCM_24" if (samples * 2**15 % 1).any() else "PCM_16"

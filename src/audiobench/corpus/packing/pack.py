@@ -113,9 +113,10 @@ class _Packer:
         with ThreadPoolExecutor(self._recipe.threads) as pool:
             writing = [pool.submit(self._write_shard, number, order[a:b]) for number, (a, b) in enumerate(edges)]
             try:
-                while (state := wait(writing, 0.2, FIRST_EXCEPTION)).not_done and not any(
-                    f.exception() for f in state.done
-                ):
+                while True:
+                    ended, running = wait(writing, 0.2, FIRST_EXCEPTION)
+                    if not running or any(future.exception() for future in ended):
+                        break
                     progress(len(self._done) / len(order))
             finally:
                 self._stop.set()
@@ -152,9 +153,12 @@ class _Packer:
                     self._bad.append(bad_clip(error))
                     continue
                 seconds = math.ceil(seconds * 1e7 + 0.5) / 1e7  # readers round a duration down to a sample
-                facts = {"source_id": clip.id, "duration": seconds} | ({} if clip.text is None else {"text": clip.text})
-                members = {extension: data, "json": json.dumps(facts).encode()}
-                members |= {} if clip.text is None else {"txt": clip.text.encode(errors="replace")}
+                facts = {"source_id": clip.id, "duration": seconds}
+                texts = {}
+                if clip.text is not None:
+                    facts["text"] = clip.text
+                    texts["txt"] = clip.text.encode(errors="replace")
+                members = {extension: data, "json": json.dumps(facts).encode(), **texts}
                 offsets = {kind: add_member(archive, f"{key}.{kind}", part) for kind, part in members.items()}
                 index.append(" ".join(f"{kind} {offsets[kind]} {len(members[kind])} {key}.{kind}" for kind in members))
                 rows.write(json.dumps({"audio_filepath": f"{key}.{extension}", "shard_id": number} | facts) + "\n")

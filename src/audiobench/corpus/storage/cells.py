@@ -82,13 +82,16 @@ def _recordings(tables: Iterator[Any], run: list[Cell]) -> Iterator[Transcribed]
                 raise InputError(f"{cell.path} changed while it was being read: row {cell.row} is gone.")
             start = end
             end = end + len(table)
-            arrays = [table[name].chunk(0) if name else None for name in cell.columns]
-        stored, linked, said = (None if array is None else array[cell.row - start].as_py() for array in arrays)
+            arrays = {name: table[name].chunk(0) for name in cell.columns if name}
+        values = {name: array[cell.row - start].as_py() for name, array in arrays.items()}
+        stored, linked, said = map(values.get, cell.columns)
         yield Transcribed(cell._linked(linked) if stored is None else stored, as_text(said))
 
 
 def as_text(value: object) -> str | None:
-    """A list of captions, or of words, is joined."""
+    """Read a cell as a transcript. A list of captions, or of words, is joined."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return " ".join(filter(None, map(as_text, value))) or None
     if isinstance(value, bytes):

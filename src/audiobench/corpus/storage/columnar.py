@@ -51,7 +51,7 @@ def kind_of(path: str) -> Kind | None:
 
 
 def footer_of(path: str) -> Footer:
-    """Give an Arrow stream has no footer. Its groups' headers are read, and their bodies skipped."""
+    """Read a file's footer. An Arrow stream has none, so its groups' headers are read, and their bodies skipped."""
     _parquet_metadata.cache_clear()  # the file may have changed
     with _opened(path) as file:
         if kind_of(path) == "parquet":
@@ -207,9 +207,9 @@ def _arrow_groups(file: BinaryIO) -> Iterator[Group]:
             return
         header = file.read(size)
         message = struct.unpack_from("<I", header)[0]
-        (kind, _), (offset, place), (body, _) = (
-            _field(header, message, *slot) for slot in ((1, "B"), (2, "I"), (3, "Q"))
-        )
+        kind, _ = _field(header, message, 1, "B")
+        offset, place = _field(header, message, 2, "I")
+        body, _ = _field(header, message, 3, "Q")
         if at + 8 + size + body > end:
             raise EOFError("it is cut short")
         if kind == _RECORD_BATCH:

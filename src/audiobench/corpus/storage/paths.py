@@ -112,6 +112,10 @@ def readable(name: str) -> str:
     return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+def normal(path: str) -> str:
+    return path if is_remote(path) else os.path.normpath(path)
+
+
 def name_of(path: str) -> str:
     return _without_query(path).rstrip("/").rpartition("/")[2]
 

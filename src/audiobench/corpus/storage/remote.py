@@ -111,8 +111,8 @@ def _walk(folder: str, depth: int, *, to_the_bottom: bool = False) -> list[str]:
     """List the files and folders below `folder`. Like it, the folders end in a slash."""
 
     def listed(system: Any) -> list[str]:
-        entries = system.ls(folder, detail=True)
-        names = (entry["name"].rstrip("/") + ("/" if entry["type"] == "directory" else "") for entry in entries)
+        endings = {"directory": "/"}
+        names = (entry["name"].rstrip("/") + endings.get(entry["type"], "") for entry in system.ls(folder, detail=True))
         return _as_urls(folder, system, names)
 
     entries = _visible(folder, _retrying(folder, listed))

@@ -74,9 +74,8 @@ class _Hands:
     def hold(self, entry: JournalEntry) -> bool:
         """What a command or another host does cannot be seen, nor can SQLite's use of the files beside a database."""
         last = entry.touches[-1]
-        if last.time_s > self._recent_s or any(
-            pid == last.pid and start_s <= last.time_s for pid, start_s in self._work
-        ):
+        is_at_work = any(pid == last.pid and start_s <= last.time_s for pid, start_s in self._work)
+        if last.time_s > self._recent_s or is_at_work:
             return True
         if any(touch.pid == 0 or touch.host != socket.gethostname() for touch in entry.touches):
             return True

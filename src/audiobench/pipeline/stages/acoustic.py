@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import scipy
@@ -16,21 +15,21 @@ from audiobench.corpus.decoding.spans import resample
 from audiobench.corpus.discover import discover
 from audiobench.corpus.packing.acoustics import builtin_acoustics
 from audiobench.errors import InputError
-from audiobench.pipeline.random_stages import Decibels, RandomStage
-from audiobench.pipeline.stage import Surroundings
-
-if TYPE_CHECKING:
-    import torch
-
+from audiobench.pipeline.nodes import Dali, Nodes
+from audiobench.pipeline.padded import ClipTransform, Generator, Tensor
+from audiobench.pipeline.stage import Decibels, Probability, Stage, Surroundings, Values
+from audiobench.pipeline.stages.noise import DecibelRange
 
 Floats = NDArray[np.float32]
 
 SILENT_POWER = 1e-20
 
 
-class _Recorded(RandomStage):
+class _Recorded(Stage):
+    takes = ("waveform",)
+    is_random = True
     path: str | list[str] | None = None  # in any layout; None: a small synthetic set
-    probability: float = Field(default=0.5, ge=0, le=1)
+    probability: Probability = 0.5
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # draw the same for every clip, and change them all
 
     def pinned(self) -> "_Recorded":
@@ -38,8 +37,10 @@ class _Recorded(RandomStage):
 
     def draws(self, seed: int) -> random.Random | None:
         """Give this clip's generator, or None if this clip is to stay as it is."""
-        rng = random.Random(seed if self.seed is None else self.seed)
-        return rng if rng.random() < self.probability or self.seed is not None else None
+        is_pinned = self.seed is not None
+        rng = random.Random(self.seed if is_pinned else seed)
+        is_chosen = rng.random() < self.probability
+        return rng if is_chosen or is_pinned else None
 
     def _read(self, clip: Clip, rate_hz: int) -> Floats:
         """Read a clip's first channel."""
@@ -50,7 +51,7 @@ class _Recorded(RandomStage):
         return resample(samples[:, :1], own_hz, rate_hz)[:, 0]
 
 
-class MixNoise(_Recorded, Decibels):
+class MixNoise(_Recorded, DecibelRange):
     """Plus noise from random places in random recordings, one after another until the clip is covered.
 
     The clip's signal-to-noise ratio is drawn evenly in decibels, and each piece of noise is scaled to it.
@@ -58,8 +59,8 @@ class MixNoise(_Recorded, Decibels):
 
     name = "mix_noise"
     follows = ("resample", "speed", "reverb")
-    min_db: float = Field(default=10, ge=-200, le=200)
-    max_db: float = Field(default=20, ge=-200, le=200)
+    min_db: Decibels = 10
+    max_db: Decibels = 20
 
     def open_data(self, cache_dir: str | None) -> Catalog:
         return discover(self.path or str(builtin_acoustics("noise", cache_dir)))
@@ -95,16 +96,33 @@ class MixNoise(_Recorded, Decibels):
             return 0.0  # reading it will say why
         return header.frames / header.rate_hz
 
-    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
+    def reference_form(self, pipeline: Surroundings, values: Values) -> Values:
+        if (noise := self.noise(pipeline, values.shape[1], 0)) is None:
+            return values
+        return np.asarray(values + noise * np.sqrt(np.mean(values**2)))
+
+    def torch_form(self, pipeline: Surroundings, rng: Generator) -> ClipTransform:
         import torch
 
-        def mix(signal: torch.Tensor) -> torch.Tensor:
+        def mix(signal: Tensor) -> Tensor:
             if (noise := self.noise(pipeline, signal.shape[1], _seed(rng))) is None:
                 return signal
             level = float(torch.linalg.vector_norm(signal)) / math.sqrt(signal.shape[1])
             return torch.add(signal, torch.from_numpy(noise), alpha=level)
 
         return mix
+
+    def dali_form(self, dali: Dali, pipeline: Surroundings, signal: Nodes) -> Nodes:
+        """Read the noise in Python, since DALI has no reader that fits a piece to a clip. DALI mixes it in."""
+
+        def read(length: Any, draw: Any) -> Any:
+            noise = self.noise(pipeline, int(length), int(draw * 2**31))
+            return np.zeros(int(length), np.float32) if noise is None else noise
+
+        noise = dali.fn.python_function(signal.length, signal.uniform(), function=read)
+        if signal.values.device == "gpu":
+            noise = noise.gpu()
+        return signal.with_values(signal.values + noise * dali.fn.reductions.rms(signal.values))
 
 
 class Reverb(_Recorded):
@@ -122,10 +140,17 @@ class Reverb(_Recorded):
         clips = pipeline.data[self.name].clips
         return self._read(clips[rng.randrange(len(clips))], pipeline.rate_hz)
 
-    def torch_form(self, pipeline: Surroundings, rng: "torch.Generator") -> Callable[[Any], Any]:
+    def reference_form(self, pipeline: Surroundings, values: Values) -> Values:
+        if (response := self.response(pipeline, 0)) is None:
+            return values
+        delay = response.argmax()
+        wet = scipy.signal.oaconvolve(values[0], response.astype(float))[None, delay : delay + values.shape[1]]
+        return np.asarray(wet * np.sqrt(np.mean(values**2) / max(np.mean(wet**2), 1e-40)))
+
+    def torch_form(self, pipeline: Surroundings, rng: Generator) -> ClipTransform:
         import torch
 
-        def convolve(signal: torch.Tensor) -> Any:
+        def convolve(signal: Tensor) -> Any:
             if (response := self.response(pipeline, _seed(rng))) is None:
                 return signal
             length = signal.shape[1]
@@ -139,11 +164,11 @@ class Reverb(_Recorded):
 
         return convolve
 
-    def dali_form(self) -> Callable[[Any], Any]:
+    def require_dali_form(self) -> None:
         raise InputError("DALI has no operator that convolves, as pipeline.reverb needs. Use a torch backend.")
 
 
-def _seed(rng: "torch.Generator") -> int:
+def _seed(rng: Generator) -> int:
     import torch
 
     return int(torch.randint(2**31, (), generator=rng))
