@@ -1,7 +1,7 @@
 """What a batch costs a loader, and what holds the loader back, from its own experiment."""
 
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Literal
 
 from audiobench.result.answer import Setup
@@ -82,8 +82,12 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
     workers = setup.workers if setup else rank.read_ahead.burst
     capacity = rank.read_ahead.capacity
     queued_ms = sum(sight.queued_ms for sight in seen) if workers else sum(usage.queued_ms for usage in usages)
-    # The queue was full. Of DALI's, only the front holds finished batches.
-    ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[: min(2, capacity // 2 or capacity)]]
+    # The queue was full. Of a backend's own threads, as DALI has, only its front holds finished batches.
+    is_native = setup and setup.traits.native_threads
+    ready = min(2, max(1, capacity // 2) if is_native else capacity)
+    ready_ms = [ms for block in blocks for ms in block.loader.wait_ms[:ready]]
+    # Of so few, one may have met a pause of the training thread.
+    handover_ms = 0.0 if is_prefetched else min(loader_ms, median_low(ready_ms or [0.0]))
     alone = [block.model.usage for block in rank.blocks if block.model.period_ms]
     steps = alone or [block.together.usage for block in rank.blocks]
     step_cpu_ms = sum(usage.thread_cpu_ms + usage.background_cpu_ms for usage in steps)
@@ -100,7 +104,7 @@ def load_of(rank: RankTimings, loader_ms: float, setup: Setup | None) -> Load:
         cores=rank.cores,
         loader_ms=loader_ms,
         cpu_ms=own_cpu_ms + others_cpu_ms,
-        handover_ms=0.0 if is_prefetched else min(loader_ms, median(ready_ms or [0.0])),
+        handover_ms=handover_ms,
         copy_ms=fmean(ms for block in blocks for ms in block.loader.copy_ms),
         own_cpu_ms=own_cpu_ms,
         queued_ms=queued_ms / batches,

@@ -81,8 +81,12 @@ def verdict_lines(result: RunRecord) -> tuple[str, str]:
         meaning = "See why below."
         if low <= STALL_LIMIT <= high:
             meaning = f"That range holds the {percent(STALL_LIMIT)} mark, so it cannot be called."
+    if not _has_loader_alone(result):
+        seen = f"The loader was not timed alone, so no cause is given. {seen}"
+    elif not summary.other_programs_cores:
+        seen = f"{_starving_line(result)} {seen}"
     if not summary.other_programs_cores:
-        return title, f"{meaning} {_starving_line(result)} {seen}"
+        return title, f"{meaning} {seen}"
     if summary.verdict == "inconclusive":
         title = "Inconclusive: other programs were using this job's cores."
     return title, f"On idle cores, training would wait {percent_range(low, high)} of the time. {seen}"
@@ -95,8 +99,6 @@ def _has_loader_alone(result: RunRecord) -> bool:
 def _starving_line(result: RunRecord) -> str:
     summary = result.summary
     ranks = result.timings.ranks
-    if not _has_loader_alone(result):
-        return "The loader was not timed alone, so no cause is given."
     if not any(rank.read_ahead.capacity for rank in ranks):
         return f"This loader does not work ahead, so it adds {ms(summary.loader_ms)} ms to any step."
     starves = f"Any step under {ms(summary.starves_under_ms)} ms would wait for this loader"
