@@ -15,7 +15,7 @@ from audiobench.host.environment import environment
 from benchmarks import gpu
 
 NAMES = ("accuracy", "advice", "coverage", "reference", "speed", "host_cost", "endurance", "fidelity",
-         "formats", "icefall", "stores", "choices",
+         "decoders", "formats", "icefall", "stores", "choices",
          "steadiness", "comparison", "regressions", "planning", "tuning", "suggesting", "prediction",
          "profiling", "footprint", "watching", "padding", "scale", "growth", "splitting",
          "example", "gpu")  # fmt: skip

@@ -68,6 +68,7 @@ def readers_files():
 
 
 @pytest.mark.parametrize("block", list(blocks("sh")))
+@pytest.mark.slow
 def test_each_commands_keys_exist(block, monkeypatch):
     monkeypatch.chdir(ROOT)
     for line in commands(block):

@@ -63,6 +63,7 @@ def test_a_file_that_is_lost_under_dali_is_named(layout, fault):
 
 
 @pytest.mark.parametrize("words", [[], ["loader.batch_seconds=9"]])
+@pytest.mark.slow
 def test_nan_in_a_float_wav_is_a_bad_clip_for_every_backend(any_backend, words):
     samples = noise(0.5)
     soundfile.write("good.wav", samples, 16_000, "FLOAT")
@@ -188,6 +189,7 @@ def test_damage_that_only_rendering_meets_writes_nothing_either(capsys, monkeypa
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_unknown_fields_are_kept_when_a_result_is_rendered_again():
     data = changed("run", ("timings", "ranks", 0, "later"), {"a": [1, 2]}) | {"unknown": 3, "more": "x"}
     Path("result.json").write_text(json.dumps(data))

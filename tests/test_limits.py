@@ -168,6 +168,7 @@ def test_windows_hold_all_of_a_recording_once(backend, layout):
     np.testing.assert_allclose(np.concatenate(windows, 1)[0], whole[8000 * (layout == "manifest") :], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_recording_past_the_limit_on_a_clip_is_timed_in_windows():
     long_wav("long.wav", 4 * 3600)
     words = ["data.path=long.wav", "data.window_seconds=8", "device=cpu", "loader.batch_size=2"]

@@ -80,6 +80,7 @@ def test_a_scripts_arguments_and_traceback(jobs):
     assert not any(secret in everything_saved() for secret in (b"s3cr3t", b"hunter2", b"abc123"))
 
 
+@pytest.mark.slow
 def test_an_override_of_any_command(files, capsys):
     Path("own.py").write_text("import torch\ndef stage(token):\n    return torch.nn.Identity()\n")
     words = ["+pipeline.own._target_=own.stage", "+pipeline.own.token=s3cr3t", f"data.path={files}", "output_dir=out"]

@@ -42,6 +42,7 @@ def leaves(value, path=()):
 
 
 @pytest.mark.parametrize("name", RESULTS)
+@pytest.mark.slow
 def test_a_stored_result_opens_whole_and_renders(name):
     file = STORED / name
     opened = leaves(asdict(audiobench.load_result(file)))
@@ -62,6 +63,7 @@ def test_a_stored_pack_opens_whole(backend, entry):
 
 
 @pytest.mark.parametrize("pack", ["format-2/pack", "ba18cbc/features"])
+@pytest.mark.slow
 def test_a_stored_pack_of_features_opens_whole(pack):
     words = [f"data.path={STORED / pack}", "pipeline=fbank", "device=cpu", "loader.shuffle=false"]
     with (
@@ -99,6 +101,7 @@ def test_a_function_keeps_its_arguments(name):
 
 
 @pytest.mark.parametrize("option", KEYS)
+@pytest.mark.slow
 def test_an_option_keeps_its_keys(option):
     keys = {".".join(map(str, path)) for path in leaves(compose(option.split()))}
     assert set(KEYS[option].split()) <= keys

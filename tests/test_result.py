@@ -22,6 +22,7 @@ def test_a_saved_result_opens_whole(saved):
 
 
 @pytest.mark.parametrize("name", ["profile", "run-whole-epoch"])
+@pytest.mark.slow
 def test_a_stored_result_with_epochs_or_hotspots_opens_whole_and_renders(name):
     file = STORED / f"format-1/{name}.json"
     assert leaves(json.loads(file.read_text())).items() <= leaves(asdict(audiobench.load_result(file))).items()
@@ -70,6 +71,7 @@ def test_a_damaged_file_is_named(saved, tmp_path, damage, message):
         audiobench.load_result(tmp_path / "result.json")
 
 
+@pytest.mark.slow
 def test_report_and_help_import_no_torch(saved, tmp_path):
     program = (
         "import sys; from audiobench.cli.main import main;"

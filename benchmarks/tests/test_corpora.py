@@ -1,9 +1,11 @@
+import pytest
 import soundfile
 
 from audiobench.corpus.packing import builtin
 from benchmarks.corpora import encoded
 
 
+@pytest.mark.slow
 def test_a_benchmark_corpus_is_made_from_an_empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(builtin, "CLIPS", 2)

@@ -36,6 +36,7 @@ def test_a_frozen_step_is_stopped():
     assert (case["passed"], "was stopped" in case["found"]) == (False, True)
 
 
+@pytest.mark.slow
 def test_each_reader_is_reached(tmp_path):
     pytest.importorskip("nvidia.dali")
     steps = Steps("cpu", tmp_path, 0)

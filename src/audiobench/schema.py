@@ -1,7 +1,8 @@
 """Typed records from plain data, with errors that a user can act on."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Hashable, Mapping
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -29,9 +30,15 @@ SHARE = WrapValidator(_as_share)  # follows the range of a key whose user may we
 def parse(kind: type[T], data: Any, prefix: str = "") -> T:
     """Read `data` as a `kind`, or raise an InputError that names the first bad key, written under `prefix`."""
     try:
-        return TypeAdapter(kind).validate_python(data)
+        return cast(T, _adapter(cast(Hashable, kind)).validate_python(data))
     except ValidationError as error:
         raise InputError(_describe(error.errors()[0], data, prefix)) from None
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """Build a validator once. That of a result takes a tenth of a second."""
+    return TypeAdapter(kind)
 
 
 def _describe(problem: Mapping[str, Any], data: Any, prefix: str) -> str:

@@ -68,6 +68,7 @@ def test_a_large_model_hides_faster_preprocessing():
     assert consequence.startswith("fast preprocesses 4.0x as fast, which pays for steps under ")
 
 
+@pytest.mark.slow
 def test_a_small_model_shows_it(tmp_path):
     result = compared(
         row("slow", World(400, 200, 1)), row("<b>fast", World(100, 200, 1)), Row(["x"], "skipped", "Why.")
@@ -182,6 +183,7 @@ def test_turns_find_15_percent_through_drift_and_take_no_lucky_start_for_a_diffe
     assert sum(in_turns([80, 80], seed, 0.06)[1].preprocessing.differs for seed in range(10)) <= 1
 
 
+@pytest.mark.slow
 def test_own_loaders_are_compared_without_parity(tmp_path):
     loaders = {"short": [np.zeros(100)] * 9, "<long>": [np.zeros(900)] * 9}
     result = audiobench.compare(loaders, len, seconds=0.2)

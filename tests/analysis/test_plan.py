@@ -155,6 +155,7 @@ def test_a_recorded_step_and_loader_are_used():
     assert "backend=torch" in options(result)["torch"].overrides
 
 
+@pytest.mark.slow
 def test_the_report_keeps_its_kinds_apart_and_can_be_planned_again(capsys):
     planned(**CLUSTER, storage_mb_per_second=100).save("plan")
     report = Path("plan/report.md").read_text()

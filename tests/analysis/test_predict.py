@@ -87,6 +87,7 @@ def test_what_a_gpu_needs():
     assert needs == pytest.approx({"workers": 4, "cores": 5, "megabytes_per_second": 40}, rel=0.02)
 
 
+@pytest.mark.slow
 def test_report_writes_a_what_if(capsys):
     before = result_of(World(200, 50, 2, cpu_share=1)).save("run").read_bytes()
     assert main(["report", "run", "what_if.step_ms=40", "what_if.workers=4", "output_dir=out"]) == 0

@@ -46,6 +46,7 @@ def assert_filters(backend, layout, folder, *words):
 
 
 @pytest.mark.parametrize("layout", ["files", "shards", "segments"])
+@pytest.mark.slow
 def test_a_high_tone_is_removed_and_a_low_one_kept(any_backend, layout, tmp_path):
     assert_filters(any_backend, layout, tmp_path)
 

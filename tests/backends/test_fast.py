@@ -164,6 +164,7 @@ def test_the_compiled_logarithm_is_numpys(samples, log):
 
 @pytest.mark.parametrize("fixed", [0, 150, 900, 16_000])
 @pytest.mark.parametrize("padding", ["zero", "reflect"])
+@pytest.mark.slow
 def test_a_fixed_length_in_the_kernel_is_padded_at_its_own_end(tmp_path, fixed, padding):
     for samples in (1, 199, 800, 899, 2000):
         write_audio(tmp_path / f"{samples}.wav", samples / 16_000)
@@ -213,6 +214,7 @@ def test_a_missing_library_is_named_and_soundfile_serves(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("subtype", "dtype"), [("PCM_16", torch.int16), ("PCM_24", torch.float32)])
+@pytest.mark.slow
 def test_workers_pack_int16_only_where_that_loses_nothing(tmp_path, subtype, dtype):
     write_audio(tmp_path / "a.flac", 0.5, 48_000)
     write_audio(tmp_path / "b.wav", 0.3, 44_100)

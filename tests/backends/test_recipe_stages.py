@@ -71,6 +71,7 @@ def test_the_new_stages_pass_the_parity_gate_at_any_length(any_backend, tmp_path
     assert batch.features.shape[2] in (48, 64)
 
 
+@pytest.mark.slow
 def test_the_gate_sees_a_reverb_that_does_nothing(files, monkeypatch):
     monkeypatch.setattr(Reverb, "torch_form", lambda *given: lambda signal: signal)
     assert check_parity(built("torch", files, "pipeline=waveform", "+pipeline.reverb.path=null")).stage == "reverb"
@@ -93,6 +94,7 @@ def test_a_bad_noise_file_is_named_and_never_skipped(backend, copies):
         clips_of(backend, copies, *words)
 
 
+@pytest.mark.slow
 def test_reverb_is_lhotses_and_comes_before_the_noise(copies):
     lhotse = pytest.importorskip("lhotse")
     soundfile.write("room.wav", np.r_[np.zeros(50), 0.9, noise(0.2)[:, 0] / 9], 16_000)
@@ -105,6 +107,7 @@ def test_reverb_is_lhotses_and_comes_before_the_noise(copies):
         built("dali", copies, *words)
 
 
+@pytest.mark.slow
 def test_spec_augment_as_icefall_has_it(any_backend, copies):
     words = ["pipeline=icefall", "~pipeline.speed", "~pipeline.mix_noise"]
     (plain,) = clips_of(any_backend, copies / "00.wav", *words, "~pipeline.spec_augment")
@@ -138,6 +141,7 @@ def test_both_torch_warps_are_bicubic_on_each_side():
 
 
 @pytest.mark.parametrize("stage", ["speed", "gain", "noise"])
+@pytest.mark.slow
 def test_a_stage_changes_only_its_share_of_the_clips(any_backend, copies, stage):
     keys = "factors:[1.1]" if stage == "speed" else "min_db:3,max_db:6"
     clips = clips_of(any_backend, copies, "pipeline=waveform", f"+pipeline.{stage}={{{keys},probability:0.25}}")

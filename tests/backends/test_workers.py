@@ -71,6 +71,7 @@ def test_a_forked_process_that_drops_a_batch_frees_no_buffer(files):
         assert torch.equal(held[0], then)
 
 
+@pytest.mark.slow
 def test_kept_workers_give_the_epochs_that_new_ones_would(corpus):
     before, words = children(), ["pipeline=augmented", "loader.batch_size=2"]
     with build(corpus, *words) as loader:
@@ -84,6 +85,7 @@ def test_kept_workers_give_the_epochs_that_new_ones_would(corpus):
             assert contents(fresh) == epoch
 
 
+@pytest.mark.slow
 def test_two_epochs_can_run_at_once_and_a_dropped_loader_stops_its_workers(files):
     before, loader = children(), build(files, "loader.shuffle=false")
     expected = contents(loader)
@@ -117,6 +119,7 @@ def test_too_little_shared_memory_is_named(files, monkeypatch, backend):
         pytest.param(signal.SIGSTOP, "has done nothing for 3 s.\nA signal or a debugger", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_worker_is_named_with_the_likely_cause(files, backend, number, said):
     before = children()
     with build(files, "timeout_seconds=3", backend=backend) as loader:
@@ -133,6 +136,7 @@ def test_a_lost_worker_is_named_with_the_likely_cause(files, backend, number, sa
         assert len(list(loader)) == 11
 
 
+@pytest.mark.slow
 def test_an_idle_worker_that_has_died_is_replaced(files):
     before = children()
     with build(files) as loader:
@@ -177,6 +181,7 @@ def test_a_thread_that_waits_for_ever_is_named_and_the_command_ends(files, jobs,
     assert "thread 0 has done nothing for 3 s.\nIt is waiting for storage" in output
 
 
+@pytest.mark.slow
 def test_a_thread_that_is_only_slow_has_all_the_time_it_needs(monkeypatch):
     monkeypatch.setattr(threads, "POLL_SECONDS", 0.05)
 

@@ -40,6 +40,7 @@ def test_sound_backends_pass(any_backend, mixed, pipeline):
     assert found.resample_db >= 40
 
 
+@pytest.mark.slow
 def test_reflection_is_about_each_clips_own_end(any_backend, mixed):
     found = judge(any_backend, mixed, "pipeline.spectrogram.padding=reflect")
     assert found.passed, found.detail
@@ -56,6 +57,7 @@ def test_real_recordings_pass(any_backend, corpora, name):
     ("stage", "change"),
     [("spectrogram", {"window": "hann_periodic"}), ("mel", {"scale": "htk"}), ("log", {"offset": 1e-10})],
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_caught_at_its_stage(any_backend, mixed, monkeypatch, stage, change):
     plant_fault(monkeypatch.setattr, any_backend, stage, change)
     found = judge(any_backend, mixed)

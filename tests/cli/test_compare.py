@@ -89,7 +89,8 @@ def test_ctrl_c_keeps_the_rows_so_far(jobs, files):
     os.killpg(run.pid, signal.SIGINT)  # as a terminal does
     statuses, outputs = jobs.finish([run])
     assert (statuses, "Traceback" in outputs[0]) == ([130], False)
-    assert "stopped after 2 of 500 rounds" in Path("out/report.md").read_text()
+    rounds = len(rows_of()["seed=2"].repeats)  # the third may end before the signal comes
+    assert f"stopped after {rounds} of 500 rounds" in Path("out/report.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,7 @@ def test_ctrl_c_keeps_the_rows_so_far(jobs, files):
         (["check", "-m"], "Leave it out"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_exits_2(words, message, capsys):
     assert main(words) == 2
     assert capsys.readouterr().err.count(message) == 1

@@ -97,6 +97,7 @@ def test_a_stage_with_no_dali_form_is_a_skipped_row(files):
 
 
 @pytest.mark.parametrize(("dali_factor", "stage"), [(2, None), (3, "mine")])
+@pytest.mark.slow
 def test_a_dali_form_must_match_the_torch_form(files, dali_factor, stage):
     pytest.importorskip("nvidia.dali")
     run("check", files, "backend=dali", "model=emulated", *SCALE, f"+pipeline.mine.dali_factor={dali_factor}")

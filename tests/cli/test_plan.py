@@ -63,6 +63,7 @@ def test_on_a_gpu_that_takes_one_process_backends_go_one_at_a_time(recorded, mon
     }
 
 
+@pytest.mark.slow
 def test_a_run_has_laps_and_says_that_its_limit_failed(recorded):
     result = audiobench.load_result(recorded)
     assert result.findings[0].code == "stall_exceeded"
@@ -103,6 +104,7 @@ def test_the_commands_keep_the_users_config():
     assert start.loader_words == ["--config-name=mine", "+experiment=a", "--config-dir=c"]
 
 
+@pytest.mark.slow
 def test_a_profile_alone_plans_workers_and_cores():
     assert main(["plan", str(STORED / "profile.json"), "what_if.cores=64", "what_if.step_ms=1", "output_dir=out"]) == 0
     assert [one.name for one in audiobench.load_result("out").options] == ["as it is", "more workers", "more cores"]

@@ -12,6 +12,7 @@ from audiobench.pipeline.pipeline import pipeline_from
 
 
 @pytest.mark.parametrize("word", [f"{group}={name}" for group, names in group_options().items() for name in names])
+@pytest.mark.slow
 def test_every_option_gives_valid_settings(word):
     group, name = word.split("=")
     settings = settings_from(compose([word, *[f"{group}._target_=a.b"] * (name == "custom")]))
@@ -52,6 +53,7 @@ def test_every_option_gives_valid_settings(word):
         ("~pipeline.resample", "must start with"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named(word, message):
     with pytest.raises(InputError, match=re.escape(message)):
         pipeline_from(settings_from(compose([word])).pipeline)

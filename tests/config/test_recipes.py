@@ -118,6 +118,7 @@ def test_weights_give_each_input_its_share(data):
         assert came == {"shor": 15, "long": 5}
 
 
+@pytest.mark.slow
 def test_augmentors_become_stages_and_nothing_is_dropped_unsaid(data):
     augmentor = {
         "noise": {"prob": 0.3, "manifest_path": "long.json", "min_snr_db": 0},
@@ -209,6 +210,7 @@ def test_advice_comes_in_the_recipes_keys_and_check_sees_the_features(data):
 
 
 @pytest.mark.parametrize("use_dali", [False, True])
+@pytest.mark.slow
 def test_a_recipe_that_uses_dali_is_told_that_nemos_graph_aliases(data, use_dali):
     pytest.importorskip("nvidia.dali")
     main(

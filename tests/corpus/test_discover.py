@@ -102,6 +102,7 @@ def test_a_manifest_however_it_was_saved(tmp_path, segments, encoding, ending, n
         ),
     ).map(lambda row: json.dumps(row).encode())
 )
+@pytest.mark.slow
 def test_any_junk_in_a_manifest_is_an_input_error(tmp_path, junk):
     (tmp_path / "m.json").write_bytes(junk)
     with pytest.raises(InputError, match=r"m\.json"):

@@ -97,6 +97,7 @@ def planning(tmp_path_factory):
 
 
 @given(ranks=st.integers(1, 6), size=st.integers(1, 9), uneven=st.sampled_from(["pad", "drop"]), seed=st.integers(0, 9))
+@pytest.mark.slow
 def test_ranks_keep_in_step_and_no_row_group_has_two_readers(planning, ranks, size, uneven, seed):
     object.__setattr__(planning.job, "batching", Batching(size, True, mixed_clips=5))
     plans = [Loader(planning, rank, ranks, uneven, seed).plan_epoch() for rank in range(ranks)]
@@ -132,7 +133,7 @@ def test_opening_reads_only_footers_and_an_epoch_reads_each_byte_once(tmp_path, 
     with audiobench.build_loader(*words, "pipeline=waveform") as loader:
         assert Counting.read_bytes < 70_000  # pyarrow asks for the last 64 KiB
         assert sum(len(batch.ids) for batch in loader) == CLIPS
-    assert Counting.read_bytes < size + 140_000
+    assert Counting.read_bytes < size + 3 * 70_000  # both threads may ask for the footer before either has it
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
@@ -188,6 +189,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(make, message):
         discover(make())
 
 
+@pytest.mark.slow
 def test_what_is_missing_or_passed_over_in_a_set_is_said(written):
     assert left_out(discover(str(written / "saved"))) == left_out(discover(str(written / "cache"))) == {"other file": 1}
     for kind in ("hub", "saved"):
@@ -217,6 +219,7 @@ def test_ids_tell_splits_apart_and_no_option_or_stray_file_changes_the_clips():
     assert [heard("train/*", Wanted(durations=needed))[0][::2] for needed in (False, True)] == [(1.9, "x")] * 2
 
 
+@pytest.mark.slow
 def test_a_bad_row_is_named_or_skipped(backend):
     flac = by_libsndfile("FLAC")
     holed = flac[:9000] + bytes(9000) + flac[18_000:]  # its header does not show it

@@ -68,6 +68,7 @@ def test_s3_is_measured_and_gives_the_local_clips(bucket, backend, prefix, nativ
     assert all((remote[name] == local[name]).all() for name in local)
 
 
+@pytest.mark.slow
 def test_a_pattern_and_a_missing_object(bucket):
     assert len(features_by_id("torch", "s3://speech/shards/*.tar")) == 11
     with pytest.raises(InputError, match="gone"):
@@ -98,6 +99,7 @@ def test_a_folder_is_one_flat_listing_which_is_whole_or_fails(bucket, monkeypatc
 
 
 @pytest.mark.parametrize("layout", ["parquet", "arrow"])
+@pytest.mark.slow
 def test_row_groups_on_s3(bucket, backend, files, layout):
     (file,) = convert_sample(discover(str(files)), layout, 99, 0, None).iterdir()
     bucket.put(f"{layout}/{file.name}", file.read_bytes())
@@ -106,6 +108,7 @@ def test_row_groups_on_s3(bucket, backend, files, layout):
     assert all((remote[name] == local[name]).all() for name in local)
 
 
+@pytest.mark.slow
 def test_a_key_that_dali_would_cut_short_is_fed_to_it(bucket):
     for key, seconds in (("a.wav", 0.1), ("b.wav", 0.2), ("b.wav#2.wav", 0.3)):
         bucket.put(f"odd/{key}", wav_bytes(seconds))

@@ -173,6 +173,7 @@ def test_a_cold_pass_reads_no_clip_twice_and_evicts_first(backend, corpus, monke
 
 
 @pytest.mark.parametrize(("word", "state"), [("auto", "cold"), ("warm", "warm")])
+@pytest.mark.slow
 def test_a_corpus_larger_than_memory_is_timed_cold_or_warned_of(files, monkeypatch, word, state):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 1000, "available": 500}))
     monkeypatch.setattr("audiobench.loader.memory.total_memory_bytes", lambda: 2**33)  # the loader itself fits

@@ -32,6 +32,7 @@ def packed(files, tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["torch", "torch_fast", "torch_device"])
 @pytest.mark.parametrize("entry", ["", "manifest.jsonl", "*.tar"])
+@pytest.mark.slow
 def test_stored_features_are_those_of_the_audio(files, packed, backend, entry):
     stored, fresh = (features_by_id(backend, path, "pipeline=fbank", *HERE) for path in (packed / entry, files))
     assert len(stored) == 11
@@ -67,6 +68,7 @@ def test_a_waveform_is_not_stored_as_features(files, capsys):
 
 
 @pytest.mark.parametrize("writer", ["NumpyFilesWriter", "LilcomFilesWriter", "LilcomChunkyWriter"])
+@pytest.mark.slow
 def test_lhotses_stored_features(writer):
     lhotse = pytest.importorskip("lhotse")
     whole = lhotse.Recording.from_file(put("a.wav", by_libsndfile("WAV", samples=tones(11)))).to_cut()

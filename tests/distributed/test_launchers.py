@@ -137,6 +137,7 @@ def test_measure_does_not_wait_for_a_lightning_process_that_has_moved_on(monkeyp
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.slow
 def test_the_callback_descends_from_either_packages(package):
     from audiobench.lightning import WatchCallback
 

@@ -135,6 +135,7 @@ def test_a_deeper_queue_is_deeper_than_the_one_in_use():
     assert (finding.code, finding.overrides) == ("uneven_delivery", ["loader.prefetch=16"])
 
 
+@pytest.mark.slow
 def test_each_code_is_made_in_one_file_and_is_documented():
     root, made = Path(audiobench.__file__).parent, set()
     for file in root.rglob("*.py"):

@@ -128,6 +128,7 @@ def test_dali_runs_a_long_epoch_as_several_graphs(corpus, monkeypatch):
     assert (list(map(len, batches)), len({name for ids in batches for name in ids})) == ([2] * 5 + [1], 11)
 
 
+@pytest.mark.slow
 def test_dali_says_what_its_own_readers_cannot_do(files):
     pytest.importorskip("nvidia.dali")
     words = ["backend=dali", f"data.path={files}", "device=cpu"]

@@ -97,6 +97,7 @@ def test_an_unshuffled_built_in_loader_jumps_in_its_own_order(backend, sorted_cl
         assert ids + [stream.pull().ids[0] for _ in range(3)] == ["00.wav", "50.wav", "51.wav", "52.wav"]
 
 
+@pytest.mark.slow
 def test_a_warm_measurement_goes_on_to_clips_that_it_has_not_read(sorted_clips, monkeypatch):
     monkeypatch.setattr(measuring, "MAX_WARM_CLIPS", 40)
     monkeypatch.setattr(measuring, "LONG_BATCHES", 40)
@@ -105,6 +106,7 @@ def test_a_warm_measurement_goes_on_to_clips_that_it_has_not_read(sorted_clips, 
         assert (len({stream.pull().ids[0] for _ in range(80)}), stream.epoch_starts) == (80, [0, 40])
 
 
+@pytest.mark.slow
 def test_a_built_in_loaders_restart_is_that_of_its_real_epochs(files, monkeypatch):
     real = Backend.batches
 

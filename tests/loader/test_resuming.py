@@ -90,6 +90,7 @@ def test_a_resumed_epoch_has_the_same_clips_and_augmentation(any_backend, corpus
         assert_same(list(again), list(loader))
 
 
+@pytest.mark.slow
 def test_a_state_from_after_the_last_batch_starts_the_next_epoch(files):
     loader, again = built(files, *RANDOM), built(files, *RANDOM)
     *_, state = (loader.state_dict() for _ in loader)
@@ -111,6 +112,7 @@ def test_resuming_makes_no_earlier_batch_again(tmp_path):
 
 
 @pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.slow
 def test_resuming_among_bad_clips(tmp_path, epoch):
     for number in range(9):
         write_audio(tmp_path / f"{number}.wav", 0.1, seed=number)

@@ -65,6 +65,7 @@ def test_whole_shards_are_used_only_where_they_cost_nothing():
     assert sizes_of_shares([40, 18]) == [29, 29]
 
 
+@pytest.mark.slow
 def test_a_measurement_starts_all_over_a_sorted_shard():
     clips = catalog_of([50_000]).clips
     order = scatter(clips, seed=0, unit=1)

@@ -24,6 +24,7 @@ def batch_of(bins, *lengths):
     ("pipeline", "batch"),
     [("logmel", batch_of(80, 200, 77)), ("waveform", batch_of(1, 16_000, 9_001)), ("logmel", batch_of(80, 1))],
 )
+@pytest.mark.slow
 def test_the_conformer_step_trains(pipeline, batch):
     trainer = trainer_for(f"pipeline={pipeline}")
     before = [parameter.clone() for parameter in trainer.model.parameters()]

@@ -25,6 +25,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_page_holds_its_plots_and_the_users_text_as_text():
     result = example_result(corpus=replace(CORPUS, path=HOSTILE), stage_ms={HOSTILE: 5.0})
     replace(result, command=HOSTILE, findings=[Finding("x", HOSTILE, [HOSTILE])]).save("out")

@@ -14,6 +14,7 @@ from audiobench.timing import copies
 from audiobench.timing.workers import workers_between
 
 
+@pytest.mark.slow
 def test_a_data_loader_is_read_and_its_workers_are_stopped():
     before = set(psutil.Process().children())
     loader = DataLoader(torch.zeros(4000, 2), batch_size=2, num_workers=2, prefetch_factor=3)
@@ -77,6 +78,7 @@ def test_a_step_may_take_fields_out_of_a_listed_batch():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_the_step_gets_the_batches_of_a_plain_loop(workers):
     seen = []
     loader = DataLoader(range(50), batch_size=None, num_workers=workers)
@@ -99,6 +101,7 @@ def test_a_dali_iterator(files):
         assert result.timings.ranks[0].pulls > 220
 
 
+@pytest.mark.slow
 def test_a_web_loader_with_fewer_shards_than_workers(shards):
     webdataset = pytest.importorskip("webdataset")
     dataset = webdataset.WebDataset(str(shards / "part-0.tar"), shardshuffle=False, empty_check=False).repeat()

@@ -92,6 +92,7 @@ def test_the_step_gets_each_batch_once_and_in_order_though_the_loader_reuses_its
 @pytest.mark.parametrize(
     "device", [{"run_ahead": 3}, {"run_ahead": 30}, {"sync_every": 10}, {"run_ahead": 8, "sees_device": True}]
 )
+@pytest.mark.slow
 def test_a_host_that_runs_ahead_of_its_device(work_ms, workers, device):
     world = World(work_ms, 20, workers, **device)
     summary = Simulation(world).measure().summary

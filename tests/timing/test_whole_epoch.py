@@ -92,6 +92,7 @@ def test_the_budget_that_is_named_settles_it(name):
     assert Simulation(HARD[name]).measure(seconds).summary.verdict == "data_bound"
 
 
+@pytest.mark.slow
 def test_pauses_at_random_are_not_taken_for_regular_ones():
     truth, intervals = truth_of(HARD["tail"]), []
     for seed in range(40):

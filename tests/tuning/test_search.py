@@ -45,6 +45,7 @@ def test_the_fewest_workers_that_keep_the_model_fed(start, step_ms, workers):
 
 @pytest.mark.parametrize("start", [1, 3, 8])
 @pytest.mark.parametrize("handover_ms", [0.6, 1.2, 2])
+@pytest.mark.slow
 def test_a_hand_over_does_not_hide_a_loader_that_is_slower_than_the_step(start, handover_ms):
     assert search(lambda setting: World(40, 12, handover_ms=handover_ms), start)[0].workers == 4
 

@@ -30,6 +30,7 @@ def test_with_no_arguments_nothing_is_measured():
     assert (1 <= int(workers) <= 8, size, has_torch) == (True, "16", "False")
 
 
+@pytest.mark.slow
 def test_the_loader_is_kept_and_left_unchanged():
     sampler = SubsetRandomSampler([2, 4, 6], torch.Generator().manual_seed(1))
     loader, seen = DataLoader(range(10), batch_size=2, sampler=sampler, collate_fn=frozenset), set()
