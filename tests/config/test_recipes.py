@@ -257,3 +257,10 @@ def test_a_wide_interval_is_no_answer(interval, answer):
     ratio = Ratio(sum(interval) / 2, interval)
     row = SimpleNamespace(training=ratio, preprocessing=ratio, baseline=0)
     assert _answer(row, "with it", is_inverse=False).startswith(answer)
+
+
+@pytest.mark.parametrize("text", ["a: !!map [b]", "a: !!python/object/apply:pathlib.WindowsPath [x]", "a: 1\na: 2"])
+def test_a_bad_tag_or_a_repeated_key_is_named(tmp_path, text):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(audiobench.InputError, match="is not valid YAML"):
+        audiobench.build_loader("recipe=r.yaml")

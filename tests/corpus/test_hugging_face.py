@@ -247,3 +247,9 @@ def test_compare_sets_it_beside_files_and_shards(written):
     rows = audiobench.load_result("out").rows
     assert [(row.setup.corpus.layout, row.baseline) for row in rows] == [("parquet", 0), ("local", 0), ("tarred", 0)]
     assert np.isfinite([row.preprocessing.value for row in rows[1:]]).all()
+
+
+def test_a_side_table_with_an_unnamed_column_is_left_out():
+    write("set/a.parquet", audio=[wav_bytes(0.1)])
+    write("set/speakers.parquet", **{"": [0], "speaker": ["x"]})
+    assert len(discover("set").clips) == 1

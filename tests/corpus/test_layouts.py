@@ -107,6 +107,23 @@ def test_kaldi(backend, tmp_path):
     assert lengths == {"u1": 12_000, "u2": 8000}
 
 
+def test_kaldis_files_may_be_gzipped(tmp_path):
+    write_audio(tmp_path / "a.wav", 2)
+    for name, lines in {"wav.scp": "rec a.wav\n", "segments": "u1 rec 0.25 1.0\n", "text": "u1 hello\n"}.items():
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(lines.encode()))
+    assert found(tmp_path / "wav.scp.gz") == [("u1", "hello")]
+
+
+def test_the_tours_format_describes_a_folder_that_holds_its_audio(tmp_path, monkeypatch):
+    tour = (Path(__file__).parents[2] / "docs/code.md").read_text()
+    module = {}
+    exec(tour.partition("```python\n")[2].partition("```")[0], module)
+    monkeypatch.setattr("audiobench.corpus.discover._FORMATS", module["FORMATS"])
+    write_audio(tmp_path / "a.wav", 2)
+    (tmp_path / "talk.cue").write_text("0.5 a.wav\n1.5 a.wav\n")
+    assert [clip.offset_seconds for clip in discover(str(tmp_path)).clips] == [0.5, 1.5]
+
+
 def test_a_kaldi_command_is_never_run(tmp_path):
     (tmp_path / "wav.scp").write_text("rec touch ran |\n")
     with pytest.raises(InputError, match=r"wav\.scp, line 1: .*never run"):

@@ -40,7 +40,7 @@ def load_yaml(path: str) -> Any:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     except InputError:
         raise
-    except (yaml.YAMLError, RecursionError, ValueError, KeyError, AttributeError) as error:  # as for a bad date or tag
+    except Exception as error:  # besides PyYAML's own, each tag's constructor has errors for a bad value
         raise InputError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 

@@ -61,6 +61,7 @@ class Entry:
         return lists
 
     def read(self, shown: str) -> Found:
+        """Take the first that is there: features, Parquet or Arrow, a folder's own list, tars, audio, any list."""
         layout = self._listing.wanted.layout
         arrays = [file for file in self._others if file.endswith(".npy")]
         if arrays and (features := packs.require_whole(paths.folder_of(arrays[0]), None, arrays[0])):
@@ -139,10 +140,11 @@ class Entry:
                 if paths.folder_of(file) == paths.folder_of(other):
                     raise InputError(f"{file} and {other} both list this folder. Point data.path at one of them.")
             return metadata
-        lists = [file for file, name in names.items() if name == "wav.scp"]
+        lists = list(filter(self._lists.describes_folder, names))
         tops = {paths.folder_of(file) + "/" for file in lists}  # each job of a recipe has a copy of its part, below
         parts = {file for file in lists if paths.folder_of(file).startswith(tuple(tops))}
-        self._listing.leave_out("list", "the wav.scp above it is used", sorted(parts))
+        for part in sorted(parts):
+            self._listing.leave_out("list", f"the {paths.name_of(part)} above it is used", [part])
         lists = [file for file in lists if file not in parts]
         if not lists:
             clips = (file for file in self.recordings if "/clips/" in file or "/audios/" in file)

@@ -23,7 +23,7 @@ from audiobench.backends.base import Backend, Charge, uncharged
 from audiobench.backends.batch import Batch
 from audiobench.backends.dali.decodable import Vetting, dali_decodes
 from audiobench.backends.dali.external import Feeder, Inputs
-from audiobench.backends.dali.graph import Graph, define, features_device
+from audiobench.backends.dali.graph import Graph, Outputs, define, features_device
 from audiobench.backends.dali.readers import EXTERNAL, NEMO, reader_name, reader_notes
 from audiobench.backends.dali.requirements import require_gpu_support
 from audiobench.backends.dali.stage_times import stage_costs, time_beginnings
@@ -164,7 +164,7 @@ class DaliBackend(Backend):
                 graph.pipeline.schedule_run()  # the first call fills the whole queue
                 for number, planned in enumerate(cycle(plan.batches) if endless else plan.batches):
                     try:
-                        outputs = graph.pipeline.share_outputs()
+                        outputs = Outputs.of(graph.pipeline.share_outputs(), has_sums=sums)
                     except RuntimeError as error:
                         _raise_our_own(error)
                         _name_bad_clip(self._suspects(plan, number, clips, delivered, is_fed))
@@ -175,16 +175,15 @@ class DaliBackend(Backend):
                     # Scheduled now, as DALI's own iterator does: run() would leave a slot idle during the step.
                     if number + job.prefetch < steps:
                         graph.pipeline.schedule_run()
-                    valid = len(outputs[3]) if is_fed else len(planned)
-                    positions = [graph.source.position_of(np.asarray(outputs[3][row])) for row in range(valid)]
+                    valid = len(outputs.tags) if is_fed else len(planned)
+                    positions = [graph.source.position_of(np.asarray(outputs.tags[row])) for row in range(valid)]
                     delivered[positions] = True
                     own = [clips[position] for position in positions]
-                    if sums and not np.isfinite(outputs[-1].as_array()).all():
+                    if sums and not np.isfinite(outputs.sums.as_array()).all():
                         _name_bad_clip(own)
-                    *outputs, sizes = outputs[:-1] if sums else outputs
                     batch = self._to_batch(outputs, own)
                     if not is_fed:
-                        _name_bad_clip(self._changed(own, sizes.as_array().tolist(), batch))
+                        _name_bad_clip(self._changed(own, outputs.sizes.as_array().tolist(), batch))
                     yield replace(batch, texts=[texts[position] for position in positions]) if texts else batch
             finally:
                 del graph  # stops its threads, even if a traceback keeps this frame
@@ -238,20 +237,19 @@ class DaliBackend(Backend):
             positions = range(min(len(clips), plan.window + sum(map(len, near))))
         return (clips[position] for position in positions if not delivered[position])
 
-    def _to_batch(self, outputs: Any, clips: list[Clip]) -> Batch:
-        padded, frames, samples, _, *retimings = outputs
+    def _to_batch(self, outputs: Outputs, clips: list[Clip]) -> Batch:
         pipeline = self.job.pipeline
-        sample_counts = samples.as_array()[: len(clips)]
+        sample_counts = outputs.samples.as_array()[: len(clips)]
         if not sample_counts.all() or sample_counts.max() > spans.MAX_CLIP_SECONDS * pipeline.rate_hz:
             _name_bad_clip(clips)
-        seconds = math.prod(
-            (retiming.as_array()[: len(clips)] for retiming in retimings), start=sample_counts / pipeline.rate_hz
-        )
-        features = from_dlpack(padded.as_tensor())[: len(clips)]
+        seconds = sample_counts / pipeline.rate_hz
+        for retiming in outputs.retimings:
+            seconds = seconds * retiming.as_array()[: len(clips)]
+        features = from_dlpack(outputs.features.as_tensor())[: len(clips)]
         return Batch(
             ids=[clip.id for clip in clips],
             features=features if features.ndim == 3 else features[:, None],
-            lengths=torch.tensor(frames.as_array()[: len(clips)], dtype=torch.int64),
+            lengths=torch.tensor(outputs.frames.as_array()[: len(clips)], dtype=torch.int64),
             seconds=list(map(pipeline.kept_seconds, seconds.tolist())),
             texts=[clip.text for clip in clips],
         )

@@ -1,9 +1,9 @@
 """The DALI graph of a job, whole or up to one stage."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvidia import dali
 from nvidia.dali import fn
@@ -17,9 +17,27 @@ from audiobench.pipeline.pipeline import AUDIO_STAGES, Pipeline
 from audiobench.pipeline.stages.audio import Speed
 
 
+class Outputs(NamedTuple):
+    """What a whole graph gives for each clip."""
+
+    features: Any
+    frames: Any
+    samples: Any  # at the pipeline's rate, before any stage changes the length
+    tags: Any
+    sizes: Any  # as stored
+    sums: Any  # of the samples; None unless they were asked for
+    retimings: Sequence[Any]  # the factor of each stage that stretches or cuts the audio
+
+    @classmethod
+    def of(cls, given: Sequence[Any], *, has_sums: bool) -> "Outputs":
+        features, frames, samples, tags, sizes, *rest = given
+        sums = rest.pop() if has_sums else None
+        return cls(features, frames, samples, tags, sizes, sums, rest)
+
+
 @dataclass(frozen=True)
 class Graph:
-    pipeline: Any  # defined, not yet built. Whole, it outputs features, frames, samples, tags, each retiming, and sizes
+    pipeline: Any  # defined, not yet built
     source: readers.Reader
     nodes: dict[str, Node]  # each stage's output, in order
 
@@ -75,7 +93,7 @@ def define(
         if on_gpu and "copy" not in nodes:
             features = nodes["copy"] = features.gpu()
         stored: Node = nodes.get("read", source.audio)
-        outputs = [features, signal.length, samples, source.tag, *retimings, stored.shape()[0]]
+        outputs = [features, signal.length, samples, source.tag, stored.shape()[0], *retimings]
         if sums:
             outputs.append(fn.reductions.sum(source.audio))
         if until:

@@ -65,8 +65,9 @@ class DeviceStages:
         return replace(batch, features=features, lengths=lengths, seconds=seconds)
 
 
-class TorchDeviceBackend(TorchBackend):
-    traits = replace(TorchBackend.traits, features_in_workers="backend=torch")
+class DeviceBackend(TorchBackend):
+    """A backend whose workers run only the stages `_in_workers`, and leave the rest to `_on_device`."""
+
     takes_collate = False
     features_on_device = True
     has_cpu_form = False
@@ -76,7 +77,17 @@ class TorchDeviceBackend(TorchBackend):
         self._on_device = DeviceStages(job)
         self._in_workers = self._on_device.in_workers
         self.features_on = job.device.type
-        self.notes = self._on_device.notes
+        self.notes = [*self.notes, *self._on_device.notes]
+
+    def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
+        return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
+
+
+class TorchDeviceBackend(DeviceBackend):
+    traits = replace(TorchBackend.traits, features_in_workers="backend=torch")
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         if not self._on_device.has_work:
             self.traits = replace(self.traits, features_in_workers=None)
 
@@ -86,9 +97,6 @@ class TorchDeviceBackend(TorchBackend):
 
     def preprocessor(self, rng: torch.Generator) -> Preprocessor:
         return Preprocessor(self.job, self._in_workers, rng)
-
-    def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         batch = super().to_device(batch, done)

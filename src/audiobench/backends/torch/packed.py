@@ -1,6 +1,6 @@
 """`backend=torch_fast backend.features=device`: workers only decode, and the training device does the rest."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,13 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from audiobench.backends.base import Charge, uncharged
 from audiobench.backends.batch import Batch
 from audiobench.backends.job import Job
-from audiobench.backends.torch.device import DeviceStages
+from audiobench.backends.torch.device import DeviceBackend
 from audiobench.backends.torch.fast import FastPreprocessor, TorchFastBackend, decode_quickly
 from audiobench.backends.torch.kernels import to_floats
 from audiobench.backends.torch.resampling import Polyphase
 from audiobench.backends.torch.spectra import INT16_SCALE
 from audiobench.backends.torch.transforms import has_filter
-from audiobench.backends.worker_plan import Encoded, WorkerPlan
+from audiobench.backends.worker_plan import Encoded
 from audiobench.corpus.decoding.spans import resample
 from audiobench.pipeline.pipeline import AUDIO_STAGES
 
@@ -63,30 +63,20 @@ class Packer(FastPreprocessor):
         return PackedBatch(ids, packed, torch.tensor(lengths), seconds, texts, rates_hz=rates_hz)
 
 
-class PackedBackend(TorchFastBackend):
+class PackedBackend(DeviceBackend, TorchFastBackend):
     """A stage with no batched form keeps those before it in the workers, which then pad their batches as usual."""
 
     traits = replace(
         TorchFastBackend.traits, features_on_gpu=None, features_in_workers="backend.features=host", stage_note=""
     )
-    takes_collate = False
-    features_on_device = True
-    has_cpu_form = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._on_device = DeviceStages(job)
-        self.features_on = job.device.type
-        self._in_workers = self._on_device.in_workers
-        self.notes = [*self.notes, *self._on_device.notes]
         self._filters: dict[int, Polyphase] = {}
 
     def _new_preprocessor(self, rng: torch.Generator) -> FastPreprocessor:
         only_decodes = len(self._in_workers.stages) == len(AUDIO_STAGES)
         return Packer(self.job, self._in_workers, rng) if only_decodes else super()._new_preprocessor(rng)
-
-    def batches(self, plans: Sequence[WorkerPlan], seed: int, *, endless: bool) -> Generator[Batch, None, None]:
-        return self._on_device.seeded(super().batches(plans, seed, endless=endless), plans, seed)
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
         batch = super().to_device(batch, done)

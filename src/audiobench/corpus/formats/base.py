@@ -76,6 +76,9 @@ class Format:
     read: Callable[[str, Listing], Iterator[Clip]]
     extension: str | None = None
     key: str | None = None
+    # A glob for the name of such a file that says what its folder's clips are. Any other is read only if it is named,
+    # or if its folder holds no audio.
+    describes_folder: str | None = None
 
 
 @dataclass(frozen=True)

@@ -208,7 +208,7 @@ def _audio_column(footer: Footer, listing: Listing) -> str | None:
     name = (
         tops[columns.require(chosen, tops, "data.audio_column")] if chosen else _likeliest_audio(footer, tops, listing)
     )
-    if name is None:
+    if not name:
         return None
     kinds = [str(types[column]) for column in (name, f"{name}.bytes", f"{name}.path") if column in types]
     is_file = any(re.match(r"(large_|dictionary<values=)?(binary|string)", kind) for kind in kinds)

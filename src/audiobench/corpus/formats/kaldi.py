@@ -123,8 +123,8 @@ class _Arks(ExitStack):
 
 
 def _beside(folder: str, name: str) -> str:
-    files = [paths.join(folder, spelling) for spelling in (name, name.title(), name.upper())]
+    files = [paths.join(folder, spelling) for spelling in (name, name.title(), name.upper(), f"{name}.gz")]
     return next((file for file in files if paths.size_of(file) is not None), files[0])
 
 
-FORMATS = [Format("Kaldi", read_kaldi, extension="scp")]
+FORMATS = [Format("Kaldi", read_kaldi, extension="scp", describes_folder="wav.scp")]

@@ -1,6 +1,7 @@
 """Which format each list is in, and which lists must be read together."""
 
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from itertools import chain
 
 from audiobench.corpus.catalog import Clip, format_of
@@ -26,7 +27,12 @@ class Lists:
 
     def may_be_one(self, file: str) -> bool:
         """Tell by its name whether a file may be a list."""
-        return format_of(paths.name_of(file).removesuffix(".gz")) in (*EXTENSIONS, *self._by_extension)
+        return _extension(file) in (*EXTENSIONS, *self._by_extension)
+
+    def describes_folder(self, file: str) -> bool:
+        """Tell by its name whether a file says what the clips of its folder are."""
+        name = paths.name_of(file).lower()
+        return any(fnmatchcase(name, form.describes_folder) for form in self._formats if form.describes_folder)
 
     def rows(self, file: str, listing: Listing | None = None) -> Numbered:
         """With no `listing`, it is only looked at."""
@@ -34,10 +40,10 @@ class Lists:
         return reader(file, listing or Listing(self.listing.wanted))
 
     def first_row(self, file: str) -> Row:
-        return {} if format_of(file) in self._by_extension else tables.first_row(self.rows(file))
+        return {} if _extension(file) in self._by_extension else tables.first_row(self.rows(file))
 
     def format_of(self, file: str, first: Row) -> Format | None:
-        if known := self._by_extension.get(format_of(file)):
+        if known := self._by_extension.get(_extension(file)):
             return known
         if known := next((form for form in self._formats if not isinstance(first.get(form.key or "", ""), str)), None):
             return known
@@ -48,7 +54,8 @@ class Lists:
     def read(self, files: Sequence[str]) -> Found:
         known: dict[str, Format] = {}
         for file in files:
-            if not (first := self.first_row(file)) and format_of(file) not in self._by_extension:
+            first = self.first_row(file)
+            if not first and _extension(file) not in self._by_extension:
                 self.listing.leave_out("list", "it has no rows", [file])
                 continue
             if found := self._of_tars(file, first, files):
@@ -110,3 +117,8 @@ class Lists:
             other = paths.join(paths.folder_of(file), paths.name_of(file).replace("recordings", "supervisions"))
             if other != file and paths.size_of(other) is not None:
                 self.listing.leave_out("list", "only the recordings were given, so each is one clip", [other])
+
+
+def _extension(file: str) -> str:
+    """Give a list's extension, whether or not it is gzipped."""
+    return format_of(paths.name_of(file).removesuffix(".gz"))

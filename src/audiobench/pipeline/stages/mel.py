@@ -51,7 +51,7 @@ class Mel(Stage):
         return np.asarray(1 - np.abs(places - centres), np.float32).clip(min=0)
 
     def reference_form(self, pipeline: Surroundings, values: Values) -> Values:
-        bins_hz = self._bins_hz(pipeline)
+        bins_hz = np.linspace(0, pipeline.rate_hz / 2, len(values))
         edges_hz = sliding_window_view(self._edges_hz(pipeline), 3)
         if self.scale == "kaldi":
             mels = np.log(HTK_KNEE_HZ + bins_hz)
