@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,9 @@ def pytest_configure(config):
         paths = [os.environ.get("PYTHONPATH"), str(config.rootpath / "src")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return
+    # A suite that is started in the background inherits these as ignored, and would hand that on to its jobs.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     from hypothesis import HealthCheck, settings
 
     settings.register_profile(
