@@ -45,7 +45,7 @@ CASES = {
 
 
 @contextmanager
-def _started(words: list[str], ranks: int = 1, **variables: object) -> Iterator[tuple["psutil.Popen", Path]]:
+def started(words: list[str], ranks: int = 1, **variables: object) -> Iterator[tuple["psutil.Popen", Path]]:
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] * (ranks > 1)
     with TemporaryDirectory(prefix="audiobench-") as folder, Path(folder, "output.log").open("w") as output:
         given = {"LOGS": folder, "STEP_MS": STEP_MS, "PLANT_MS": PLANT_MS, "STEADY": 1, "OMP_NUM_THREADS": 1}
@@ -73,7 +73,7 @@ def _plain_run(words: list[str], ranks: int, **variables: object) -> tuple[float
     The stall is the larger, by the hand-over. The step alone is a step without the plant, less its time in the loader.
     """
     paces_s, waits_s = [], []
-    with _started([str(TIMED), *words], ranks, **variables) as (process, folder):
+    with started([str(TIMED), *words], ranks, **variables) as (process, folder):
         for _ in range(2):
             first = len(_logged(folder, "steps-0")) + SETTLING_STEPS
             while len(steps := _logged(folder, "steps-0")) <= first + PLAIN_STEPS:
@@ -94,7 +94,7 @@ def _case(name: str) -> dict[str, Any]:
         [f"measure.seconds={SECONDS}", "output_dir=o"],
     )
     truth, saved = _plain_run(words, ranks, PLANT=plant, WORKERS=workers)
-    with _started(["-m", "audiobench", "profile", *keys, *words], ranks, PLANT=plant, WORKERS=workers) as (run, folder):
+    with started(["-m", "audiobench", "profile", *keys, *words], ranks, PLANT=plant, WORKERS=workers) as (run, folder):
         assert run.wait() == 0, (folder / "output.log").read_text()
         result, costs_s = audiobench.load_result(folder / "o"), _logged(folder, "plant")
         costs_s = costs_s or _logged(folder / "o/files", "plant")  # where it goes if start-up did not make it
@@ -150,7 +150,7 @@ def passive() -> dict[str, Any]:
         time.perf_counter(),
         dict[int, float](),
     )
-    with _started(words, LOGS="") as plain, _started([*watching, *words], LOGS="") as watched:
+    with started(words, LOGS="") as plain, started([*watching, *words], LOGS="") as watched:
         while len(seconds) < 2:
             time.sleep(0.02)
             for number, (process, _) in enumerate((plain, watched)):

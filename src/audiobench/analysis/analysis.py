@@ -1,15 +1,18 @@
 """One reading of a measurement's timings, from which every figure and finding is taken."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, median
 
-from audiobench.analysis import corrections, epochs
+from audiobench.analysis import account, corrections, epochs
 from audiobench.analysis.contention import Contention, find_contention
 from audiobench.analysis.crowding import Crowding, find_crowding, with_other_programs
 from audiobench.analysis.delivery import Drift, find_drift
 from audiobench.analysis.load import Load, load_of
+from audiobench.analysis.memory import memory_use
 from audiobench.analysis.model import Model, fit
 from audiobench.analysis.rare import Rare, Recurring, find_rare, pause_costs
 from audiobench.analysis.shapes import NewShapes, find_new_shapes, with_known_shapes
@@ -19,6 +22,7 @@ from audiobench.analysis.straggler import RankFigures, Straggler, find_straggler
 from audiobench.analysis.throughput import PacedBy, audio_per_step, padding_share, storage_figures, time_shares
 from audiobench.analysis.unseen_device import DeviceStep, find_device_step
 from audiobench.errors import InputError
+from audiobench.result.account import MemoryUse, TimeCategory
 from audiobench.result.answer import Setup, Summary, Verdict
 from audiobench.result.timings import Timings
 
@@ -162,10 +166,32 @@ class Analysis:
         return epochs.with_rest_of_epoch(stall, rank)
 
     @cached_property
-    def epoch(self) -> Stall:
+    def restarted(self) -> Stall:
         """With restarts too, and with an interval that allows for other programs."""
         epoch = corrections.with_restarts(self.stall, self.timings)
         return with_other_programs(epoch, self.crowding, self.timings, self.loader_ms)
+
+    @cached_property
+    def epoch(self) -> Stall:
+        """All data work: with what a script does to a batch before its model too."""
+        return account.with_preparing(self.restarted, self.counted)
+
+    @property
+    def preparing_ms(self) -> float:
+        return self.restarted.step_ms - self.epoch.step_ms
+
+    @cached_property
+    def account_ms(self) -> dict[TimeCategory, float]:
+        """A step's share of each row of a script's account."""
+        return account.account_ms(self.counted, self.stall, self.restarted)
+
+    @cached_property
+    def memory(self) -> list[MemoryUse]:
+        """Of the rank that would fill its host first."""
+        hosts = Counter(rank.host for rank in self.timings.ranks)
+        step_ms = sum(self.account_ms.values())
+        by_rank = (memory_use(rank, hosts[rank.host], step_ms) for rank in self.timings.ranks)
+        return min(by_rank, key=lambda uses: min((use.hours_left or math.inf for use in uses), default=math.inf))
 
     @cached_property
     def crowding(self) -> Crowding | None:
@@ -248,6 +274,7 @@ class Analysis:
             needs=self.model.needs(setup) if self.has_loader_alone or self.is_replayed else {},
             epoch_stall_share=self.epoch.share,
             epoch_stall_interval=self.epoch.interval,
+            preparing_ms=self.preparing_ms,
             other_programs_cores=self.crowding.other_cores if self.crowding else 0.0,
         )
 

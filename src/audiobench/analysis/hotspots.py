@@ -50,4 +50,4 @@ def _stall_without(gone: Hotspot, hotspots: Sequence[Hotspot], analysis: Analysi
         floor_ms=model.floor_ms * (1.0 if model.limit == "hand_over" else kept),
     )
     saved_ms = model.end_to_end_ms(model.load.workers) - lighter.end_to_end_ms(model.load.workers)
-    return max(0.0, 1 - stall.step_ms / max(stall.step_ms, analysis.epoch.end_to_end_ms - saved_ms))
+    return max(0.0, 1 - analysis.epoch.step_ms / max(stall.step_ms, analysis.epoch.end_to_end_ms - saved_ms))

@@ -31,6 +31,7 @@ Doubt = Literal[
     "queue",
     "rest",
     "copy",
+    "preparing",
 ]
 
 

@@ -76,7 +76,8 @@ def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, Ca
     best = min(snapshots, key=lambda seen: (not seen.facts.picked, not seen.facts.loaders, seen.rank), default=nothing)
     ending, cause = _ending_of(best.facts, noted, script.returncode, is_interrupted=bool(signals))
     facts = replace(best.facts, ending=ending, cause=cause)
-    found = conclude_profile(facts, best.timings, best.watched, best.hotspots, best.environment or environment())
+    host = best.environment or environment()
+    found = conclude_profile(facts, best.timings, best.watched, best.hotspots, best.startup, host)
     tracebacks = list(dict.fromkeys(snapshot.traceback for snapshot in snapshots if snapshot.traceback))
     return replace(found, tracebacks=tracebacks, files=files), find_folder, signals[0] if signals else 0
 

@@ -8,7 +8,9 @@ from audiobench.findings.units import ms
 from audiobench.result.answer import Finding
 
 # The part of the time that a cause accounts for. The first four are the keys of `Summary.stall_ms`.
-Lost = Literal["waiting", "device", "contention", "unexplained", "restarts", "ranks", "padding", "other loaders"]
+Lost = Literal[
+    "waiting", "device", "contention", "unexplained", "restarts", "ranks", "padding", "other loaders", "step"
+]
 
 BEYOND_WORKERS = ("device", "contention")  # no number of workers wins these back
 CURED_BY_WORKERS = ("too_few_workers", "waiting_for_io", "near_balance")

@@ -7,6 +7,7 @@ from statistics import fmean
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.load import SATURATED
 from audiobench.analysis.stall import STALL_LIMIT
+from audiobench.findings.account import account_causes
 from audiobench.findings.cause import Cause, Lost, ranked_findings
 from audiobench.findings.checks import bad_clip_findings, placement_findings
 from audiobench.findings.crowding import crowding_finding
@@ -17,6 +18,7 @@ from audiobench.findings.units import count, ms, percent, predicted, times
 from audiobench.findings.waiting import explain_waiting
 from audiobench.findings.warnings import find_warnings
 from audiobench.findings.work import cheaper_work
+from audiobench.result.account import AccountRow
 from audiobench.result.answer import Finding
 from audiobench.result.checks import Placement
 from audiobench.result.hotspots import Hotspot
@@ -32,6 +34,7 @@ def run_findings(
     placement: Sequence[Placement] = (),
     hotspots: Sequence[Hotspot] = (),
     script: ScriptFacts | None = None,
+    account: Sequence[AccountRow] = (),
 ) -> list[Finding]:
     """List the findings. A loader of the user's own gets only the overrides that its `script` has names for."""
     summary = analysis.summary
@@ -42,9 +45,11 @@ def run_findings(
         causes += _causes_of_stall(analysis, script)
     if script:
         causes += other_loaders(script, summary)
+        causes += account_causes(analysis, account, script.switches)
     padding = list(_padding(analysis))
     is_padding_free = bool(setup and setup.step_is_fixed)
-    findings = ranked_findings(causes if is_padding_free else causes + padding, analysis.epoch.end_to_end_ms)
+    total_ms = sum(analysis.account_ms.values()) if account else analysis.epoch.end_to_end_ms
+    findings = ranked_findings(causes if is_padding_free else causes + padding, total_ms)
 
     if any(cause.code == "cpu_limit" for cause in causes):
         findings += costly_hand_over(analysis.model, setup, hotspots)
@@ -133,7 +138,7 @@ _EXPLANATIONS: dict[Lost, Callable[[float, Analysis], Cause]] = {
 
 def _restarts(analysis: Analysis, script: ScriptFacts | None) -> Iterator[Cause]:
     stall = analysis.stall
-    epoch = analysis.epoch
+    epoch = analysis.restarted
     rank = max(analysis.timings.ranks, key=lambda rank: fmean(rank.restart_ms or [0.0]))
     if not (rank.epoch and (batches := rank.epoch.cut_at or rank.epoch.batches)):
         return

@@ -22,6 +22,7 @@ _SIGNS: dict[Doubt, str] = {
     "contention": "How much the loader slows the step is not known well enough.",
     "queue": "The loader may be slower than the step, which its queue has hidden so far.",
     "copy": "The script may hide its copy to the GPU on another stream, which audiobench.measure would see.",
+    "preparing": "The script's work on its batches, before the model, was seen too seldom.",
     "rest": "The loader's pace differs across the epoch, and the steps in its other parts were not timed.",
 }
 

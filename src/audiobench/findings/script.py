@@ -1,13 +1,15 @@
 """What must be said of a profiled script: how it ended, which loader was measured, and advice in its own terms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.findings.cache import outgrown_cache
 from audiobench.findings.cause import Cause
 from audiobench.findings.doubts import undecided, unfinished
 from audiobench.findings.units import count, ms
 from audiobench.result.answer import Finding, Summary
+from audiobench.result.hotspots import Hotspot
 from audiobench.result.script import FileChanges, LoaderFacts, ScriptFacts
 
 NOTABLE_SHARE = 0.03  # of a step, end to end, that is spent in another loader
@@ -36,16 +38,18 @@ def picked_loader(facts: ScriptFacts) -> LoaderFacts | None:
     return facts.loaders[facts.picked - 1] if facts.picked else None
 
 
-def with_doubts(analysis: Analysis, facts: ScriptFacts) -> tuple[Summary, list[Finding]]:
+def with_doubts(
+    analysis: Analysis, facts: ScriptFacts, hotspots: Sequence[Hotspot], memory_bytes: int
+) -> tuple[Summary, list[Finding]]:
     """Give the summary. A loader is not cleared if some of its cost could not be seen, and a finding then says so."""
-    if unseen := _unseen_cost(analysis, facts):
+    if analysis.verdict != "compute_bound":
+        return analysis.summary, []
+    if unseen := _unseen_cost(analysis, facts) or outgrown_cache(analysis, facts, hotspots, memory_bytes):
         return replace(analysis.summary, verdict="inconclusive"), [undecided(unseen, [])]
     return analysis.summary, []
 
 
 def _unseen_cost(analysis: Analysis, facts: ScriptFacts) -> str:
-    if analysis.verdict != "compute_bound":
-        return ""
     if facts.is_thread_saturated:
         return (
             "The thread that prefetches batches spent all its time in the loader, so the steps may wait for it in a "

@@ -3,35 +3,36 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from audiobench.findings.units import ms, percent
+from audiobench.findings.whereabouts import MOSTLY, audio_words, library_part, place_of
 from audiobench.report.document import Part, Plot, Table
 from audiobench.report.escaping import printable
 from audiobench.report.plots import plot_hotspots
+from audiobench.result.answer import Summary
 from audiobench.result.hotspots import Hotspot
 
 IN_TERMINAL = 5
 IN_REPORT = 12
 LEAST_SHARE = 0.02  # of all the time, for a line in the terminal
-MOSTLY = 0.5
+LEAST_CHANGE = 0.02  # of the stall, for a prediction to be worth a note
 
 
-def hotspots_table(hotspots: Sequence[Hotspot]) -> list[Part]:
+def hotspots_table(hotspots: Sequence[Hotspot], summary: Summary | None = None) -> list[Part]:
     """Make the table for the top of a report, and the terminal."""
-    rows = _costliest(hotspots)
+    rows = _costliest(hotspots, summary)
     return [Table(["ms a batch", "Function", "Line", "Kind", "Note"], rows, "with header")] if rows else []
 
 
-def hotspot_lines(hotspots: Sequence[Hotspot]) -> list[str]:
-    rows = ["  " + "  ".join(filter(None, row)) for row in _costliest(hotspots)]
+def hotspot_lines(hotspots: Sequence[Hotspot], summary: Summary) -> list[str]:
+    rows = ["  " + "  ".join(filter(None, row)) for row in _costliest(hotspots, summary)]
     return ["The loader's costliest lines, in ms a batch:", *map(printable, rows)] if rows else []
 
 
-def _costliest(hotspots: Sequence[Hotspot]) -> list[tuple[str, ...]]:
+def _costliest(hotspots: Sequence[Hotspot], summary: Summary | None) -> list[tuple[str, ...]]:
     least_ms = LEAST_SHARE * sum(hotspot.ms_per_batch for hotspot in hotspots)
     return [
-        (ms(hotspot.ms_per_batch), hotspot.function, _place(hotspot), _kind(hotspot), _remark(hotspot))
+        (ms(hotspot.ms_per_batch), hotspot.function, place_of(hotspot), _kind(hotspot), _remark(hotspot, summary))
         for hotspot in hotspots[:IN_TERMINAL]
         if hotspot.ms_per_batch >= least_ms
     ]
@@ -48,7 +49,7 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
             groups[call.category] += call.ms_per_batch
     lines = [
         (
-            f"{hotspot.function} ({_place(hotspot)})",
+            f"{hotspot.function} ({place_of(hotspot)})",
             hotspot.source,
             ms(hotspot.ms_per_batch * (1 - hotspot.waiting_share)),
             ms(hotspot.ms_per_batch * hotspot.waiting_share),
@@ -57,7 +58,7 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
         )
         for hotspot in shown
     ]
-    names = [f"{hotspot.function} ({_place(hotspot)})" for hotspot in shown]
+    names = [f"{hotspot.function} ({place_of(hotspot)})" for hotspot in shown]
     return [
         Plot("The loader's costliest lines", "report-hotspots.png", partial(plot_hotspots, names, shown)),
         Table(["Where", "Line", "CPU", "Waiting", "Queued for a core", "In libraries"], lines),
@@ -69,16 +70,8 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
             ],
         ),
         "Times are ms that one worker spends on a batch, from sampled stacks. Kinds of work are told from the names "
-        "of functions. Threads that the loader starts, and those of native code, are not sampled.",
+        "of functions. A wait for the loader's own threads goes to their lines. Those of native code are not sampled.",
     ]
-
-
-def _place(hotspot: Hotspot) -> str:
-    file = Path(hotspot.file)
-    if not hotspot.is_own:
-        return file.name if file.is_absolute() else file.parts[0]
-    lines = "-".join(map(str, hotspot.loop)) if hotspot.loop else hotspot.line
-    return f"{file.name}:{lines}"
 
 
 def _kind(hotspot: Hotspot) -> str:
@@ -88,7 +81,11 @@ def _kind(hotspot: Hotspot) -> str:
     return f"{how}, Python" if hotspot.python_share > MOSTLY else how
 
 
-def _remark(hotspot: Hotspot) -> str:
-    call = next((call.function for call in hotspot.calls if call.ms_per_batch > MOSTLY * hotspot.ms_per_batch), "")
-    without = "" if hotspot.stall_without is None else f"without it, waits {percent(hotspot.stall_without)} (predicted)"
-    return "; ".join(filter(None, [call, without]))
+def _remark(hotspot: Hotspot, summary: Summary | None) -> str:
+    used_seconds = None
+    without = ""
+    if summary and summary.audio_seconds_per_second:
+        used_seconds = summary.audio_seconds_per_second * summary.end_to_end_ms / 1e3 / summary.world_size
+    if summary and hotspot.stall_without is not None and summary.headline[0] - hotspot.stall_without >= LEAST_CHANGE:
+        without = f"without it, waits {percent(hotspot.stall_without)} (predicted)"
+    return "; ".join(filter(None, [library_part(hotspot), audio_words(hotspot.audio, used_seconds), without]))

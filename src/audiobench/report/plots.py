@@ -14,8 +14,9 @@ from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.plan import Plan
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.analysis.straggler import RankFigures
-from audiobench.findings.units import ms
+from audiobench.findings.units import ms, percent
 from audiobench.report.escaping import printable
+from audiobench.result.account import MemoryTrace, TimeCategory
 from audiobench.result.answer import Summary
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.records import TuneRecord
@@ -30,6 +31,17 @@ WAITING = "#D55E00"
 _STAGE_COLOURS = ("#999999", "#E69F00", "#8C564B", "#CC79A7", "#F0E442", "#56B4E9", "#7B5EA7", "#B5CF6B", "#D55E00",
                   "#17BECF", "#393B79", "#FFBB78", "#637939", "#E7969C", "#000000", "#AD494A")  # fmt: skip
 _LINE_COLOURS = (LOADER, WAITING, MODEL, "#CC79A7", "#E69F00", "#56B4E9", "#8C564B", "#7B5EA7", "#B5CF6B", "#000000")
+_ACCOUNT_COLOURS: dict[TimeCategory, str] = {
+    "loader": WAITING,
+    "preparing": "#B8860B",
+    "model": MODEL,
+    "host": "#7B5EA7",
+    "validation": LOADER,
+    "saving": "#8C564B",
+    "ranks": "#CC79A7",
+    "unexplained": "#777777",
+}
+LABELLED_SHARE = 0.04  # of a bar, that has room for its figure
 WIDEST_LINE = 7.0
 THINNEST_LINE = 1.3
 MAX_POINTS = 600
@@ -124,6 +136,32 @@ def plot_hotspots(names: Sequence[str], hotspots: Sequence[Hotspot], path: Path)
     axes.invert_yaxis()
     axes.set_xlabel("ms per batch, one worker (the figures leave queueing out)")
     _legend(figure, 3)
+    figure.savefig(path)
+
+
+def plot_account(shares: dict[str, tuple[TimeCategory, float]], path: Path) -> None:
+    """Plot a script's wall time as one bar. Each row is given by its name."""
+    figure, axes = _figure(1.9)
+    left = 0.0
+    for name, (category, share) in shares.items():
+        bars = axes.barh(0, 100 * share, left=left, label=name, color=_ACCOUNT_COLOURS[category])
+        axes.bar_label(bars, [percent(share) if share >= LABELLED_SHARE else ""], label_type="center", color="white")
+        left += 100 * share
+    axes.set(xlim=(0, 100), yticks=[], xlabel="% of the wall time of training")
+    axes.spines["left"].set_visible(False)
+    _legend(figure, 3)
+    figure.savefig(path)
+
+
+def plot_memory(traces: Sequence[MemoryTrace], path: Path) -> None:
+    """Plot each process's own memory against the step."""
+    figure, axes = _figure(2.8)
+    for trace, colour in zip(traces, (MODEL, LOADER), strict=False):
+        steps, sizes = np.array(trace.readings).T
+        name = "the training process" if trace.process == "training" else "one worker"
+        axes.plot(steps, sizes / 1e6, ".-", color=colour, label=name)
+    axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]), xlabel="step", ylabel="MB")
+    _legend(figure, 2)
     figure.savefig(path)
 
 

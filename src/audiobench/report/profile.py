@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
+from audiobench.analysis.analysis import Analysis
+from audiobench.findings.account import device_labels
+from audiobench.findings.cache import cache_sentence
 from audiobench.findings.script import files_label, script_labels
 from audiobench.findings.units import count
+from audiobench.report.account import account_labels, account_sections, account_table
 from audiobench.report.document import Document, Findings, Labels, Part, Table
 from audiobench.report.hotspots import hotspots_section, hotspots_table
 from audiobench.report.run import run_document
@@ -18,12 +22,20 @@ LEAST_STEPS = 5  # fewer say nothing of a loop's waits
 def profile_document(result: ProfileRecord) -> Document:
     # The script has printed its own traceback in the terminal.
     closing = closing_sections(result, tracebacks_in_terminal=False)
-    labels = [*script_labels(result.script, result.summary), *files_label(result.files)]
+    labels = [*account_labels(result), *script_labels(result.script, result.summary), *files_label(result.files)]
+    of_account = account_sections(result)
     of_script = {"The script's loaders": _loaders(result), "The script's files": _files(result)}
     if run := result.as_run():
-        document = run_document(run, labels)
+        analysis = Analysis(run.timings)
+        document = run_document(run, [*device_labels(analysis), *labels])
+        lead = document.lead if run.summary.verdict == "data_bound" else f"{document.lead} {cache_sentence(analysis)}"
         sections = {name: parts for name, parts in document.sections.items() if name not in closing}
-        return replace(document, sections={**sections, **of_script, **closing})
+        return replace(
+            document,
+            lead=lead.rstrip(),
+            summary=[*account_table(result.account), *document.summary],
+            sections={**of_account, **sections, **of_script, **closing},
+        )
     title = "No verdict: nothing could be measured."
     lead = ""
     summary = list[Part]()
@@ -35,6 +47,7 @@ def profile_document(result: ProfileRecord) -> Document:
     sections = {
         "Findings": [Findings(result.findings)] if result.findings else [],
         "Hotspots": hotspots_section(result.hotspots),
+        **of_account,
         **of_script,
     }
     return Document(title, lead, [*summary, *hotspots_table(result.hotspots), Labels(labels)], sections | closing)

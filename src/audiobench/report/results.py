@@ -8,12 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast, get_args
 
+from audiobench.analysis.account import account_rows
 from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.compare import best_row, with_ratios
 from audiobench.analysis.hotspots import with_predictions
 from audiobench.analysis.plan import Plan
 from audiobench.analysis.stall import MIN_BLOCKS
 from audiobench.errors import InputError
+from audiobench.findings.account import memory_findings, startup_findings
 from audiobench.findings.causes import run_findings
 from audiobench.findings.comparison import comparison_findings
 from audiobench.findings.plan import plan_findings
@@ -38,6 +40,7 @@ from audiobench.report.run import run_document, verdict_lines
 from audiobench.report.terminal import as_text
 from audiobench.report.tune import tune_document
 from audiobench.report.watch import watch_document
+from audiobench.result.account import AccountRow, MemoryUse, Startup
 from audiobench.result.answer import Finding, Setup
 from audiobench.result.checks import Placement
 from audiobench.result.files import (
@@ -105,7 +108,7 @@ class Result(RunRecord, _Reported):
     def __str__(self) -> str:
         """Put the verdict, the findings and the costliest lines into words."""
         findings = (f"- {finding.message}" for finding in self.findings)
-        return "\n".join([*verdict_lines(self), *findings, *hotspot_lines(self.hotspots)])
+        return "\n".join([*verdict_lines(self), *findings, *hotspot_lines(self.hotspots, self.summary)])
 
 
 class ProfileResult(ProfileRecord, _Reported):
@@ -187,23 +190,36 @@ def conclude_profile(
     timings: Timings | None,
     watched: Watched | None,
     hotspots: list[Hotspot],
+    startup: Startup | None,
     environment: dict[str, Any],
 ) -> ProfileResult:
     """Conclude from a script's `timings` if they hold steps that count, or else from what was `watched`."""
     summary = None
     findings = list[Finding]()
+    account = list[AccountRow]()
+    memory = list[MemoryUse]()
     if timings and len(timings.ranks[0].blocks) >= MIN_BLOCKS:
         with suppress(InputError):
             analysis = Analysis(timings)
-            summary, findings = with_doubts(analysis, script)
-            findings += run_findings(analysis, (), hotspots, script)
+            summary, findings = with_doubts(analysis, script, hotspots, environment["memory_bytes"])
             if not reads_costlier_loader(analysis, script):
                 hotspots = with_predictions(hotspots, analysis)
+            account = account_rows(timings, analysis.account_ms, hotspots)
+            memory = analysis.memory
+            findings += run_findings(analysis, (), hotspots, script, account)
     is_whole = bool(summary and timings and not timings.interrupted)
     return ProfileResult(
         summary=summary,
-        findings=[*script_findings(script, is_whole=is_whole), *findings],
+        findings=[
+            *script_findings(script, is_whole=is_whole),
+            *findings,
+            *memory_findings(memory),
+            *startup_findings(startup),
+        ],
         script=script,
+        account=account,
+        startup=startup,
+        memory=memory,
         hotspots=hotspots,
         watched=None if summary and script.replay else watched,
         environment=environment,

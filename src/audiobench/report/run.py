@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 
+from audiobench.analysis.account import step_parts_ms
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.stall import STALL_LIMIT
 from audiobench.findings.labels import ONLY_FLATTERING, labels, rough_loader_label, what_was_seen
@@ -18,6 +19,7 @@ from audiobench.result.records import RunRecord
 
 NAMED_STAGES = 4
 LEAST_NAMED_SHARE = 0.02  # of all stages' time
+NOTABLE_HOST_SHARE = 0.1  # of a step
 NOTABLE_COPY_SHARE = 0.1  # of the loader's time
 NOTABLE_RESTART_SHARE = 0.01  # of an epoch's time
 _CAUSES = {
@@ -40,9 +42,9 @@ def run_document(result: RunRecord, more_labels: Sequence[str] = ()) -> Document
     harmless = [caveat for caveat in caveats if is_bound and caveat.endswith(ONLY_FLATTERING)]
     summary: list[Part] = [
         Findings(result.findings),
-        Table(["Experiment", "Time", "Detail"], _experiment_rows(result), "rows"),
+        Table(["Experiment", "Time", "Detail"], _experiment_rows(result, analysis), "rows"),
         needs_line(result.summary),
-        *hotspots_table(result.hotspots),
+        *hotspots_table(result.hotspots, result.summary),
         Labels([caveat for caveat in caveats if caveat not in harmless]),
     ]
     sections: dict[str, Sequence[Part]] = {
@@ -108,7 +110,7 @@ def _starving_line(result: RunRecord) -> str:
     return f"{starves}."
 
 
-def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
+def _experiment_rows(result: RunRecord, analysis: Analysis) -> list[tuple[str, str, str]]:
     """Name, time and detail of each of the three experiments."""
     summary = result.summary
     setup = result.setup
@@ -118,6 +120,8 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
         source = "remote" if setup.cache == "remote" else f"{setup.cache} cache"
         work = f"{workers}, {source}; its work is {_largest_stages(shared.stage_costs(setup))}"
     model = setup.model if setup else ""
+    if step_parts_ms(analysis.counted).get("host", 0.0) > NOTABLE_HOST_SHARE * summary.step_ms:
+        model = "with the host's other work in the step"
     if summary.audio_seconds_per_second is not None and summary.padding_share is not None:
         throughput = f"{ms(summary.audio_seconds_per_second)} audio-s/s, {percent(summary.padding_share)} padding"
     elif summary.padding_share is not None:
@@ -126,19 +130,25 @@ def _experiment_rows(result: RunRecord) -> list[tuple[str, str, str]]:
         throughput += f", {shared.describe_storage(summary)}"
     rows = [
         ("loader alone", f"{ms(summary.loader_ms)} ms/batch", work),
-        ("model alone", f"{ms(summary.step_ms)} ms/step", model),
+        ("model alone", f"{ms(summary.step_ms - summary.preparing_ms)} ms/step", model),
         ("together", f"{ms(summary.end_to_end_ms)} ms/step", throughput),
     ]
+    if summary.preparing_ms >= NOTABLE_RESTART_SHARE * summary.end_to_end_ms:
+        rows.insert(1, ("preparing", f"{ms(summary.preparing_ms)} ms/step", "in the training thread"))
     if not _has_loader_alone(result):
         del rows[0]
     if _has_costly_restarts(summary):
-        whole_ms = summary.step_ms / (1 - summary.headline[0])
-        rows.append(("with restarts", f"{ms(whole_ms)} ms/step", "over a whole epoch"))
+        rows.append(("with restarts", f"{ms(_whole_ms(summary))} ms/step", "over a whole epoch"))
     return rows
 
 
 def _has_costly_restarts(summary: Summary) -> bool:
-    return summary.headline[0] - summary.stall_share >= NOTABLE_RESTART_SHARE
+    return 1 - summary.step_ms / _whole_ms(summary) - summary.stall_share >= NOTABLE_RESTART_SHARE
+
+
+def _whole_ms(summary: Summary) -> float:
+    """Give a step's time with its share of restarts."""
+    return max(1e-9, summary.step_ms - summary.preparing_ms) / max(1e-9, 1 - summary.headline[0])
 
 
 def _largest_stages(stage_ms: dict[str, float]) -> str:

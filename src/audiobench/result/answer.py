@@ -166,6 +166,9 @@ class Summary:
     epoch_stall_share: float | None = None  # None only in a result that was saved without it
     epoch_stall_interval: tuple[float, float] | None = None
     other_programs_cores: float = 0.0  # that programs outside the job kept busy; 0 unless that held it up
+    preparing_ms: float = (
+        0.0  # of `step_ms`: a script's work on a batch before its model, which the epoch's stall holds
+    )
 
     @property
     def headline(self) -> tuple[float, float, float]:

@@ -27,6 +27,17 @@ class Call:
 
 
 @dataclass(frozen=True)
+class AudioRead:
+    """The commonest kind of file that a loader decoded."""
+
+    codec: str  # empty if only resampling was seen
+    rate_hz: int
+    resampled_hz: int | None
+    seconds_per_batch: float  # that were decoded
+    read_share: float | None  # of a file's length
+
+
+@dataclass(frozen=True)
 class Hotspot:
     """A line of the user's own code; or a library's function, where none of the user's called it."""
 
@@ -43,3 +54,5 @@ class Hotspot:
     loop: tuple[int, int] | None = None  # its first and last line, if several lines of a Python loop are counted here
     calls: list[Call] = field(default_factory=list, hash=False)
     stall_without: float | None = None  # predicted, for the costliest few
+    callers: list[str] = field(default_factory=list, hash=False)  # libraries' classes on its stack, the outermost first
+    audio: AudioRead | None = None  # if it decodes or resamples

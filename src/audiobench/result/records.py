@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from audiobench.result.account import AccountRow, MemoryUse, Startup
 from audiobench.result.answer import CorpusFacts, Finding, Setup, Summary
 from audiobench.result.changes import Basis, Change, Difference, Outcome
 from audiobench.result.checks import Contents, Coverage, Parity, Placement, Split
@@ -53,6 +54,9 @@ class ProfileRecord(Record):
 
     kind: Literal["profile"] = "profile"
     script: ScriptFacts
+    account: list[AccountRow] = field(default_factory=list)  # the largest first
+    startup: Startup | None = None
+    memory: list[MemoryUse] = field(default_factory=list)
     files: FileChanges = field(default_factory=FileChanges, repr=False)
     prediction: Prediction | None = None
     hotspots: list[Hotspot] = field(default_factory=list, repr=False)

@@ -54,3 +54,5 @@ class ScriptFacts:
     is_prefetched: bool = False  # a thread of the script takes the loader's batches ahead of its steps
     is_thread_saturated: bool = False  # that thread spent all its time in the loader
     world_size: int = 1
+    switches: list[str] = field(default_factory=list)  # costly global settings that were on in every step
+    repeats_files: bool = False  # the loader reads the same few files again and again

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Interval, MinLen
 
+from audiobench.result.account import Spending, Vitals
+
 Count = Annotated[int, Interval(ge=0, le=65_536)]  # of workers or ranks, for each of which a prediction does some work
 Positive = Annotated[float, Gt(0)]
 Period = Annotated[float, Gt(-1e3)]  # in ms; two clocks may disagree a little
@@ -48,6 +50,7 @@ class Series:
     is_paced_by_step: bool = False  # the loader was so far ahead that whole rounds of its workers were not needed
     size_bytes: list[int] = field(default_factory=list)  # of each batch of real training
     new_sizes: list[int] = field(default_factory=list)  # iterations whose step had met no batch of that size
+    backward_ms: list[float] = field(default_factory=list)  # of a script with several ranks: the part inside backward()
 
     @property
     def timed_ms(self) -> list[float]:
@@ -169,6 +172,9 @@ class RankTimings:
     knows_rate: bool = True  # otherwise its batches' seconds give only their padding
     copies_in_step: bool = False  # a script's step copies its batch to the GPU, so only the loader alone timed that
     unpinned_bytes: int = 0  # of a batch that goes to a GPU
+    spending: list[Spending] = field(default_factory=list)  # of a script's training thread
+    vitals: Vitals | None = None
+    device_preparing_ms: float = 0.0  # of a GPU, between a script's getting a batch and its model's seeing it
 
 
 @dataclass(frozen=True)

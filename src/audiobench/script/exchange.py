@@ -6,12 +6,14 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from audiobench.result.account import Startup
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.script import Ending, ScriptFacts
 from audiobench.result.timings import Timings
@@ -41,6 +43,7 @@ class Options:
     loader: int | None  # the training loader's number; None: find it
     seconds: float
     journal: str | None  # its folder; None: the script is only watched
+    start_s: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Snapshot:
     hotspots: list[Hotspot] = field(default_factory=list)
     environment: dict[str, Any] | None = None
     traceback: str = ""
+    startup: Startup | None = None
 
 
 class Exchange:

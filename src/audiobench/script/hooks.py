@@ -61,8 +61,8 @@ def _follow_training(profiler: Profiler) -> None:
         if not outermost.acquire(blocking=False):
             return original(*arguments, **keywords)
         try:
-            profiler.on_backward(arguments[0] if arguments else keywords.get("tensors"))
-            return original(*arguments, **keywords)
+            with profiler.backward(arguments[0] if arguments else keywords.get("tensors")):
+                return original(*arguments, **keywords)
         finally:
             outermost.release()
 
@@ -76,6 +76,16 @@ def _follow_training(profiler: Profiler) -> None:
         profiler.on_dispatch()
         return original(*arguments)
 
+    def begin_capture(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        profiler.on_capture(is_capturing=True)
+        return original(*arguments, **keywords)
+
+    def end_capture(original: Callable[..., Any], /, *arguments: Any) -> Any:
+        try:
+            return original(*arguments)
+        finally:
+            profiler.on_capture(is_capturing=False)
+
     def count_updates(module: ModuleType) -> None:
         module.register_optimizer_step_post_hook(profiler.on_update)
 
@@ -84,6 +94,8 @@ def _follow_training(profiler: Profiler) -> None:
     for saver in SAVERS:
         _wrap(saver.module, saver.name, partial(save, saver))
     _wrap("torch.autograd", "backward", backward)
+    _wrap("torch.cuda.graphs", "CUDAGraph.capture_begin", begin_capture)
+    _wrap("torch.cuda.graphs", "CUDAGraph.capture_end", end_capture)
     _wrap("accelerate.data_loader", "DataLoaderDispatcher.__iter__", dispatch)
     register_post_import_hook(count_updates, "torch.optim.optimizer")
     register_post_import_hook(lambda _: profiler.prepare_sampling(), "torch.utils.data.dataloader")

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,8 @@ from audiobench.loader.feed import Twin, feed_of
 from audiobench.loader.order import with_own_order
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.timings import RankTimings, ReadAhead, Timings
-from audiobench.script.between import Interlude, InterludeWatch
+from audiobench.script.account.accountant import Accountant
+from audiobench.script.account.ledger import Interlude
 from audiobench.script.sources import Opener, ScriptBatches, data_loader_in
 from audiobench.timing.afterwards import Afterwards
 from audiobench.timing.clock import clock_for
@@ -54,6 +55,7 @@ class Observation:
         gpu: object,
         group: RankGroup,
         sampling: LoaderSampling,
+        is_loading: Callable[[], bool],
         *,
         only_watches: bool,
         is_prefetched: bool,
@@ -87,7 +89,8 @@ class Observation:
             position=batches.taken,
             first_batch_ms=batches.source.first_batch_ms,
         )
-        self._watch = InterludeWatch(self.training.recorder.training_ms)
+        self.accountant = Accountant(self.training, self._step, is_loading)
+        self.training.complete = self.accountant.complete
         if is_prefetched:
             self._time_conditions()
 
@@ -100,7 +103,7 @@ class Observation:
         self._follow(batches.loader)
         if self.is_prefetched:
             return batches.open(batches.loader)
-        interlude = self._watch.take(has_new_loader=has_new_loader)
+        interlude = self.accountant.ledger.take_interlude(has_new_loader=has_new_loader)
         self.interludes.append(interlude)
         return self.training.start_epoch(lambda: batches.open(batches.loader), interlude.total_ms, interlude.data_ms)
 
@@ -108,22 +111,34 @@ class Observation:
         """Take a batch of the training loader."""
         if self.is_prefetched:
             return next_batch()
-        self._watch.on_pull(is_first=not batches.taken)
+        self.accountant.trace.stop()
+        self.accountant.ledger.on_pull(is_first=not batches.taken)
         try:
-            return self.training.pull(next_batch)
+            batch = self.training.pull(next_batch)
         finally:
-            self._watch.on_progress()
+            self.accountant.ledger.on_progress()
+        self.accountant.trace.start()
+        return batch
 
     def on_backward(self) -> None:
         """A step with several backward passes is one step, since only one batch comes meanwhile."""
         if self.training.recorder.activity == "aside":
             self.turn_to("step")
-        self._watch.on_progress()
+        self.accountant.on_backward()
         if self.is_prefetched and self._stepped_batches < self._source.batches:
             self._stepped_batches += 1
             wait_ms = self._wait_ms
             self._wait_ms = 0.0
             self.training.step_on(None, wait_ms)
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Time a backward pass, in which ranks wait for each other."""
+        is_timed = self.training.group.size > 1 and not self.accountant.is_capturing
+        with self.doing("backward") if is_timed else nullcontext():
+            yield
+        if self.is_prefetched and threading.get_ident() == self._thread:
+            self.accountant.trace.start()
 
     def turn_to(self, activity: Activity) -> None:
         """Note what the calling thread does from now on, if it is the training thread."""
@@ -133,6 +148,9 @@ class Observation:
     def doing(self, activity: Activity) -> AbstractContextManager[None]:
         """Note what the calling thread does meanwhile, if it is the training thread."""
         return self.training.doing(activity) if threading.get_ident() == self._thread else nullcontext()
+
+    def _step(self) -> int:
+        return self._stepped_batches if self.is_prefetched else self._source.batches
 
     def _follow(self, loader: Any) -> None:
         inner = data_loader_in(loader)
@@ -204,7 +222,7 @@ class Observation:
 
     def close(self) -> None:
         """Stop watching, and let any held workers go on."""
-        self._watch.close()
+        self.accountant.close()
         self._sampling.board.hold(0)
 
     def _all_with_audio(self, timings: Timings) -> Timings:

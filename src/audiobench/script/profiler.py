@@ -7,13 +7,15 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from audiobench.debug import log
 from audiobench.distributed.launcher import find_place
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.script import Ending, ScriptFacts
+from audiobench.script.account.startup import StartupWatch
+from audiobench.script.account.switches import costly_switches
 from audiobench.script.exchange import END_SIGNAL, Exchange, Options, Snapshot
 from audiobench.script.files.journal import Journal
 from audiobench.script.ranks import Ranks
@@ -57,6 +59,8 @@ class Profiler:
         self._gpu: object = None  # the loss's, which need not be torch's current one
         self._training_thread = 0
         self._environment: dict[str, Any] | None = None
+        self._startup = StartupWatch(options.start_s, _is_worker)
+        self._switches: set[str] | None = None  # that were on at every step so far
 
     # What the hooks call.
 
@@ -86,13 +90,19 @@ class Profiler:
                 batches.opening_s = time.perf_counter() - start_s
         return batches
 
-    def on_backward(self, losses: Any) -> None:
-        """Note a backward pass, by which the training loader is found."""
+    def backward(self, losses: Any) -> AbstractContextManager[None]:
+        """Note a backward pass, by which the training loader is found. Make the pass inside what this gives."""
         if self.is_loading():
-            return
+            return nullcontext()
         loss = losses[0] if isinstance(losses, list | tuple) and losses else losses
         self._gpu = loss.device if getattr(loss, "is_cuda", False) else None
         self._on_step()
+        return self._observation.in_backward() if self._observation and not self.is_ended else nullcontext()
+
+    def on_capture(self, *, is_capturing: bool) -> None:
+        """Note that the script begins or ends a CUDA graph, which any question to the device would break."""
+        if self._observation:
+            self._observation.accountant.on_capture(is_capturing=is_capturing)
 
     def on_update(self, *arguments: object) -> None:
         """Note a step of any optimizer. It stands for the backward pass of a script that calls `autograd.grad`."""
@@ -132,6 +142,8 @@ class Profiler:
         """Report on a script that has ended by itself."""
         _ignore_end_signal()
         self._ranks.disconnect()
+        if self._observation and self._training_pid == os.getpid():
+            self._observation.close()
         if not self.is_ended and (self._sources.all or self._traceback):
             ending: Ending = "failed" if self._traceback else "finished"
             with suppress(OSError):
@@ -198,6 +210,10 @@ class Profiler:
 
     def _on_step(self, *, is_backward: bool = True) -> None:
         sources = self._sources
+        if sources.all:  # an earlier one is a trial of the model
+            self._startup.end()
+        if self._switches is None or self._switches:
+            self._switches = costly_switches() & (self._switches or costly_switches())
         if self._journal and not self._training_thread:
             self._journal.note_step()
         self._training_thread = threading.get_ident()
@@ -225,6 +241,7 @@ class Profiler:
     def _begin(self, batches: ScriptBatches, *, is_prefetched: bool) -> None:
         """Start to measure, now that the training loader has been picked."""
         self._training_pid = os.getpid()
+        self._startup.end()
         self._picked_at_s = self._reported_at_s = time.perf_counter()
         facts = batches.source.facts()
         log.debug("picked by %s, among %s", self._sources.picked_by, [source.facts() for source in self._sources.all])
@@ -255,6 +272,7 @@ class Profiler:
                 self._gpu,
                 group,
                 self._sampling,
+                self.is_loading,
                 only_watches=not self._journal,
                 is_prefetched=is_prefetched,
             )
@@ -345,12 +363,21 @@ class Profiler:
                 is_prefetched=bool(observation and observation.is_prefetched),
                 is_thread_saturated=bool(observation and observation.is_thread_saturated()),
                 world_size=find_place().world_size,
+                switches=sorted(self._switches or ()),
+                repeats_files=bool(observation) and self._sampling.repeats_files(),
             )
             timings = observation.timings() if observation else None
             watched = picked.tally.summary() if picked else None
             self._exchange.put(
                 Snapshot(
-                    find_place().rank, facts, timings, watched, self._hotspots(), self._environment, self._traceback
+                    rank=find_place().rank,
+                    facts=facts,
+                    timings=timings,
+                    watched=watched,
+                    hotspots=self._hotspots(),
+                    environment=self._environment,
+                    traceback=self._traceback,
+                    startup=self._startup.summary(),
                 )
             )
 
@@ -363,8 +390,7 @@ class Profiler:
 
     def is_loading(self) -> bool:
         """Tell whether this thread is inside a loader, a worker or audiobench, and so not in the loop."""
-        workers = sys.modules.get("torch.utils.data._utils.worker")
-        return bool(getattr(self._local, "depth", 0) or getattr(workers, "_worker_info", None))
+        return bool(getattr(self._local, "depth", 0)) or _is_worker()
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -373,6 +399,10 @@ class Profiler:
             yield
         finally:
             self._local.depth -= 1
+
+
+def _is_worker() -> bool:
+    return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
 
 
 def _ignore_end_signal() -> None:

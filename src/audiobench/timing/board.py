@@ -1,6 +1,7 @@
 """Shared memory on which a DataLoader's workers note their work, and from which they learn to hold off."""
 
 import mmap
+import os
 import struct
 import time
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ MOST_WORKERS = 1024
 POLL_SECONDS = 0.002
 _DATASET = struct.Struct("Q")  # the id of the one whose workers take part
 _HOLD = struct.Struct("d")  # until when, on the monotonic clock, which all processes share
-_WORKER = struct.Struct("QQd")  # whether it is making a batch; the batches that it has timed; and their seconds
+# Whether it is making a batch; the batches that it has timed; their seconds; and its pid.
+_WORKER = struct.Struct("QQdQ")
 _WORKERS_AT = _DATASET.size + _HOLD.size
 
 
@@ -48,12 +50,19 @@ class Board:
 
     def work(self) -> Work:
         """Sum up what the workers have noted."""
-        notes = list(_WORKER.iter_unpack(self._memory[_WORKERS_AT : _WORKERS_AT + self._workers * _WORKER.size]))
+        notes = self._notes()
         return Work(
-            is_busy=any(is_busy for is_busy, _, _ in notes),
-            batches=sum(batches for _, batches, _ in notes),
-            making_ms=1e3 * sum(seconds for _, _, seconds in notes),
+            is_busy=any(is_busy for is_busy, _, _, _ in notes),
+            batches=sum(batches for _, batches, _, _ in notes),
+            making_ms=1e3 * sum(seconds for _, _, seconds, _ in notes),
         )
+
+    def pids(self) -> list[int]:
+        """List the workers that have made a batch."""
+        return [pid for _, _, _, pid in self._notes() if pid]
+
+    def _notes(self) -> list[tuple[int, int, float, int]]:
+        return list(_WORKER.iter_unpack(self._memory[_WORKERS_AT : _WORKERS_AT + self._workers * _WORKER.size]))
 
     @contextmanager
     def making(self, worker: int, *, is_timed: bool) -> Iterator[None]:
@@ -61,8 +70,8 @@ class Board:
         while time.monotonic() < _HOLD.unpack_from(self._memory, _DATASET.size)[0]:
             time.sleep(POLL_SECONDS)
         place = _WORKERS_AT + worker % MOST_WORKERS * _WORKER.size
-        _, batches, seconds = _WORKER.unpack_from(self._memory, place)
-        _WORKER.pack_into(self._memory, place, True, batches, seconds)
+        _, batches, seconds, pid = _WORKER.unpack_from(self._memory, place)
+        _WORKER.pack_into(self._memory, place, True, batches, seconds, pid)
         start_s = time.perf_counter()
         try:
             yield
@@ -70,4 +79,4 @@ class Board:
                 batches += 1
                 seconds += time.perf_counter() - start_s
         finally:
-            _WORKER.pack_into(self._memory, place, False, batches, seconds)
+            _WORKER.pack_into(self._memory, place, False, batches, seconds, os.getpid())

@@ -1,6 +1,7 @@
 """The only code in `timing` that reads the time. Tests put a simulated clock in its place."""
 
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import astuple
@@ -34,6 +35,10 @@ class Clock:
     def mark(self) -> Any:
         """Give the moment at which the device reaches this point of the program. Never waits for it."""
         return self.now_ms()
+
+    def is_busy(self) -> bool:
+        """Tell whether the device is at work on what the host has given it. Any thread may ask."""
+        return False
 
     def gaps_ms(self, marks: list[Any]) -> list[float]:
         """Give the time between consecutive marks. Waits for the device to reach the last."""
@@ -90,8 +95,15 @@ class CudaClock(Clock):
 
         super().__init__()
         self.device = device
+        self._maker = threading.current_thread()
         self.gpu = gpu_uuid(torch.device(device))
         self._cuda = torch.cuda
+        self._stream = torch.cuda.current_stream(device)
+
+    def is_busy(self) -> bool:
+        if threading.current_thread() is not self._maker:  # a new thread would start CUDA on the first GPU
+            self._cuda.set_device(self.device)
+        return not self._stream.query()
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)

@@ -99,4 +99,14 @@ def is_clear(analysis: Analysis) -> bool:
     is_narrow = high - low <= max(CLEAR_WIDTH, (low - STALL_LIMIT) / 2)
     may_get_quicker = may_hide_a_stall(analysis.counted, analysis.block_stall.step_ms)
     log.debug("stall %.3f to %.3f; the step may get quicker on known shapes: %s", low, high, may_get_quicker)
-    return is_narrow and (keeps_up or is_starved) and not may_get_quicker
+    return is_narrow and (keeps_up or is_starved) and not may_get_quicker and not _has_open_account(analysis)
+
+
+def _has_open_account(analysis: Analysis) -> bool:
+    """Tell whether a row of a script's account is still rough, or its memory may be growing."""
+    rank = analysis.timings.ranks[0]
+    total_ms = analysis.epoch.end_to_end_ms + sum(part.ms for part in rank.spending if part.when == "aside")
+    margins_ms = [part.margin_ms * (1 - part.ms / total_ms) for part in rank.spending if part.category != "model"]
+    return max(margins_ms, default=0.0) > CLEAR_WIDTH / 2 * total_ms or any(
+        use.bytes_per_step for use in analysis.memory
+    )

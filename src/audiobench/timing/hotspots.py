@@ -5,17 +5,21 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from audiobench.result.hotspots import Call, Category, Hotspot
+from audiobench.timing.audio_calls import AudioCalls
 from audiobench.timing.frames import category_of, is_own, library_path
 from audiobench.timing.sampler import Frame, Samples, Spent, Stack
 
 MOST_HOTSPOTS = 50
 MOST_CALLS = 8
+MOST_CALLERS = 3
 LEAST_SHARE = 0.002  # of all the time: less is a stray sample
 MOSTLY = 0.5
 MAX_SOURCE_CHARACTERS = 200
+_CLASS = re.compile(r"([A-Z]\w*)\.")
+_MACHINERY = re.compile(r"torch/|audiobench/|threading|concurrent|multiprocessing|contextlib|<")
 _INLINE = re.compile(r"(\.<locals>)?\.?<(listcomp|dictcomp|setcomp|genexpr)>")
 
 
@@ -26,6 +30,7 @@ class _Share:
     call: str
     category: Category
     spent: Spent
+    callers: tuple[str, ...]
 
     @property
     def ms(self) -> float:
@@ -35,15 +40,29 @@ class _Share:
 def hotspots_from(weighted: Iterable[tuple[Samples, float]], idle: Samples | None = None) -> list[Hotspot]:
     """List the costliest first. A weight turns totals into a batch's. Of the `idle` samples, only own waits count."""
     lines: dict[Frame, list[_Share]] = defaultdict(list)
+    audio = AudioCalls()
     for samples, weight in weighted:
+        if samples.audio.summary():
+            audio += samples.audio
         for stack, spent in samples.spent.items():
             if stack:
                 line, call, category = _blame(stack)
                 kept = spent._replace(waiting=0.0) if samples is idle and not is_own(line.file) else spent
-                lines[line].append(_Share(call, category, Spent(*(ms * weight for ms in kept))))
+                lines[line].append(_Share(call, category, Spent(*(ms * weight for ms in kept)), _callers(stack)))
     found = sorted(_with_loops_joined(lines), key=lambda hotspot: -hotspot.ms_per_batch)
     least_ms = LEAST_SHARE * sum(hotspot.ms_per_batch for hotspot in found)
-    return [hotspot for hotspot in found[:MOST_HOTSPOTS] if hotspot.ms_per_batch > least_ms]
+    return [
+        replace(hotspot, audio=audio.summary()) if hotspot.category in ("decoding", "resampling") else hotspot
+        for hotspot in found[:MOST_HOTSPOTS]
+        if hotspot.ms_per_batch > least_ms
+    ]
+
+
+def _callers(stack: Stack) -> tuple[str, ...]:
+    """List the outermost classes of libraries on a stack. They are the ones that the user chose."""
+    frames = (frame for frame in reversed(stack) if not _MACHINERY.match(library_path(frame.file)))
+    names = (_CLASS.match(frame.function) for frame in frames if not is_own(frame.file))
+    return tuple(dict.fromkeys(name[1] for name in names if name))[:MOST_CALLERS]
 
 
 def _blame(stack: Stack) -> tuple[Frame, str, Category]:
@@ -109,7 +128,9 @@ def _hotspot(line: Frame, shares: list[_Share], loop: tuple[int, int] | None) ->
         return None
     calls = defaultdict[tuple[str, Category], float](float)
     categories = defaultdict[Category, float](float)
+    callers = defaultdict[tuple[str, ...], float](float)
     for share in shares:
+        callers[share.callers] += share.ms
         calls[share.call, share.category] += share.ms
         categories[share.category] += share.ms
     costliest = sorted(calls.items(), key=lambda call: -call[1])[:MOST_CALLS]
@@ -127,4 +148,5 @@ def _hotspot(line: Frame, shares: list[_Share], loop: tuple[int, int] | None) ->
         source=_source(line),
         loop=loop,
         calls=[Call(name, category, round(ms, 4)) for (name, category), ms in costliest if ms],
+        callers=list(max(callers, key=callers.__getitem__)),
     )

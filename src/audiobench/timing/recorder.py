@@ -10,7 +10,8 @@ from audiobench.timing.clock import Clock
 from audiobench.timing.workers import queued_ms_between
 
 # "aside" is all that a series leaves out: validation, saving, and the start of an epoch, which is counted by itself.
-Activity = Literal["step", "wait", "copy", "aside"]
+# "backward" is a part of the step.
+Activity = Literal["step", "backward", "wait", "copy", "aside"]
 Weight = tuple[float, float]  # a batch's seconds of audio, and with its padding
 
 MOST_SIZES = 100_000  # of batches, that are remembered
@@ -48,11 +49,14 @@ class Recording:
         periods_ms = []
         waits_ms = []
         copies_ms = []
+        backwards_ms = []
         for iteration, (start, end) in zip(self.iterations, pairwise(edges), strict=True):
             spent_ms = defaultdict(float, step=-iteration.between_epochs_ms, wait=iteration.usual_wait_ms or 0.0)
             for activity, ms in spans[start:end]:
                 spent_ms[activity] += ms
-            periods_ms.append(round(max(1e-3, spent_ms["step"]) + spent_ms["wait"] + spent_ms["copy"], 4))
+            step_ms = max(1e-3, spent_ms["step"] + spent_ms["backward"])
+            periods_ms.append(round(step_ms + spent_ms["wait"] + spent_ms["copy"], 4))
+            backwards_ms.append(round(spent_ms["backward"], 4))
             waits_ms.append(round(spent_ms["wait"], 4))
             copies_ms.append(round(spent_ms["copy"], 4))
         loaded = [iteration.loaded for iteration in self.iterations if iteration.loaded]
@@ -61,6 +65,7 @@ class Recording:
             period_ms=periods_ms,
             wait_ms=waits_ms,
             copy_ms=copies_ms,
+            backward_ms=backwards_ms if any(backwards_ms) else [],
             restarts=[at for at, iteration in enumerate(self.iterations) if iteration.usual_wait_ms is not None],
             audio_seconds=[round(audio, 3) for audio, _ in loaded],
             padded_seconds=[round(padded, 3) for _, padded in loaded],

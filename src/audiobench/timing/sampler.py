@@ -17,12 +17,17 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from audiobench.timing import audio_calls
+from audiobench.timing.audio_calls import AudioCalls
 from audiobench.timing.cpu_timer import CpuTimer
+from audiobench.timing.frames import is_own
 
 T = TypeVar("T")
 
@@ -59,6 +64,11 @@ class Samples:
 
     batches: int = 0
     spent: dict[Stack, Spent] = field(default_factory=dict)
+    audio: AudioCalls = field(default_factory=AudioCalls)
+
+    def add(self, stack: Stack, spent: Spent) -> None:
+        """Charge a stack with more."""
+        self.spent[stack] = Spent(*map(sum, zip(self.spent.get(stack, Spent()), spent, strict=True)))
 
 
 @dataclass
@@ -87,6 +97,8 @@ class Sampler:
         self._native = Counter[Stack]()
         self._waits_s = defaultdict[Stack, float](float)
         self._batches = 0
+        self._audio = AudioCalls()
+        self._in_threads = defaultdict[Stack, Counter[tuple[Stack, bool]]](Counter)  # by the stack that waited for them
         self._cpu_s = self._queued_s = self._waited_s = self._own_cpu_s = 0.0
         self._children_s = defaultdict[Stack, float](float)
         self._is_parked = self._is_closed = False
@@ -98,6 +110,10 @@ class Sampler:
 
         Without `looks` it costs less, and sees no waiting.
         """
+        with self._audio.noting():
+            return self._sample(function, arguments, looks=looks)
+
+    def _sample(self, function: Callable[..., T], arguments: tuple[Any, ...], *, looks: bool) -> T:
         handler = signal.signal(SIGNAL, self._on_tick)
         signal.siginterrupt(SIGNAL, False)
         wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
@@ -136,17 +152,23 @@ class Sampler:
         # Up to the thread's own CPU time of the waiting was for the GIL, which the thread held.
         waited_s = min(max(seen_s, self._waited_s - self._own_cpu_s), self._waited_s, MAX_UNSEEN_RATIO * seen_s)
         scale = 1e3 * max(0.0, waited_s) / (seen_s or 1.0)
-        spent = {}
+        samples = Samples(self._batches, audio=self._audio)
         for stack in {*python, *native, *waits_s}:
             waiting_ms = waits_s.get(stack, 0.0) * scale
             children_ms = min(waiting_ms, 1e3 * self._children_s.get(stack, 0.0))
-            spent[stack] = Spent(
+            spent = Spent(
                 python=python[stack] * tick_ms,
                 native=native[stack] * tick_ms + children_ms,
                 waiting=waiting_ms - children_ms,
                 queued=(python[stack] + native[stack]) * queued_ms,
             )
-        return Samples(self._batches, spent)
+            if threads := Counter(self._in_threads.get(stack)):  # its wait goes to the lines that it waited for
+                for (inner, is_running), looks in threads.items():
+                    ms = spent.waiting * looks / threads.total()
+                    samples.add(inner + stack, Spent(native=ms) if is_running else Spent(waiting=ms))
+                spent = spent._replace(waiting=0.0)
+            samples.add(stack, spent)
+        return samples
 
     def close(self) -> None:
         self._is_closed = True
@@ -188,8 +210,9 @@ class Sampler:
         call.waiting_at = None
         call.waited_s = waited_s
         # This read lets go of the GIL, so a thread that waited only for that is running by the time of it.
-        is_running = os.pread(self._stat, 1024, 0).rpartition(b") ")[2].startswith(b"R")
-        if not is_running and time.clock_gettime(self._cpu_clock) == cpu_s:
+        if not _is_running(os.pread(self._stat, 1024, 0)) and time.clock_gettime(self._cpu_clock) == cpu_s:
+            if stack and _waits_for_threads(stack):
+                self._in_threads[stack].update(_working_threads())
             call.waiting_at = stack
             call.waiting_looks[stack] += 1
             self._waits_s[stack] += new_s
@@ -225,6 +248,25 @@ class Sampler:
         return cpu_s, queued_s, time.perf_counter() - cpu_s - queued_s
 
 
+def _is_running(stat: bytes) -> bool:
+    return stat.rpartition(b") ")[2].startswith(b"R")
+
+
+def _waits_for_threads(stack: Stack) -> bool:
+    return stack[0].file == threading.__file__
+
+
+def _working_threads() -> Iterator[tuple[Stack, bool]]:
+    """Give the stack of each thread that is at work in the user's code or a pool's task, and whether it is running."""
+    for thread in threading.enumerate():
+        stack = _stack(frame_of(thread.ident or 0), None)
+        if thread is threading.main_thread() or not stack or _waits_for_threads(stack):
+            continue
+        if any(is_own(frame.file) or frame.function.endswith("_WorkItem.run") for frame in stack):
+            with suppress(OSError):  # it has ended
+                yield stack, _is_running(Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes())
+
+
 def _children_cpu_s() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
@@ -240,20 +282,25 @@ def frame_of(ident: int) -> FrameType | None:
     return frame
 
 
-def _stack(frame: FrameType | None, base: FrameType) -> Stack:
+def _stack(frame: FrameType | None, base: FrameType | None) -> Stack:
     """Walk from `frame` up to `base`. A function that is only being entered has spent nothing: its caller has."""
     if frame and frame is not base and frame.f_code.co_code[frame.f_lasti] == _RESUME:
         frame = frame.f_back
     frames: list[Frame] = []
     while frame and frame is not base:
-        code = frame.f_code
-        if code.co_filename == __file__:  # the handler, and what it called
+        file = frame.f_code.co_filename
+        if file == __file__:  # the handler, and what it called
             frames.clear()
-        else:
-            name = getattr(code, "co_qualname", code.co_name)
-            frames.append(Frame(code.co_filename, name, frame.f_lineno or _line_before(frame)))
+        elif file != audio_calls.__file__:
+            frames.append(located(frame))
         frame = frame.f_back
     return tuple(frames)
+
+
+def located(frame: FrameType) -> Frame:
+    """Say where a frame stands."""
+    code = frame.f_code
+    return Frame(code.co_filename, getattr(code, "co_qualname", code.co_name), frame.f_lineno or _line_before(frame))
 
 
 def _line_before(frame: FrameType) -> int:

@@ -156,6 +156,11 @@ class LoaderSampling:
         weighted = [*((worker, weight) for worker in workers), (own, 1 / max(1, own.batches))]
         return hotspots_from(weighted, own if works_ahead else None)
 
+    def repeats_files(self) -> bool:
+        """Tell whether the sampled batches read the same few files again and again."""
+        own = [self._sampler.samples()] if self._sampler else []
+        return any(samples.audio.repeats_files for samples in [*own, *self._workers()])
+
     def _has_workers(self) -> bool:
         return any(self._folder.glob(f"{self._dataset or '*'}.started"))
 

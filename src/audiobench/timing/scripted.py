@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from audiobench.distributed.group import RankGroup
 from audiobench.loader.feed import Feed
 from audiobench.nested import outer_bytes
-from audiobench.result.timings import BatchFacts
+from audiobench.result.timings import BatchFacts, RankTimings
 from audiobench.timing.board import Board
 from audiobench.timing.clock import Clock
 from audiobench.timing.course import ALONE_SHARE, Recent
@@ -48,6 +48,7 @@ class ScriptedTraining(TrainingEngine):
         self.stream.note_epoch(position)
         self.is_done = False
         self.board = board
+        self.complete: Callable[[RankTimings], RankTimings] = lambda rank: rank  # adds what others saw of the script
         self._first_batch_ms = first_batch_ms
         self._position = position
         self._restart_ms = 0.0  # of the restart that is under way
@@ -122,6 +123,9 @@ class ScriptedTraining(TrainingEngine):
             yield
         finally:
             self.recorder.turn_to(before)
+
+    def own_timings(self) -> RankTimings:
+        return self.complete(super().own_timings())
 
     def _sample(self) -> BatchFacts:
         self._note_memory(self._batch)

@@ -1,0 +1,64 @@
+"""Keeps the account of one training thread, from the script's third batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from audiobench.result.timings import RankTimings
+from audiobench.script.account.landmarks import EntryTrace, Landmarks
+from audiobench.script.account.ledger import Ledger, Moment
+from audiobench.script.account.looks import StackWatch
+from audiobench.script.account.vitals import VitalsWatch
+from audiobench.timing.scripted import ScriptedTraining
+
+LOOK_MS = 7.0  # on average. A look costs the step under a tenth of a millisecond
+
+
+class Accountant:
+    """Make it on the training thread. `step` counts the training loader's batches."""
+
+    def __init__(self, training: ScriptedTraining, step: Callable[[], int], is_loading: Callable[[], bool]) -> None:
+        self._training = training
+        self._step = step
+        self._first_step = step()
+        self._last_step: int | None = None
+        self.is_capturing = False
+        self._landmarks = Landmarks()
+        self.trace = EntryTrace(self._landmarks, training.clock, is_loading)
+        self.watch = StackWatch(LOOK_MS, self._moment, is_exact=True)
+        self.ledger = Ledger(self.watch.looks, self._landmarks, training.recorder.training_ms)
+        self._vitals = VitalsWatch(step, training.board.pids)
+
+    def on_backward(self) -> None:
+        """Note that a backward pass begins."""
+        self.trace.stop()
+        self._landmarks.on_backward()
+        self.ledger.on_progress()
+
+    def on_capture(self, *, is_capturing: bool) -> None:
+        """Ask the device nothing while it captures a graph."""
+        self.trace.stop()
+        with self.watch.looking:
+            self.is_capturing = is_capturing
+
+    def complete(self, rank: RankTimings) -> RankTimings:
+        """Add the account so far to what the engine has timed."""
+        timed_step = self._first_step + (rank.blocks[0].together.first_pull if rank.blocks else 0)
+        return replace(
+            rank,
+            spending=self.ledger.spending(self._first_step, timed_step, self._last_step or self._step()),
+            vitals=self._vitals.summary(),
+            device_preparing_ms=self.trace.device_ms(),
+        )
+
+    def close(self) -> None:
+        """Stop watching. It waits for a look, since a thread that is inside torch when Python ends would abort it."""
+        self._last_step = self._last_step or self._step()
+        self.trace.stop()
+        self._vitals.close()
+        with self.watch.looking:
+            self.watch.close()
+
+    def _moment(self) -> Moment:
+        recorder = self._training.recorder
+        is_busy = self.is_capturing or self._training.clock.is_busy()
+        return Moment(self._step(), recorder.training_ms(), recorder.activity, is_busy)

@@ -1,0 +1,104 @@
+"""Which row of the account a stack of the training thread belongs to."""
+
+import linecache
+import re
+
+from audiobench.result.account import TimeCategory
+from audiobench.script.account.landmarks import Landmarks
+from audiobench.script.account.looks import Place, Trail
+from audiobench.timing.frames import category_of, is_own, library_path
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
+
+
+# By the start of a library's path. These hold inside a model too.
+_LIBRARIES: dict[TimeCategory, re.Pattern[str]] = {
+    "ranks": re.compile(r"torch/distributed/(distributed_c10d|c10d_logger)"),
+    "host": re.compile(
+        r"torchmetrics|evaluate/|jiwer|pesq|pystoi|mir_eval|sklearn|matplotlib|tqdm|rich/|logging/|traceback|wandb"
+        r"|tensorboard|torch/utils/tensorboard|mlflow|comet_ml|neptune|.*lightning.*/(loggers|.*logger_connector)"
+    ),
+    "model": re.compile(r"torch/(optim|autograd|amp|cuda/amp|nn/utils/clip_grad|_dynamo|_inductor)|deepspeed|apex"),
+}
+_NUMERIC_LIBRARIES = re.compile(r"numpy|scipy|librosa")  # whose results autograd cannot follow
+# By the names of the user's own functions.
+_NAMES: dict[TimeCategory, re.Pattern[str]] = {
+    "validation": _words(r"val|valid|validate|validation|eval|evaluate|evaluation|test|infer|inference"),
+    "saving": _words(r"save|saving|ckpt"),
+    "host": _words(
+        r"metrics?|accuracy|wer|cer|pesq|stoi|levenshtein|edit_distance|plot|report|logging|logger"
+        r"|log(?!_?(prob|mel|spec|soft|like|mag|sum|fbank|power|feat))"
+    ),
+}
+_WEIGHTS = _words(r"grad|grads|param|params|parameters|ema|optim|optimizer|scheduler|scaler")
+_DEVICES = _words(r"gpu|device|accelerator|step|train|model|forward")
+_DATA = re.compile(r"shuffl|sampler|dataset|loader|bucket|set_epoch|set_input|feed_data|cuts|manifest|shard")
+_BETWEEN_EPOCHS = re.compile(r"batch|sort")
+
+
+def category_in_step(trail: Trail, landmarks: Landmarks) -> TimeCategory:
+    """Judge by what the code is, where that is known, and otherwise by where it lies in the loop."""
+    part = landmarks.own_part(trail)
+    if known := _known(part):
+        return known
+    if any(place.is_model for place in trail):
+        return "model"
+    # A sleep stands for a device that cannot be seen, if it lies in the loop itself or is named so.
+    is_sleep = "sleep(" in _source(part[-1])
+    if is_sleep and _DEVICES.search(_name(part[-1])):
+        return "model"
+    if landmarks.feeds_the_model(trail):
+        return "preparing"
+    if (is_sleep and len(part) == 1) or any(_WEIGHTS.search(_source(place)) for place in part):
+        return "model"
+    if landmarks.is_before_the_model(trail):
+        return "preparing" if _names_data(part) else "host"
+    is_numeric = any(_NUMERIC_LIBRARIES.match(library_path(place.frame.file)) for place in part)
+    return "model" if landmarks.is_before_a_backward(trail) and not is_numeric else "host"
+
+
+def category_between_epochs(trail: Trail, landmarks: Landmarks, *, has_new_loader: bool) -> TimeCategory:
+    """It is work on the data if it ends in a new loader, or if its names say so."""
+    part = landmarks.own_part(trail)
+    if known := _known(part):
+        return "validation" if known == "model" else known
+    is_named = _names_data(part) or any(_BETWEEN_EPOCHS.search(_text(place)) for place in part)
+    return "preparing" if has_new_loader or is_named else "host"
+
+
+def _known(part: Trail) -> TimeCategory | None:
+    """The outermost frame that says what it does decides, since it is the reason for those beneath."""
+    found: TimeCategory | None = None
+    for depth, place in enumerate(part):
+        category: TimeCategory | None = None
+        if place.is_model:
+            category = "model"
+        elif not is_own(place.frame.file):
+            path = library_path(place.frame.file)
+            category = next((name for name, pattern in _LIBRARIES.items() if pattern.match(path)), None)
+        elif depth and not found:  # the first is the loop's own function
+            category = next((name for name, pattern in _NAMES.items() if pattern.search(_name(place))), None)
+        if category and category != "model":
+            return category
+        found = found or category
+    return found
+
+
+def _names_data(part: Trail) -> bool:
+    kinds = (category_of(place.frame.function) for place in part[1:])
+    return any(kind != "other" for kind in kinds) or any(_DATA.search(_text(place)) for place in part)
+
+
+def _name(place: Place) -> str:
+    return place.code.co_name.lower()
+
+
+def _source(place: Place) -> str:
+    file, _, line = place.frame
+    return linecache.getline(file, line).partition("#")[0].lower() if is_own(file) else ""
+
+
+def _text(place: Place) -> str:
+    return _source(place) or _name(place)

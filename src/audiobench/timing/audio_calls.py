@@ -1,0 +1,137 @@
+"""What a loader's calls of audio libraries show of its files: their codec, their rate, and how much of each is read."""
+
+import builtins
+import io
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+from audiobench.result.hotspots import AudioRead
+
+MOST_FILES = 100_000  # whose names are remembered
+_CODECS = {"MPEG_LAYER_III": "MP3", "OPUS": "Opus", "VORBIS": "Vorbis"}
+
+
+@dataclass
+class AudioCalls:
+    """Totals over some batches."""
+
+    batches: int = 0
+    kinds: Counter[tuple[str, int]] = field(default_factory=Counter)  # the seconds decoded, by codec and rate
+    file_seconds: float = 0.0
+    resampled: Counter[tuple[int, int]] = field(default_factory=Counter)  # the calls, by the rates from and to
+    files: Counter[int] = field(default_factory=Counter)  # the batches that opened each, by its name's hash
+
+    def __add__(self, other: "AudioCalls") -> "AudioCalls":
+        return AudioCalls(
+            *(own + theirs for own, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Note the calls that are made meanwhile, for one batch."""
+        batch = _Batch(self)
+        with ExitStack() as stack:
+            for owner, name, note in batch.functions():
+                stack.enter_context(_noted(owner, name, note))
+            yield
+        self.batches += 1
+        if len(self.files) < MOST_FILES:
+            self.files.update(batch.files)
+
+    def summary(self) -> AudioRead | None:
+        """Describe the commonest kind of file."""
+        if not (self.kinds or self.resampled):
+            return None
+        (codec, rate_hz), _ = (self.kinds.most_common(1) or [(("", 0), 0)])[0]
+        (from_hz, to_hz), _ = (self.resampled.most_common(1) or [((0, 0), 0)])[0]
+        seconds = sum(self.kinds.values())
+        read_share = min(1.0, seconds / self.file_seconds) if self.file_seconds else None
+        return AudioRead(codec, rate_hz or from_hz, to_hz or None, seconds / self.batches, read_share)
+
+    @property
+    def repeats_files(self) -> bool:
+        """Whether the same few files come again and again."""
+        return 2 * len(self.files) < self.files.total()
+
+
+class _Batch:
+    """Each method takes what a library's function returned, and then its arguments."""
+
+    def __init__(self, calls: AudioCalls) -> None:
+        self._calls = calls
+        self._last_source: object = None
+        self.files: set[int] = set()
+
+    def functions(self) -> Iterator[tuple[Any, str, Callable[..., None]]]:
+        """List those of the libraries that are in use. librosa and torchaudio come down to these."""
+        yield builtins, "open", self._on_open
+        yield io, "open", self._on_open
+        if module := sys.modules.get("soundfile"):
+            yield module.SoundFile, "read", self._on_soundfile
+        if module := sys.modules.get("torchcodec.decoders"):
+            yield module.AudioDecoder, "get_samples_played_in_range", self._on_torchcodec
+        if module := sys.modules.get("soxr"):
+            yield module, "resample", self._on_soxr
+        if module := sys.modules.get("torchaudio.functional.functional"):
+            yield module, "_apply_sinc_resample_kernel", self._on_torchaudio
+        if module := sys.modules.get("torchaudio.transforms._transforms"):
+            yield module, "_apply_sinc_resample_kernel", self._on_torchaudio
+
+    def _on_open(self, opened: object, file: object = None, *arguments: Any, **keywords: Any) -> None:
+        if not isinstance(file, int) and not str(file).startswith("/proc/"):
+            self.files.add(zlib.crc32(str(file).encode(errors="replace")))
+
+    def _on_soundfile(self, samples: Any, file: Any, *arguments: Any, **keywords: Any) -> None:
+        if isinstance(file.name, str):
+            self._on_open(file, file.name)
+        codec = _CODECS.get(file.subtype, file.format)
+        self._on_samples(file, codec, file.samplerate, len(samples) / file.samplerate, file.frames / file.samplerate)
+
+    def _on_torchcodec(self, samples: Any, decoder: Any, *arguments: Any, **keywords: Any) -> None:
+        facts = decoder.metadata
+        codec = "WAV" if facts.codec.startswith("pcm") else facts.codec.upper().removesuffix("FLOAT")
+        seconds = facts.duration_seconds_from_header or samples.duration_seconds
+        self._on_samples(decoder, codec, facts.sample_rate, samples.duration_seconds, seconds)
+        self._on_rates(facts.sample_rate, samples.sample_rate)
+
+    def _on_soxr(self, resampled: object, x: object, in_rate: float, out_rate: float, *more: Any, **keys: Any) -> None:
+        self._on_rates(in_rate, out_rate)
+
+    def _on_torchaudio(self, resampled: object, waveform: object, from_hz: int, to_hz: int, *more: Any) -> None:
+        self._on_rates(from_hz, to_hz)
+
+    def _on_samples(self, source: object, codec: str, rate_hz: int, seconds: float, file_seconds: float) -> None:
+        self._calls.kinds[codec, rate_hz] += seconds  # type: ignore[assignment]
+        if source is not self._last_source:  # a file may be read in blocks
+            self._calls.file_seconds += file_seconds
+        self._last_source = source
+
+    def _on_rates(self, from_hz: float, to_hz: float) -> None:
+        if from_hz != to_hz:
+            self._calls.resampled[round(from_hz), round(to_hz)] += 1
+
+
+@contextmanager
+def _noted(owner: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
+    if (original := getattr(owner, name, None)) is None:  # this version has no such function
+        yield
+        return
+
+    @wraps(original)
+    def noted(*arguments: Any, **keywords: Any) -> Any:
+        returned = original(*arguments, **keywords)
+        with suppress(AttributeError, TypeError, ZeroDivisionError):  # another version's arguments
+            note(returned, *arguments, **keywords)
+        return returned
+
+    setattr(owner, name, noted)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
