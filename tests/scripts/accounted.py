@@ -98,6 +98,14 @@ def scan_lengths():
     work(options.start)
 
 
+def shares():
+    """A rank that comes early waits for as much as its backward pass then takes longer."""
+    early, backward = spent.pop("early", 0.0), spent.pop("backward")
+    spent["ranks"] = max(0.0, early - backward)
+    spent["model"] += early + backward - spent["ranks"]
+    return {name: seconds / spent.total() for name, seconds in spent.items()}
+
+
 def main():
     scan_lengths()
     torch.set_num_threads(1)
@@ -115,7 +123,7 @@ def main():
                 distorted = distort(waves)
             with row("model"):
                 loss = model(distorted, options.model + options.skew * ((step + rank) % 2))
-            with row("ranks" if options.skew else "model"):
+            with row("early" if options.skew and (step + rank) % 2 == 0 else "backward"):
                 loss.backward()
             with row("model"):
                 optimizer.step()
@@ -132,7 +140,7 @@ def main():
             if options.leak_mb:
                 kept.append(b"1" * int(1e6 * options.leak_mb))
             if step == options.steps:
-                print("shares", json.dumps({name: seconds / spent.total() for name, seconds in spent.items()}))
+                print("shares", json.dumps(shares()))
                 return
 
 

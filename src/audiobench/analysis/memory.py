@@ -11,6 +11,12 @@ STEADY_RATIO = 0.6  # of the earlier growth, that the later must reach. A cache 
 ALARMING_HOURS = 48
 
 
+def may_be_growing(trace: MemoryTrace) -> bool:
+    """Tell whether it has lately grown by enough to be worth following for longer."""
+    _, middle_bytes = trace.readings[(len(trace.readings) - 1) // 2]
+    return trace.readings[-1][1] - middle_bytes > LEAST_GROWTH_BYTES / 2
+
+
 def growth_per_step(trace: MemoryTrace) -> float:
     """Give the bytes that each step adds, or 0 unless that is steady.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from audiobench.findings.units import duration, ms, percent, size
-from audiobench.findings.whereabouts import audio_words, costliest_function, library_part, place_of
+from audiobench.findings.whereabouts import audio_words, costliest_function, described, library_part, place_of
 from audiobench.report.document import Part, Plot, Table
 from audiobench.report.plots import plot_account, plot_memory
 from audiobench.result.account import AccountRow, Startup, TimeCategory
@@ -34,7 +34,8 @@ def _row(row: AccountRow) -> tuple[str, str, str]:
     hotspot = costliest_function(row.hotspots)
     notes = []
     if hotspot and row.category != "model":
-        notes = [f"{hotspot.function} ({place_of(hotspot)})", audio_words(hotspot.audio)]
+        where = f"{hotspot.function} ({place_of(hotspot)})" if hotspot.is_own else described(hotspot)
+        notes = [where, audio_words(hotspot.audio)]
     if row.loading_share >= LEAST_SHARE:
         notes.append(f"its loader takes {percent(row.loading_share)} of the time")
     return percent(row.share).rjust(4), NAMES[row.category], "; ".join(filter(None, notes))
@@ -47,7 +48,7 @@ def account_labels(result: ProfileRecord) -> list[str]:
     aside_ms = sum(part.ms for rank in ranks for part in rank.spending if part.when == "aside") / max(1, len(ranks))
     if result.summary and aside_ms > LEAST_SHARE * result.summary.end_to_end_ms:
         said.append("The verdict's share is of the time without validation, saving and the like. The table has those.")
-    if result.startup:
+    if result.startup and all(finding.code != "slow_startup" for finding in result.findings):
         said.append(f"Start-up took {result.startup.seconds:.0f} s, which is in no share.")
     return said
 

@@ -19,6 +19,7 @@ from audiobench.result.records import RunRecord
 
 NAMED_STAGES = 4
 LEAST_NAMED_SHARE = 0.02  # of all stages' time
+NOTABLE_PREPARING_SHARE = 0.03  # of a step
 NOTABLE_HOST_SHARE = 0.1  # of a step
 NOTABLE_COPY_SHARE = 0.1  # of the loader's time
 NOTABLE_RESTART_SHARE = 0.01  # of an epoch's time
@@ -133,7 +134,7 @@ def _experiment_rows(result: RunRecord, analysis: Analysis) -> list[tuple[str, s
         ("model alone", f"{ms(summary.step_ms - summary.preparing_ms)} ms/step", model),
         ("together", f"{ms(summary.end_to_end_ms)} ms/step", throughput),
     ]
-    if summary.preparing_ms >= NOTABLE_RESTART_SHARE * summary.end_to_end_ms:
+    if summary.preparing_ms >= NOTABLE_PREPARING_SHARE * summary.end_to_end_ms:
         rows.insert(1, ("preparing", f"{ms(summary.preparing_ms)} ms/step", "in the training thread"))
     if not _has_loader_alone(result):
         del rows[0]

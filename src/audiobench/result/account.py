@@ -1,7 +1,9 @@
 """Where a script's time and memory go."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import MinLen
 
 from audiobench.result.hotspots import Hotspot
 
@@ -49,7 +51,7 @@ class MemoryTrace:
 
     process: Literal["training", "worker"]
     copies: int  # on this rank
-    readings: list[tuple[int, int]]  # the step, and the bytes
+    readings: Annotated[list[tuple[int, int]], MinLen(1)]  # the step, and the bytes
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.memory import may_be_growing
 from audiobench.analysis.shapes import may_hide_a_stall
 from audiobench.analysis.stall import LOOK_ALPHAS, MIN_BLOCKS, STALL_LIMIT
 from audiobench.debug import log
@@ -107,6 +108,5 @@ def _has_open_account(analysis: Analysis) -> bool:
     rank = analysis.timings.ranks[0]
     total_ms = analysis.epoch.end_to_end_ms + sum(part.ms for part in rank.spending if part.when == "aside")
     margins_ms = [part.margin_ms * (1 - part.ms / total_ms) for part in rank.spending if part.category != "model"]
-    return max(margins_ms, default=0.0) > CLEAR_WIDTH / 2 * total_ms or any(
-        use.bytes_per_step for use in analysis.memory
-    )
+    traces = [trace for own in analysis.timings.ranks if own.vitals for trace in own.vitals.memory]
+    return max(margins_ms, default=0.0) > CLEAR_WIDTH / 2 * total_ms or any(map(may_be_growing, traces))

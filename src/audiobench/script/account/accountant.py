@@ -10,7 +10,7 @@ from audiobench.script.account.looks import StackWatch
 from audiobench.script.account.vitals import VitalsWatch
 from audiobench.timing.scripted import ScriptedTraining
 
-LOOK_MS = 7.0  # on average. A look costs the step under a tenth of a millisecond
+LOOK_MS = 9.0  # on average. Each look stops the step for about 0.2 ms
 
 
 class Accountant:

@@ -15,7 +15,7 @@ from audiobench.host.resources import memory_limits
 from audiobench.result.account import MemoryTrace, Vitals
 
 INTERVAL_SECONDS = 0.25
-MOST_CPU_SHARE = 0.003  # of a core. The kernel walks a worker's pages to tell which are its own
+MOST_CPU_SHARE = 0.015  # of a core. The kernel walks a worker's pages to tell which are its own
 SLOWING_SHARE = 0.02  # of the time so far, that passes between two readings of a long run
 
 
@@ -59,15 +59,15 @@ class VitalsWatch:
 
     def _watch(self) -> None:
         start_s = time.perf_counter()
-        wait_s = 0.0
+        wait_s = worker_due_s = 0.0
         while not self._stop.wait(wait_s):
-            cpu_s = time.thread_time()
-            # A forked worker's copies of its parent's pages show only as private ones.
+            now_s = time.perf_counter()
+            wait_s = max(INTERVAL_SECONDS, SLOWING_SHARE * (now_s - start_s))
             self._read(os.getpid(), "status", ("RssAnon", "RssShmem"))
-            for pid in self._workers()[:1]:
-                self._read(pid, "smaps_rollup", ("Private_Dirty",))
-            cost_s = time.thread_time() - cpu_s
-            wait_s = max(INTERVAL_SECONDS, cost_s / MOST_CPU_SHARE, SLOWING_SHARE * (time.perf_counter() - start_s))
+            if now_s >= worker_due_s and (workers := self._workers()):
+                cpu_s = time.thread_time()
+                self._read(workers[0], "smaps_rollup", ("Private_Dirty",))  # which has its copies of its parent's pages
+                worker_due_s = now_s + (time.thread_time() - cpu_s) / MOST_CPU_SHARE
 
     def _read(self, pid: int, file: str, kinds: tuple[str, ...]) -> None:
         with suppress(OSError, KeyError):  # it has ended
