@@ -228,3 +228,22 @@ def test_a_scripts_copy_is_timed_and_its_unpinned_batches_are_named(jobs):
     )
     result, output = profile(jobs, "train.py")
     assert (result.summary.stall_ms["device"] > 0, "unpinned" in codes(result)) == (True, True), output
+
+
+def test_a_scripts_features_on_the_gpu_are_shown_apart_and_its_wait_for_the_gpu_is_the_models(jobs):
+    Path("train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(4096, 4096).cuda()\n"
+        "square = torch.ones(4096, 4096, device='cuda')\n"
+        "def features(batch):\n"
+        "    return square @ square * batch\n"
+        "def log_loss(loss):\n"
+        "    return loss.item()\n"
+        "for batch in torch.utils.data.DataLoader([1.0] * 10**5, batch_size=None):\n"
+        "    loss = model(features(batch)).sum()\n"
+        "    loss.backward()\n"
+        "    log_loss(loss)\n"
+    )
+    result, output = profile(jobs, "train.py")
+    assert result.timings.ranks[0].device_preparing_ms > 0, output
+    assert (result.account[0].category, "host_work" in codes(result)) == ("model", False), output

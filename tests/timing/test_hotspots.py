@@ -1,11 +1,13 @@
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import soxr
 import torch
 from torch.utils.data import DataLoader
 
@@ -13,7 +15,9 @@ import audiobench
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.hotspots import with_predictions
 from audiobench.cli.main import main
+from audiobench.findings.whereabouts import audio_words
 from audiobench.result.hotspots import Hotspot
+from audiobench.timing.audio_calls import AudioCalls
 from audiobench.timing.hotspots import hotspots_from
 from audiobench.timing.sampler import SIGNAL, Frame, Samples, Spent
 from audiobench.timing.sampling import LoaderSampling
@@ -121,3 +125,33 @@ def test_the_command_line_gives_those_of_an_own_stage(files, capsys):
     first = audiobench.load_result("out").hotspots[0]
     assert (first.function, first.line) == ("slow", 4)
     assert "stages.py:4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("library", ["soundfile", "torchcodec"])
+def test_calls_of_audio_libraries_show_the_codec_the_rates_and_the_share_that_is_read(library):
+    soundfile.write("clip.mp3", np.zeros(4 * 48_000), 48_000)
+    if library == "torchcodec":
+        decoders = pytest.importorskip("torchcodec.decoders", exc_type=(ImportError, RuntimeError, OSError))
+    calls, read = AudioCalls(), soundfile.SoundFile.read
+    for _ in range(3):
+        with calls.noting():
+            if library == "soundfile":
+                soxr.resample(soundfile.read("clip.mp3", 48_000)[0], 48_000, 16_000)
+            else:
+                decoders.AudioDecoder("clip.mp3", sample_rate=16_000).get_samples_played_in_range(1, 2)
+    assert audio_words(calls.summary(), used_seconds=0.1) == (
+        "48 kHz MP3, resampled to 16 kHz, 25% of each file is read, 10% of what is decoded is used"
+    )
+    assert calls.repeats_files == (library == "soundfile")
+    assert soundfile.SoundFile.read is read
+
+
+def test_a_wait_for_a_loaders_own_threads_goes_to_their_line():
+    def fetch_one(number):
+        time.sleep(0.05)
+
+    with LoaderSampling() as sampling, ThreadPoolExecutor(2) as pool:
+        sampling.select(None, 1.0)
+        for _ in range(3):
+            sampling.pull(lambda: list(pool.map(fetch_one, range(2))))
+        assert sampling.hotspots()[0].function.endswith("fetch_one")

@@ -4,6 +4,7 @@ A stack is told from these by its position in the code, so that steps need no ho
 """
 
 import dis
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -109,6 +110,7 @@ class EntryTrace:
         self._is_loading = is_loading
         self._traced_steps = 0
         self._spans: list[tuple[Any, Any, float]] = []  # from the batch to the model, and the device's idle ms in that
+        os.register_at_fork(after_in_child=self.stop)
 
     def start(self) -> None:
         """Trace the step that begins, if it is one of the first. A profiler of the script's own is left in peace."""
@@ -168,5 +170,6 @@ class EntryTrace:
 
 
 def _is_compiled(frame: FrameType) -> bool:
-    """It is caught before the compiler takes over, which would compile the trace too."""
-    return frame.f_code.co_filename.endswith("torch/_dynamo/eval_frame.py")
+    """It is caught before the compiler takes over. A wrapper that turns it off, as for zero_grad, has no callback."""
+    code = frame.f_code
+    return code.co_filename.endswith("torch/_dynamo/eval_frame.py") and "callback" in code.co_freevars

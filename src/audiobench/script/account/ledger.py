@@ -116,7 +116,7 @@ class Ledger:
         rows = defaultdict[tuple[TimeCategory, When], list[_Task]](list)
         for (category, when, _), booked in tasks.items():
             task = _Task.of(booked, timed_step if when == "step" else first_step, last_step)
-            is_a_metric = category == "validation" and when == "step" and task.every_steps < 2
+            is_a_metric = category == "validation" and when == "step" and task.is_in_most_steps
             rows["host" if is_a_metric else category, when].append(task)
         return [_spending(category, when, row) for (category, when), row in rows.items()]
 
@@ -160,7 +160,7 @@ class _Task:
 
     booked: Sequence[tuple[Look[Moment], _Entry]]
     weight: float  # that turns their total into a step's share
-    every_steps: float
+    every_steps: float  # 1 unless it comes in a cycle
     error: float  # as a share
 
     @classmethod
@@ -169,11 +169,16 @@ class _Task:
         steps = sorted({look.moment.step for look, _ in booked})
         gaps = [later - earlier for earlier, later in pairwise(steps)] or [steps[0]]
         every_steps = max(1.0, sum(gaps) / len(gaps))
-        if max(steps[0] - first_step, last_step - steps[-1]) > every_steps + 1:
+        is_cycle = max(steps[0] - first_step, last_step - steps[-1]) <= every_steps + 1
+        if not is_cycle:
             every_steps = max(1, last_step - first_step) / len(steps)
-        is_regular = len(gaps) > 1 and max(gaps) - min(gaps) <= max(1, REGULAR_SHARE * every_steps)
-        error = 2 / math.sqrt(len(booked) if is_regular else len(steps))
-        return cls(booked, 1 / (len(steps) * every_steps), every_steps if is_regular or len(steps) < 3 else 1.0, error)
+        is_regular = is_cycle and max(gaps) - min(gaps) <= max(1, REGULAR_SHARE * every_steps)
+        error = 2 / math.sqrt(len(booked) if is_regular and len(gaps) > 1 else len(steps))
+        return cls(booked, 1 / (len(steps) * every_steps), every_steps if is_regular else 1.0, error)
+
+    @property
+    def is_in_most_steps(self) -> bool:
+        return self.weight * len({look.moment.step for look, _ in self.booked}) > 1 / 2
 
     @property
     def ms(self) -> float:
