@@ -78,13 +78,13 @@ def case(name: str, python: Path) -> dict[str, Any]:
         folder = Path(scratch)
         _write_corpus(folder)
         truth = float(_run(python, [str(HERE / "cached.py"), str(HERE / script), *cached_modules], folder).split()[-1])
-        said = _run(python, ["-m", "audiobench", "profile", "output_dir=o", str(HERE / script)], folder)
+        _run(python, ["-m", "audiobench", "profile", "output_dir=o", str(HERE / script)], folder)
         result = audiobench.load_result(folder / "o")
     assert isinstance(result, ProfileResult) and result.summary
     stall = result.summary.headline[0]
     rows = ", ".join(f"{row.category} {row.share:.2f}" for row in result.account if row.share >= 0.01)
     print(f"| {name} | {truth:.3f} | {stall:.3f} | {rows} |", flush=True)
-    return {"truth": truth, "stall": stall, "said": said, "met": abs(stall - truth) <= STALL_ERROR}
+    return {"truth": truth, "stall": stall, "met": abs(stall - truth) <= STALL_ERROR}
 
 
 def main() -> dict[str, Any]:

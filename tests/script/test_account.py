@@ -51,6 +51,7 @@ class Stage(nn.Module):
         self.loop, self.expected = loop, expected
         self.weight = nn.Parameter(torch.ones(())) if has_parameters else 1.0
 
+    @torch.autocast("cpu", enabled=False)  # as SpeechBrain's features have it
     def forward(self, waves):
         self.loop.here(self.expected)
         return waves * self.weight

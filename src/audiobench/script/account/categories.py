@@ -20,8 +20,10 @@ _LIBRARIES: dict[TimeCategory, re.Pattern[str]] = {
         r"torchmetrics|evaluate/|jiwer|pesq|pystoi|mir_eval|sklearn|matplotlib|tqdm|rich/|logging/|traceback|wandb"
         r"|tensorboard|torch/utils/tensorboard|mlflow|comet_ml|neptune|.*lightning.*/(loggers|.*logger_connector)"
     ),
-    "model": re.compile(r"torch/(optim|autograd|amp|cuda/amp|nn/utils/clip_grad|_dynamo|_inductor)|deepspeed|apex"),
 }
+_TRAINING_LIBRARIES = re.compile(
+    r"torch/(optim|autograd|amp|cuda/amp|nn/utils/clip_grad|_dynamo|_inductor)|deepspeed|apex"
+)
 _NUMERIC_LIBRARIES = re.compile(r"numpy|scipy|librosa")  # whose results autograd cannot follow
 # By the names of the user's own functions.
 _NAMES: dict[TimeCategory, re.Pattern[str]] = {
@@ -51,12 +53,13 @@ def category_in_step(trail: Trail, landmarks: Landmarks) -> TimeCategory:
         return "model"
     if landmarks.feeds_the_model(trail):
         return "preparing"
-    if (is_sleep and len(part) == 1) or any(_WEIGHTS.search(_source(place)) for place in part):
+    if is_sleep and len(part) == 1:
+        return "model"
+    if _is_in(_TRAINING_LIBRARIES, part) or any(_WEIGHTS.search(_text(place)) for place in part):
         return "model"
     if landmarks.is_before_the_model(trail):
         return "preparing" if _names_data(part) else "host"
-    is_numeric = any(_NUMERIC_LIBRARIES.match(library_path(place.frame.file)) for place in part)
-    return "model" if landmarks.is_before_a_backward(trail) and not is_numeric else "host"
+    return "model" if landmarks.is_before_a_backward(trail) and not _is_in(_NUMERIC_LIBRARIES, part) else "host"
 
 
 def category_between_epochs(trail: Trail, landmarks: Landmarks, *, has_new_loader: bool) -> TimeCategory:
@@ -84,6 +87,10 @@ def _known(part: Trail) -> TimeCategory | None:
             return category
         found = found or category
     return found
+
+
+def _is_in(libraries: re.Pattern[str], part: Trail) -> bool:
+    return any(libraries.match(library_path(place.frame.file)) for place in part)
 
 
 def _names_data(part: Trail) -> bool:

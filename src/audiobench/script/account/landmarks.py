@@ -11,7 +11,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from audiobench.script.account.looks import Trail, is_model_call, trail_of
+from audiobench.script.account.looks import Place, Trail, is_model_call, offset_of, trail_of
 from audiobench.timing.clock import Clock
 
 TRACED_STEPS = 2  # which the engine does not time
@@ -52,7 +52,7 @@ class Landmarks:
             return False
         if self.pull and parting(trail, self.pull) > parting(self.entries[0], self.pull):
             return True
-        return self.is_before_the_model(trail) and not _discards(trail, parting(trail, self.entries[0]))
+        return self.is_before_the_model(trail) and not _discards(trail[parting(trail, self.entries[0])])
 
     def is_before_the_model(self, trail: Trail) -> bool:
         """Tell whether a step comes here before it first runs the model."""
@@ -67,7 +67,7 @@ def parting(trail: Trail, landmark: Trail) -> int:
     """Find the depth of the last function that two stacks have in common."""
     depth = 0
     for own, other, own_callee, other_callee in zip(trail, landmark, trail[1:], landmark[1:], strict=False):
-        if own.code is not other.code or own.frame != other.frame or own_callee.code is not other_callee.code:
+        if own.code is not other.code or own.offset != other.offset or own_callee.code is not other_callee.code:
             break
         depth += 1
     return depth
@@ -80,22 +80,13 @@ def _shares_line(trail: Trail, landmark: Trail) -> bool:
 
 def _precedes(trail: Trail, landmark: Trail) -> bool:
     depth = parting(trail, landmark)
-    own = trail[depth]
-    other = landmark[depth]
-    if own.code is not other.code:
-        return False
-    if own.frame == other.frame and depth == len(trail) - 1:  # offsets do not tell native calls apart
-        return False
-    return own.offset < other.offset
+    return trail[depth].code is landmark[depth].code and trail[depth].offset < landmark[depth].offset
 
 
-def _discards(trail: Trail, depth: int) -> bool:
-    """Tell whether the frame at `depth` is in a call whose result it throws away."""
-    place = trail[depth]
-    instructions = [found for found in dis.get_instructions(place.code) if found.opname != "PRECALL"]
-    later = [found.opname for found in instructions if found.offset > place.offset]
-    is_in_precall = dis.opname[place.code.co_code[place.offset]] == "PRECALL"  # where Python 3.11 makes some calls
-    return later[is_in_precall:][:1] == ["POP_TOP"]
+def _discards(place: Place) -> bool:
+    """Tell whether it is a call whose result is thrown away."""
+    later = (found.opname for found in dis.get_instructions(place.code) if found.offset > place.offset)
+    return next(later, "") == "POP_TOP"
 
 
 class EntryTrace:
@@ -148,11 +139,10 @@ class EntryTrace:
         if self._count_recorded() != self._recorded:
             self._enter(*self._last)
         elif event == "call" and (is_model_call(frame) or _is_compiled(frame)):
-            self._enter(frame, frame.f_lasti, frame.f_lineno)
-        elif event == "return" and frame.f_back:  # its call is over, so the model lies beyond it
-            self._last = frame.f_back, frame.f_back.f_lasti + 1, frame.f_back.f_lineno
-        else:
-            self._last = frame, frame.f_lasti, frame.f_lineno
+            self._enter(frame, offset_of(frame), frame.f_lineno)
+        elif caller := frame.f_back if event == "return" else frame:
+            beyond = 1 if event in ("return", "c_return") else 0  # a call that is over was not the model
+            self._last = caller, offset_of(caller) + beyond, caller.f_lineno
 
     def _count_idle_time(self) -> None:
         now_ms = self._clock.now_ms()

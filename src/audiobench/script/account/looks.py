@@ -1,5 +1,6 @@
 """A thread that looks at another thread's stack, at random moments. It sends no signal and sets no hook."""
 
+import dis
 import os
 import random
 import sys
@@ -52,10 +53,22 @@ def trail_of(frame: FrameType | None) -> Trail:
         code = frame.f_code
         key = id(code), frame.f_lasti, is_model_call(frame)
         if key not in _places:
-            _places[key] = Place(code, key[1], located(frame), key[2])
+            _places[key] = Place(code, offset_of(frame), located(frame), is_model=key[2])
         places.append(_places[key])
         frame = frame.f_back
     return tuple(reversed(places))
+
+
+def offset_of(frame: FrameType) -> int:
+    """Find a frame's instruction. Python stands a little before or after a call, by how it has optimised that."""
+    code = frame.f_code.co_code
+    offset = max(0, frame.f_lasti)
+    while dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    if dis.opname[code[offset]] == "PRECALL":
+        while dis.opname[code[offset]] != "CALL":
+            offset += 2
+    return offset
 
 
 def is_model_call(frame: FrameType) -> bool:
