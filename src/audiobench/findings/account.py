@@ -86,19 +86,23 @@ def _switches(analysis: Analysis, rows: Sequence[AccountRow], switches: Sequence
 
 
 def startup_findings(startup: Startup | None) -> Iterator[Finding]:
-    """Name a function that holds up the first step. Nothing can be done about imports."""
-    hotspots = [found for found in startup.hotspots if not _is_import(found)] if startup else []
-    hotspot = costliest_function(hotspots)
-    if startup and hotspot and hotspot.ms_per_batch >= 1e3 * NOTABLE_STARTUP_SECONDS:
-        yield Finding(
-            "slow_startup",
-            f"Start-up took {startup.seconds:.0f} s, of which {hotspot.ms_per_batch / 1e3:.0f} s was in "
-            f"{described(hotspot)}. Each launch pays that, so store its result if it does not change.",
-        )
+    """Name a function that holds up the first step."""
+    if startup and (hotspot := _slowest_start(startup)) and hotspot.ms_per_batch >= 1e3 * NOTABLE_STARTUP_SECONDS:
+        cure = "Each launch pays that, so store its result if it does not change."
+        yield Finding("slow_startup", f"{startup_sentence(startup)} {cure}")
 
 
-def _is_import(hotspot: Hotspot) -> bool:
-    return hotspot.source.startswith(("import ", "from "))
+def startup_sentence(startup: Startup) -> str:
+    """Say how long start-up took, and where, if one function took a second of it."""
+    took = f"Start-up took {startup.seconds:.0f} s"
+    if (hotspot := _slowest_start(startup)) and hotspot.ms_per_batch >= 1e3:
+        return f"{took}, of which {hotspot.ms_per_batch / 1e3:.0f} s was in {described(hotspot)}."
+    return f"{took}."
+
+
+def _slowest_start(startup: Startup) -> Hotspot | None:
+    """Little can be done about imports."""
+    return costliest_function([line for line in startup.hotspots if not line.source.startswith(("import ", "from "))])
 
 
 def memory_findings(uses: Sequence[MemoryUse]) -> Iterator[Finding]:

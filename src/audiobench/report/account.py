@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from audiobench.findings.account import startup_sentence
 from audiobench.findings.units import duration, ms, percent, size
 from audiobench.findings.whereabouts import audio_words, costliest_function, described, library_part, place_of
 from audiobench.report.document import Part, Plot, Table
@@ -49,7 +50,7 @@ def account_labels(result: ProfileRecord) -> list[str]:
     if result.summary and aside_ms > LEAST_SHARE * result.summary.end_to_end_ms:
         said.append("The verdict's share is of the time without validation, saving and the like. The table has those.")
     if result.startup and all(finding.code != "slow_startup" for finding in result.findings):
-        said.append(f"Start-up took {result.startup.seconds:.0f} s, which is in no share.")
+        said.append(startup_sentence(result.startup))
     return said
 
 
@@ -78,7 +79,7 @@ def _account(rows: Sequence[AccountRow]) -> list[Part]:
         Plot("The wall time of training, as one bar", "report-account.png", partial(plot_account, shares)),
         Table(["Row", "ms a step", "Where", "Line", "Library"], lines),
         "Lines come from looks at the training thread's stack. On a GPU, a line outside the model is charged only for "
-        "the time that the device is idle.",
+        "the time that the device is idle. Validation and saving have a row only if the run came to them.",
     ]
 
 

@@ -207,15 +207,12 @@ def conclude_profile(
             account = account_rows(timings, analysis.account_ms, hotspots)
             memory = analysis.memory
             findings += run_findings(analysis, (), hotspots, script, account)
+    after_losses = max((at + 1 for at, finding in enumerate(findings) if finding.share is not None), default=0)
+    findings[after_losses:after_losses] = [*memory_findings(memory), *startup_findings(startup)]
     is_whole = bool(summary and timings and not timings.interrupted)
     return ProfileResult(
         summary=summary,
-        findings=[
-            *script_findings(script, is_whole=is_whole),
-            *findings,
-            *memory_findings(memory),
-            *startup_findings(startup),
-        ],
+        findings=[*script_findings(script, is_whole=is_whole), *findings],
         script=script,
         account=account,
         startup=startup,

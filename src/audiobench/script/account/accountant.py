@@ -51,12 +51,11 @@ class Accountant:
         )
 
     def close(self) -> None:
-        """Stop watching. It waits for a look, since a thread that is inside torch when Python ends would abort it."""
+        """Stop watching."""
         self._last_step = self._last_step or self._step()
         self.trace.stop()
         self._vitals.close()
-        with self.watch.looking:
-            self.watch.close()
+        self.watch.close()
 
     def _moment(self) -> Moment:
         recorder = self._training.recorder

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from audiobench.result.account import Spending, TimeCategory, When
-from audiobench.result.hotspots import Hotspot
 from audiobench.script.account.categories import category_between_epochs, category_in_step
 from audiobench.script.account.landmarks import Landmarks
 from audiobench.script.account.looks import Look, Place, Trail, as_stack, trail_of
@@ -96,11 +95,13 @@ class Ledger:
             if look.moment.activity == "step" and not _is_ours(look.trail):
                 trail = self._landmarks.aligned(look.trail)
                 category = category_between_epochs(trail, self._landmarks, has_new_loader=has_new_loader)
-                entry = _Entry(category, "restart" if category == "preparing" else "aside", self._part(trail))
-                self._between_epochs[id(look)] = entry
+                part = self._landmarks.own_part(trail)
+                self._between_epochs[id(look)] = _Entry(
+                    category, "restart" if category == "preparing" else "aside", part
+                )
                 seen_ms += look.ms
                 if category == "preparing":
-                    data.append((look, entry.part))
+                    data.append((look, part))
         if not (hotspots := hotspots_from([(samples_of(data), 1.0)])):
             return Interlude(total_ms)
         site = f"{hotspots[0].function} ({Path(hotspots[0].file).name}:{hotspots[0].line})"
@@ -132,22 +133,16 @@ class Ledger:
         trail = self._landmarks.aligned(trail)
         if not trail or moment.activity == "wait" or any(name in _TRAINING_LOADER for name in ours):
             return None
+        part = self._landmarks.own_part(trail)
         if _SAVING in ours:
-            return _Entry("saving", "aside", self._part(trail))
-        is_loading = any(name in _LOADING for name in ours)
-        if moment.activity == "aside":
-            return (
-                _Entry("validation", "aside", self._part(trail), is_loading)
-                if is_loading or not _is_ours(trail)
-                else None
-            )
+            return _Entry("saving", "aside", part)
+        if moment.activity == "aside" and any(name in _LOADING for name in ours):
+            return _Entry("validation", "aside", part, is_loading=True)
         if _is_ours(trail):
             return None
-        category = "model" if moment.is_device_busy else category_in_step(trail, self._landmarks)
-        return _Entry(category, "step", self._part(trail))
-
-    def _part(self, trail: Trail) -> Trail:
-        return self._landmarks.own_part(trail)
+        if moment.activity == "aside":
+            return _Entry("validation", "aside", part)
+        return _Entry("model" if moment.is_device_busy else category_in_step(trail, self._landmarks), "step", part)
 
 
 def _is_ours(trail: Trail) -> bool:
@@ -187,7 +182,6 @@ class _Task:
 
 def _spending(category: TimeCategory, when: When, tasks: Sequence[_Task]) -> Spending:
     weighted = [(samples_of((look, entry.part) for look, entry in task.booked), task.weight) for task in tasks]
-    hotspots: list[Hotspot] = hotspots_from(weighted)
     return Spending(
         category=category,
         when=when,
@@ -195,7 +189,7 @@ def _spending(category: TimeCategory, when: When, tasks: Sequence[_Task]) -> Spe
         margin_ms=math.hypot(*(task.ms * task.error for task in tasks)),
         loading_ms=sum(task.weight * look.ms for task in tasks for look, entry in task.booked if entry.is_loading),
         every_steps=max(tasks, key=lambda task: task.ms).every_steps,
-        hotspots=hotspots[:KEPT_HOTSPOTS],
+        hotspots=hotspots_from(weighted)[:KEPT_HOTSPOTS],
     )
 
 

@@ -107,26 +107,27 @@ class StackWatch(Generic[T]):
 
     def __init__(self, interval_ms: float, describe: Callable[[], T | None], *, is_exact: bool) -> None:
         self.looks: list[Look[T]] = []
-        self.looking = threading.Lock()  # whoever holds it keeps looks away
+        self.looking = threading.RLock()  # whoever holds it keeps looks away
         self._interval_s = interval_ms / 1e3
         self._describe = describe
         self._is_exact = is_exact and sys.getswitchinterval() == DEFAULT_SWITCH_SECONDS
         self._watched = threading.current_thread()
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._is_closed = False
-        if self._is_exact:
-            os.register_at_fork(after_in_child=self._restore_switching)
+        os.register_at_fork(after_in_child=self._on_fork)
         threading.Thread(target=self._watch, name="audiobench-looks", daemon=True).start()
 
     def close(self) -> None:
-        """Look no more."""
-        self._is_closed = True
-        self._restore_switching()
+        """Look no more. It waits for a look, since a thread that is inside torch when Python ends would abort it."""
+        with self.looking:
+            self._is_closed = True
+            if self._is_exact:
+                self._is_exact = False
+                sys.setswitchinterval(DEFAULT_SWITCH_SECONDS)
 
-    def _restore_switching(self) -> None:
-        if self._is_exact:
-            self._is_exact = False
-            sys.setswitchinterval(DEFAULT_SWITCH_SECONDS)
+    def _on_fork(self) -> None:
+        self.looking = threading.RLock()  # the thread that may hold the old one is not in this process
+        self.close()
 
     def _watch(self) -> None:
         dice = random.Random()  # its own, since the global one is the user's
@@ -137,17 +138,19 @@ class StackWatch(Generic[T]):
             while True:
                 time.sleep(dice.uniform(0.5, 1.5) * max(self._interval_s, (last_s - start_s) / ENOUGH_LOOKS))
                 with self.looking:
-                    trail = trail_of(frame_of(self._watched.ident or 0))
-                    if self._is_closed or (moment := self._describe()) is None:
+                    if self._is_closed:
                         return
+                    trail = trail_of(frame_of(self._watched.ident or 0))
+                    if (moment := self._describe()) is None:
+                        return
+                    if self._is_exact:
+                        sys.setswitchinterval(SHORT_SWITCH_SECONDS if self._is_alone() else DEFAULT_SWITCH_SECONDS)
                 now_s = time.perf_counter()
                 cpu_s = time.clock_gettime(self._cpu_clock)
                 trail = trails.setdefault(trail, trail)
                 self.looks.append(Look(trail, 1e3 * (now_s - last_s), 1e3 * (cpu_s - last_cpu_s), moment))
                 last_s = now_s
                 last_cpu_s = cpu_s
-                if self._is_exact:
-                    sys.setswitchinterval(SHORT_SWITCH_SECONDS if self._is_alone() else DEFAULT_SWITCH_SECONDS)
 
     def _is_alone(self) -> bool:
         names = (
