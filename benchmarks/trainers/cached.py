@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-TURNS = 6
+TURNS = 20
 STEPS = 12
 SETTLING_STEPS = 4  # in which the queue empties again
 
