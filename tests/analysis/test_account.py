@@ -107,10 +107,14 @@ def test_workers_growth_fills_the_host_unless_an_epochs_end_frees_it(fed):
 def test_warm_files_do_not_clear_a_corpus_that_is_larger_than_memory(
     fed, batch_bytes, disk_bytes, repeats_files, verdict, is_said
 ):
-    facts = replace(FACTS, repeats_files=repeats_files)
+    facts = replace(FACTS, opens_files=True, repeats_files=repeats_files)
     epoch = replace(fed.ranks[0].epoch, batches=10**5)
     result = concluded(fed, facts, epoch=epoch, vitals=Vitals([], 10**9, batch_bytes, disk_bytes))
     assert (result.summary.verdict, "page cache" in result.document().lead) == (verdict, is_said)
+
+
+def test_the_training_processs_own_reading_is_not_its_loaders(fed):
+    assert "page cache" not in concluded(fed, vitals=Vitals([], 10**9, 1e6, 0)).document().lead
 
 
 def test_a_slow_start_is_named_with_its_caller_and_imports_are_not(fed):

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from audiobench.script.account.categories import category_between_epochs, category_in_step
-from audiobench.script.account.landmarks import EntryTrace, Landmarks
+from audiobench.script.account.landmarks import Landmarks
 from audiobench.script.account.ledger import Ledger, Moment
 from audiobench.script.account.looks import DEFAULT_SWITCH_SECONDS, Look, StackWatch, trail_of
+from audiobench.script.account.trace import EntryTrace
 from audiobench.timing.clock import Clock
 from tests.support.profiling import codes, profile
 from tests.support.simulation import SimulatedClock
@@ -25,16 +26,19 @@ class Loop:
         self.trace = EntryTrace(self.landmarks, clock or Clock(), lambda: False)
         self.seen = []
 
-    def batches(self):
-        for _ in range(3):
+    def batches(self, count=5):
+        for _ in range(count):
+            self.trace.pause()
             self.landmarks.pull = trail_of(sys._getframe())
-            self.trace.start()
+            self.trace.on_batch()
             yield torch.ones(2, 4)
+        self.trace.pause()
 
     def backward(self, loss):
-        self.trace.stop()
+        self.trace.pause()
         self.landmarks.on_backward()
         loss.backward()
+        self.trace.begin()
 
     def here(self, expected):
         self.seen.append((expected, trail_of(sys._getframe(1))))
@@ -152,6 +156,51 @@ def test_a_loop_that_is_called_from_a_second_place_keeps_its_rows():
     epoch(loop.batches())
     loop.landmarks.on_backward = lambda: None
     epoch([torch.ones(4)])
+    loop.check()
+
+
+def test_the_models_work_is_not_preparing_in_a_branch_that_no_trace_saw():
+    loop = Loop()
+    model = nn.Linear(4, 4)
+
+    def passing(expected, value):
+        loop.here(expected)
+        return value
+
+    for step, batch in enumerate(loop.batches(9)):
+        waves = passing("preparing", batch)
+        if step > 6:  # noqa: SIM108
+            output = passing("model", model(waves))
+        else:
+            output = model(waves)
+        loop.backward(output.sum())
+    loop.check()
+
+
+@pytest.mark.parametrize("order", ["a sum in the tail", "the next batch before the backward pass", "accumulation"])
+def test_the_model_is_found_whatever_the_order_of_the_loop(order):
+    class Listed(nn.Linear):
+        def parameters(self):
+            return [self.weight]
+
+    loop = Loop()
+    model, batches, total = Listed(4, 4), loop.batches(99), 0.0
+
+    def passing(expected, value):
+        loop.here(expected)
+        return value
+
+    def log_stft_loss(output):
+        return passing("model", output.sum())
+
+    for _ in range(4):
+        for batch in [next(batches) for _ in range(4 if order == "accumulation" else 1)]:
+            loss = log_stft_loss(model(passing("preparing", batch)))
+            if order == "the next batch before the backward pass":
+                next(batches)
+            loop.backward(loss / 2)
+            total = total + loss
+    loop.trace.pause()
     loop.check()
 
 

@@ -67,10 +67,10 @@ def account_ms(timings: Timings, stall: Stall, restarted: Stall) -> dict[TimeCat
     ranks = len(timings.ranks)
     rows = defaultdict[TimeCategory, float](float)
     in_step = step_parts_ms(timings)
+    if not any(in_step.values()):
+        in_step = {"unexplained": 1.0}
     for category, ms in in_step.items():
         rows[category] += stall.step_ms * ms / sum(in_step.values())
-    if not in_step:
-        rows["unexplained"] += stall.step_ms
     for part in _spending(timings, "aside"):
         rows[part.category] += part.ms / ranks
     between_ms = sum(part.ms for part in _spending(timings, "restart")) / ranks

@@ -41,6 +41,8 @@ def account_causes(analysis: Analysis, rows: Sequence[AccountRow], switches: Seq
             evidence = f"Each step spends {ms(analysis.preparing_ms)} ms on its batch before the model sees it.{where}"
             gain = predicted(total_ms / (total_ms - analysis.preparing_ms))
             cure = f"Move that into the dataset or collate_fn, where workers do it ahead. If they keep up, {gain}"
+            if device_labels(analysis):
+                cure = "Move what runs on the CPU into the dataset or collate_fn, and do the GPU's part in fewer calls."
             yield Cause("preparing", evidence, cure, lost="step", cost_ms=analysis.preparing_ms)
         elif row.share < NOTABLE_SHARE:
             continue

@@ -28,7 +28,7 @@ NAMES: dict[TimeCategory, str] = {
 def account_table(rows: Sequence[AccountRow]) -> list[Part]:
     """Make the table that follows the verdict."""
     shown = [_row(row) for row in rows if row.share >= LEAST_SHARE]
-    return [Table(["Of the time", "Goes to", "Most of it in"], shown, "with header")] if shown else []
+    return [Table(["Of the time", "Goes to", "Costliest part"], shown, "with header")] if shown else []
 
 
 def _row(row: AccountRow) -> tuple[str, str, str]:
@@ -48,7 +48,11 @@ def account_labels(result: ProfileRecord) -> list[str]:
     ranks = result.timings.ranks if result.timings else []
     aside_ms = sum(part.ms for rank in ranks for part in rank.spending if part.when == "aside") / max(1, len(ranks))
     if result.summary and aside_ms > LEAST_SHARE * result.summary.end_to_end_ms:
-        said.append("The verdict's share is of the time without validation, saving and the like. The table has those.")
+        said.append("The verdict leaves out validation and saving, and the table includes them.")
+    if result.account and not result.script.has_found_model:
+        said.append(
+            "The model's place in the step was not found, so any work on a batch before it counts as the model's."
+        )
     if result.startup and all(finding.code != "slow_startup" for finding in result.findings):
         said.append(startup_sentence(result.startup))
     return said

@@ -28,7 +28,9 @@ def profile_document(result: ProfileRecord) -> Document:
     if run := result.as_run():
         analysis = Analysis(run.timings)
         document = run_document(run, [*device_labels(analysis), *labels])
-        lead = document.lead if run.summary.verdict == "data_bound" else f"{document.lead} {cache_sentence(analysis)}"
+        lead = document.lead
+        if run.summary.verdict != "data_bound":
+            lead += f" {cache_sentence(analysis, result.script)}"
         sections = {name: parts for name, parts in document.sections.items() if name not in closing}
         return replace(
             document,

@@ -76,6 +76,10 @@ def verdict_lines(result: RunRecord) -> tuple[str, str]:
         title = f"Data loading is the bottleneck: training waits {amount}."
         gain = 1 / max(1e-9, 1 - share) - summary.stall_ms["unexplained"] / summary.step_ms
         meaning = f"A perfect loader would train {times(gain)} faster."
+        if 2 * summary.preparing_ms > share * summary.end_to_end_ms:
+            meaning = (
+                f"Most of that is the loop's own work on batches. With them ready, it would be {times(gain)} faster."
+            )
     elif summary.verdict == "compute_bound":
         title = f"Data loading is not the bottleneck: training waits {amount}."
         meaning = f"A perfect loader would train at most {times(1 / (1 - max(0.0, high)))} faster."

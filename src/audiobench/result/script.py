@@ -55,4 +55,6 @@ class ScriptFacts:
     is_thread_saturated: bool = False  # that thread spent all its time in the loader
     world_size: int = 1
     switches: list[str] = field(default_factory=list)  # costly global settings that were on in every step
-    repeats_files: bool = False  # the loader reads the same few files again and again
+    has_found_model: bool = True  # in its step
+    opens_files: bool = False  # its loader was seen to
+    repeats_files: bool = False  # and they were the same few, again and again

@@ -59,6 +59,7 @@ class Observation:
         *,
         only_watches: bool,
         is_prefetched: bool,
+        has_passes: bool,
     ) -> None:
         self.is_prefetched = is_prefetched
         self.interludes: list[Interlude] = []
@@ -89,7 +90,7 @@ class Observation:
             position=batches.taken,
             first_batch_ms=batches.source.first_batch_ms,
         )
-        self.accountant = Accountant(self.training, self._step, is_loading)
+        self.accountant = Accountant(self.training, self._step, is_loading, has_passes=has_passes)
         self.training.complete = self.accountant.complete
         if is_prefetched:
             self._time_conditions()
@@ -111,17 +112,17 @@ class Observation:
         """Take a batch of the training loader."""
         if self.is_prefetched:
             return next_batch()
-        self.accountant.trace.stop()
+        self.accountant.trace.pause()
         self.accountant.ledger.on_pull(is_first=not batches.taken)
         try:
             batch = self.training.pull(next_batch)
         finally:
             self.accountant.ledger.on_progress()
-        self.accountant.trace.start()
+        self.accountant.on_batch()
         return batch
 
     def on_backward(self) -> None:
-        """A step with several backward passes is one step, since only one batch comes meanwhile."""
+        """Note a backward pass, or an update that stands for one. Several on one batch are one step."""
         if self.training.recorder.activity == "aside":
             self.turn_to("step")
         self.accountant.on_backward()
@@ -137,8 +138,8 @@ class Observation:
         is_timed = self.training.group.size > 1 and not self.accountant.is_capturing
         with self.doing("backward") if is_timed else nullcontext():
             yield
-        if self.is_prefetched and threading.get_ident() == self._thread:
-            self.accountant.trace.start()
+        if threading.get_ident() == self._thread and not self.accountant.is_capturing:
+            self.accountant.trace.begin()
 
     def turn_to(self, activity: Activity) -> None:
         """Note what the calling thread does from now on, if it is the training thread."""

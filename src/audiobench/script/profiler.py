@@ -275,6 +275,7 @@ class Profiler:
                 self.is_loading,
                 only_watches=not self._journal,
                 is_prefetched=is_prefetched,
+                has_passes=self._sources.has_seen_backward,
             )
 
     def _sample_passively(self, loader: Any) -> None:
@@ -344,6 +345,7 @@ class Profiler:
         first, *last = self._updates_at or [0]
         interlude = max(observation.interludes if observation else [], key=lambda seen: seen.data_ms, default=None)
         inputs = sources.other_inputs()
+        audio_calls = self._sampling.audio_calls() if observation else []
         with self._loading():
             facts = ScriptFacts(
                 replay=self._options.replay,
@@ -364,7 +366,9 @@ class Profiler:
                 is_thread_saturated=bool(observation and observation.is_thread_saturated()),
                 world_size=find_place().world_size,
                 switches=sorted(self._switches or ()),
-                repeats_files=bool(observation) and self._sampling.repeats_files(),
+                has_found_model=bool(observation and observation.accountant.has_found_model),
+                opens_files=any(calls.files for calls in audio_calls),
+                repeats_files=any(calls.repeats_files for calls in audio_calls),
             )
             timings = observation.timings() if observation else None
             watched = picked.tally.summary() if picked else None

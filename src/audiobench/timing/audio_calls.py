@@ -73,9 +73,9 @@ class _Batch:
         yield builtins, "open", self._on_open
         yield io, "open", self._on_open
         if module := sys.modules.get("soundfile"):
-            yield module.SoundFile, "read", self._on_soundfile
+            yield getattr(module, "SoundFile", None), "read", self._on_soundfile
         if module := sys.modules.get("torchcodec.decoders"):
-            yield module.AudioDecoder, "get_samples_played_in_range", self._on_torchcodec
+            yield getattr(module, "AudioDecoder", None), "get_samples_played_in_range", self._on_torchcodec
         if module := sys.modules.get("soxr"):
             yield module, "resample", self._on_soxr
         if module := sys.modules.get("torchaudio.functional.functional"):

@@ -274,12 +274,13 @@ def _children_cpu_s() -> float:
 
 def frame_of(ident: int) -> FrameType | None:
     """On Python 3.11, a garbage collection inside `_current_frames` can deadlock."""
-    collects = gc.isenabled()
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames().get(ident)
     gc.disable()
-    frame = sys._current_frames().get(ident)
-    if collects:
+    try:
+        return sys._current_frames().get(ident)
+    finally:
         gc.enable()
-    return frame
 
 
 def _stack(frame: FrameType | None, base: FrameType | None) -> Stack:

@@ -18,6 +18,7 @@ from tempfile import mkdtemp
 from typing import Any, TypeVar
 
 from audiobench.result.hotspots import Hotspot
+from audiobench.timing.audio_calls import AudioCalls
 from audiobench.timing.board import Board
 from audiobench.timing.hotspots import hotspots_from
 from audiobench.timing.sampler import Frame, Sampler, Samples, Spent, Stack
@@ -156,10 +157,10 @@ class LoaderSampling:
         weighted = [*((worker, weight) for worker in workers), (own, 1 / max(1, own.batches))]
         return hotspots_from(weighted, own if works_ahead else None)
 
-    def repeats_files(self) -> bool:
-        """Tell whether the sampled batches read the same few files again and again."""
+    def audio_calls(self) -> list[AudioCalls]:
+        """List what the sampled batches of each process opened and decoded."""
         own = [self._sampler.samples()] if self._sampler else []
-        return any(samples.audio.repeats_files for samples in [*own, *self._workers()])
+        return [samples.audio for samples in [*own, *self._workers()]]
 
     def _has_workers(self) -> bool:
         return any(self._folder.glob(f"{self._dataset or '*'}.started"))

@@ -25,15 +25,16 @@ _TRAINING_LIBRARIES = re.compile(
     r"torch/(optim|autograd|amp|cuda/amp|nn/utils/clip_grad|_dynamo|_inductor)|deepspeed|apex"
 )
 _NUMERIC_LIBRARIES = re.compile(r"numpy|scipy|librosa")  # whose results autograd cannot follow
-# By the names of the user's own functions.
+# By the names of the user's own functions. Between the model and its backward pass, only a metric is believed.
+_METRICS = r"metrics?|accuracy|wer|cer|pesq|stoi|levenshtein|edit_distance|plot|logging|logger"
+_METRIC_NAMES: dict[TimeCategory, re.Pattern[str]] = {"host": _words(_METRICS)}
 _NAMES: dict[TimeCategory, re.Pattern[str]] = {
     "validation": _words(r"val|valid|validate|validation|eval|evaluate|evaluation|test|infer|inference"),
     "saving": _words(r"save|saving|ckpt"),
-    "host": _words(
-        r"metrics?|accuracy|wer|cer|pesq|stoi|levenshtein|edit_distance|plot|report|logging|logger"
-        r"|log(?!_?(prob|mel|spec|soft|like|mag|sum|fbank|power|feat))"
-    ),
+    "host": _words(rf"{_METRICS}|report|log(?!_?(mel|spec|mag|fbank|power|feat|stft))"),
 }
+_LOSS = re.compile(r"loss|criterion")
+_COPY = re.compile(r"\.cuda\(|\.to\([^)]*(device|cuda|rank)|to_device")  # which the engine times by itself
 _WEIGHTS = _words(r"grad|grads|param|params|parameters|ema|optim|optimizer|scheduler|scaler")
 _DEVICES = _words(r"gpu|device|accelerator|step|train|model|forward")
 _DATA = re.compile(r"shuffl|sampler|dataset|loader|bucket|set_epoch|set_input|feed_data|cuts|manifest|shard")
@@ -43,35 +44,43 @@ _BETWEEN_EPOCHS = re.compile(r"batch|sort")
 def category_in_step(trail: Trail, landmarks: Landmarks) -> TimeCategory:
     """Judge by what the code is, where that is known, and otherwise by where it lies in the loop."""
     part = landmarks.own_part(trail)
-    if known := _known(part):
+    is_before = landmarks.is_before_the_model(trail)
+    is_wrapper = landmarks.wraps_the_loader(trail)
+    is_forward = landmarks.is_before_a_backward(trail) and not (is_before or is_wrapper)
+    if known := _known(part, _METRIC_NAMES if is_forward else _NAMES):
         return known
-    if any(place.is_model for place in trail):
+    if any(place.is_model or place.code.co_name == "backward" for place in trail) or _COPY.search(_text(part[-1])):
         return "model"
     # A sleep stands for a device that cannot be seen, if it lies in the loop itself or is named so.
     is_sleep = "sleep(" in _source(part[-1])
     if is_sleep and _DEVICES.search(_name(part[-1])):
         return "model"
-    if landmarks.feeds_the_model(trail):
+    if is_wrapper or (is_before and landmarks.gives_a_value(trail) and landmarks.was_traced(trail)):
         return "preparing"
     if is_sleep and len(part) == 1:
         return "model"
     if _is_in(_TRAINING_LIBRARIES, part) or any(_WEIGHTS.search(_text(place)) for place in part):
         return "model"
-    if landmarks.is_before_the_model(trail):
-        return "preparing" if _names_data(part) else "host"
-    return "model" if landmarks.is_before_a_backward(trail) and not _is_in(_NUMERIC_LIBRARIES, part) else "host"
+    is_numeric = _is_in(_NUMERIC_LIBRARIES, part)
+    if not is_before:
+        return "model" if is_forward and not is_numeric else "host"
+    if _names_data(part) and not any(_LOSS.search(_text(place)) for place in part):
+        return "preparing"
+    if not landmarks.gives_a_value(trail):
+        return "host"
+    return "preparing" if is_numeric else "model"
 
 
 def category_between_epochs(trail: Trail, landmarks: Landmarks, *, has_new_loader: bool) -> TimeCategory:
     """It is work on the data if it ends in a new loader, or if its names say so."""
     part = landmarks.own_part(trail)
-    if known := _known(part):
+    if known := _known(part, _NAMES):
         return "validation" if known == "model" else known
     is_named = _names_data(part) or any(_BETWEEN_EPOCHS.search(_text(place)) for place in part)
     return "preparing" if has_new_loader or is_named else "host"
 
 
-def _known(part: Trail) -> TimeCategory | None:
+def _known(part: Trail, names: dict[TimeCategory, re.Pattern[str]]) -> TimeCategory | None:
     """The outermost frame that says what it does decides, since it is the reason for those beneath."""
     found: TimeCategory | None = None
     for depth, place in enumerate(part):
@@ -81,8 +90,8 @@ def _known(part: Trail) -> TimeCategory | None:
         elif not is_own(place.frame.file):
             path = library_path(place.frame.file)
             category = next((name for name, pattern in _LIBRARIES.items() if pattern.match(path)), None)
-        elif depth and not found:  # the first is the loop's own function
-            category = next((name for name, pattern in _NAMES.items() if pattern.search(_name(place))), None)
+        elif depth and not (found or _LOSS.search(_name(place))):  # the first is the loop's own function
+            category = next((name for name, pattern in names.items() if pattern.search(_name(place))), None)
         if category and category != "model":
             return category
         found = found or category

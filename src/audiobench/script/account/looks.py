@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from audiobench.timing.sampler import Frame, Stack, frame_of, located
 
@@ -77,9 +77,20 @@ def is_model_call(frame: FrameType) -> bool:
         return False
     key = id(module), type(module)
     if key not in _models:
-        with suppress(RuntimeError):  # its thread is changing them
-            _models[key] = next(module.parameters(), None) is not None
-    return _models.get(key, True)
+        _models[key] = _has_parameters(module)
+    return _models[key]
+
+
+def _has_parameters(module: object) -> bool:
+    """It runs none of the script's code, and bears a module that another thread is changing."""
+    fields = vars(module)
+    if any(parameter is not None for parameter in _values(fields.get("_parameters"))):
+        return True
+    return any(child is not None and _has_parameters(child) for child in _values(fields.get("_modules")))
+
+
+def _values(mapping: Any) -> list[object]:
+    return list(mapping.values()) if mapping is not None else []
 
 
 def as_stack(trail: Trail) -> Stack:
@@ -110,7 +121,7 @@ class StackWatch(Generic[T]):
         self.looking = threading.RLock()  # whoever holds it keeps looks away
         self._interval_s = interval_ms / 1e3
         self._describe = describe
-        self._is_exact = is_exact and sys.getswitchinterval() == DEFAULT_SWITCH_SECONDS
+        self._is_exact = is_exact
         self._watched = threading.current_thread()
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._is_closed = False
@@ -121,9 +132,13 @@ class StackWatch(Generic[T]):
         """Look no more. It waits for a look, since a thread that is inside torch when Python ends would abort it."""
         with self.looking:
             self._is_closed = True
-            if self._is_exact:
-                self._is_exact = False
-                sys.setswitchinterval(DEFAULT_SWITCH_SECONDS)
+            self._switch_after(DEFAULT_SWITCH_SECONDS)
+            self._is_exact = False
+
+    def _switch_after(self, seconds: float) -> None:
+        """Any other interval is the script's own."""
+        if self._is_exact and round(sys.getswitchinterval(), 5) in (DEFAULT_SWITCH_SECONDS, SHORT_SWITCH_SECONDS):
+            sys.setswitchinterval(seconds)
 
     def _on_fork(self) -> None:
         self.looking = threading.RLock()  # the thread that may hold the old one is not in this process
@@ -143,8 +158,7 @@ class StackWatch(Generic[T]):
                     trail = trail_of(frame_of(self._watched.ident or 0))
                     if (moment := self._describe()) is None:
                         return
-                    if self._is_exact:
-                        sys.setswitchinterval(SHORT_SWITCH_SECONDS if self._is_alone() else DEFAULT_SWITCH_SECONDS)
+                    self._switch_after(SHORT_SWITCH_SECONDS if self._is_alone() else DEFAULT_SWITCH_SECONDS)
                 now_s = time.perf_counter()
                 cpu_s = time.clock_gettime(self._cpu_clock)
                 trail = trails.setdefault(trail, trail)
