@@ -140,7 +140,8 @@ def main():
             if options.leak_mb:
                 kept.append(b"1" * int(1e6 * options.leak_mb))
             if step == options.steps:
-                print("shares", json.dumps(shares()))
+                if rank == 0:
+                    print("shares", json.dumps(shares()))
                 return
 
 

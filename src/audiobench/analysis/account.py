@@ -24,6 +24,7 @@ def preparing_shares(timings: Timings) -> tuple[float, float, float]:
     rest_ms = sum(parts.values()) - preparing_ms
     margins_ms = [part.margin_ms for part in _spending(timings, "step") if part.category == "preparing"]
     margin_ms = math.hypot(*margins_ms) / len(timings.ranks)
+    margin_ms *= math.sqrt(1 + preparing_ms / max(1e-9, rest_ms))  # a look that it gains, the rest loses
     costs_ms = max(0.0, preparing_ms - margin_ms), preparing_ms, preparing_ms + margin_ms
     low, likely, high = (min(MOST_PREPARING_SHARE, ms / max(1e-9, ms + rest_ms)) for ms in costs_ms)
     return low, likely, high

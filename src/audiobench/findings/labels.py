@@ -43,14 +43,14 @@ def labels(timings: Timings, setup: Setup | None, environment: dict[str, Any]) -
     return said + (_setup_labels(setup, environment["memory_bytes"]) if setup else [])
 
 
-def what_was_seen(timings: Timings) -> str:
+def what_was_seen(timings: Timings, *, is_own_loader: bool = False) -> str:
     """Describe the part of an epoch that the verdict rests on."""
     rank = timings.ranks[0]
     if (epoch := rank.epoch) is None:
         return "This is the steady state of the batches that were timed, without epoch restarts."
-    restarts = (
-        "" if epoch.counts_restarts else " Epoch restarts are left out, since this corpus stands for a large one."
-    )
+    restarts = ""
+    if not (epoch.counts_restarts or is_own_loader):  # behind a script's own thread, they are among the waits
+        restarts = " Epoch restarts are left out, since this corpus stands for a large one."
     if epoch.seen == epoch.batches:
         return f"The run saw a whole epoch, of {count(epoch.batches, 'batch')}.{restarts}"
     seen = f"{epoch.seen:,} of {count(epoch.batches, 'batch')}" if epoch.batches else count(epoch.seen, "batch")

@@ -71,7 +71,7 @@ def verdict_lines(result: RunRecord) -> tuple[str, str]:
     summary = result.summary
     share, low, high = summary.headline
     amount = describe_stall(summary)
-    seen = what_was_seen(result.timings)
+    seen = what_was_seen(result.timings, is_own_loader=result.setup is None)
     if summary.verdict == "data_bound":
         title = f"Data loading is the bottleneck: training waits {amount}."
         gain = 1 / max(1e-9, 1 - share) - summary.stall_ms["unexplained"] / summary.step_ms

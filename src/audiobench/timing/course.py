@@ -21,6 +21,7 @@ ALONE_SHARE = 0.12  # the most that one timing of the step alone may take
 SECOND_EPOCH_END = 1.25  # by when a second epoch that began within the budget has been seen for long enough
 
 CLEAR_WIDTH = 0.06  # an early look ends the training only if the interval is this narrow, or far above the mark
+CLEAR_ROW_MARGIN = 0.02  # of the time, for each row of a script's account
 CLEARLY_FED = 0.8 * STALL_LIMIT
 CLEARLY_STARVED = 2 * STALL_LIMIT  # one slow step that is still to come could undo a smaller stall
 MOST_BLOCK_STEPS = 1000
@@ -107,6 +108,10 @@ def _has_open_account(analysis: Analysis) -> bool:
     """Tell whether a row of a script's account is still rough, or its memory may be growing."""
     rank = analysis.timings.ranks[0]
     total_ms = analysis.epoch.end_to_end_ms + sum(part.ms for part in rank.spending if part.when == "aside")
-    margins_ms = [part.margin_ms * (1 - part.ms / total_ms) for part in rank.spending if part.category != "model"]
+    margins_ms = [
+        part.margin_ms * math.sqrt(max(0.0, 1 - part.ms / total_ms))
+        for part in rank.spending
+        if part.category != "model"
+    ]
     traces = [trace for own in analysis.timings.ranks if own.vitals for trace in own.vitals.memory]
-    return max(margins_ms, default=0.0) > CLEAR_WIDTH / 2 * total_ms or any(map(may_be_growing, traces))
+    return max(margins_ms, default=0.0) > CLEAR_ROW_MARGIN * total_ms or any(map(may_be_growing, traces))
