@@ -25,7 +25,7 @@ from audiobench.timing.sampling import LoaderSampling
 if TYPE_CHECKING:
     from audiobench.script.observation import Observation
 
-PASSIVE_SHARE = 0.2  # of the batches are sampled while watching, which keeps the cost to a whole run under 1%
+PASSIVE_SHARE = 0.2  # of the batches are sampled while watching, which keeps the cost to a whole run small
 REPORT_EVERY_SECONDS = 60  # while watching, in case the script is killed; sooner at its start
 ASTRAY_STEPS = 64  # backward passes on other loaders' batches, after which the script has left the picked one
 
