@@ -8,10 +8,11 @@ from statistics import fmean
 
 import numpy as np
 
+from audiobench.analysis.intervals import Values
 from audiobench.analysis.stall import Stall
 from audiobench.result.account import AccountRow, Spending, TimeCategory, When
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.timings import Timings
+from audiobench.result.timings import Block, Timings
 
 MOST_PREPARING_SHARE = 0.99  # of a step
 
@@ -50,17 +51,19 @@ def waiting_for_ranks_ms(timings: Timings) -> float:
     for blocks in timings.blocks_across_ranks():
         if len(blocks) > 1 and all(block.together.backward_ms for block in blocks):
             backward_ms = np.array([block.together.backward_ms for block in blocks])
-            loading_ms = np.array([block.together.wait_ms for block in blocks])
-            late_ms = loading_ms.max(axis=0) - loading_ms.mean(axis=0)
-            waits_ms.extend(backward_ms.mean(axis=0) - backward_ms.min(axis=0) - late_ms)
+            waits_ms.extend(backward_ms.mean(axis=0) - backward_ms.min(axis=0) - _late_ms(blocks))
     return max(0.0, fmean(waits_ms)) if waits_ms else 0.0
 
 
 def late_batches_ms(timings: Timings) -> float:
     """Give the mean rank's wait inside its step for another's late batch, which the stall holds already."""
-    series = [[block.together for block in blocks] for blocks in timings.blocks_across_ranks()]
-    loading_ms = np.concatenate([np.array([part.wait_ms for part in ranks]) for ranks in series], axis=1)
-    return float(np.mean(loading_ms.max(axis=0) - loading_ms.mean(axis=0)))
+    return float(np.mean(np.concatenate([_late_ms(blocks) for blocks in timings.blocks_across_ranks()])))
+
+
+def _late_ms(blocks: Sequence[Block]) -> Values:
+    """Give, for each step of one block, how much longer the latest rank waited for its batch than the mean one."""
+    waits_ms = np.array([block.together.wait_ms for block in blocks])
+    return np.asarray(waits_ms.max(axis=0) - waits_ms.mean(axis=0))
 
 
 def account_ms(timings: Timings, stall: Stall, restarted: Stall) -> dict[TimeCategory, float]:

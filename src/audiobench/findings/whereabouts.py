@@ -21,6 +21,11 @@ def place_of(hotspot: Hotspot) -> str:
     return f"{file.name}:{lines}"
 
 
+def name_of(hotspot: Hotspot) -> str:
+    """Write `function (place)`."""
+    return f"{hotspot.function} ({place_of(hotspot)})"
+
+
 def costliest_function(hotspots: Sequence[Hotspot]) -> Hotspot | None:
     """Give the costliest line of the costliest function, with that function's whole time."""
     functions = defaultdict[tuple[str, str, int], list[Hotspot]](list)
@@ -33,7 +38,7 @@ def costliest_function(hotspots: Sequence[Hotspot]) -> Hotspot | None:
 
 def described(hotspot: Hotspot) -> str:
     """Write `function (place)`, with the library's part in it."""
-    return ", ".join(filter(None, [f"{hotspot.function} ({place_of(hotspot)})", library_part(hotspot)]))
+    return ", ".join(filter(None, [name_of(hotspot), library_part(hotspot)]))
 
 
 def library_part(hotspot: Hotspot) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 
 from audiobench.findings.account import startup_sentence
 from audiobench.findings.units import duration, ms, percent, size
-from audiobench.findings.whereabouts import audio_words, costliest_function, described, library_part, place_of
+from audiobench.findings.whereabouts import audio_words, costliest_function, described, library_part, name_of
 from audiobench.report.document import Part, Plot, Table
 from audiobench.report.plots import plot_account, plot_memory
 from audiobench.result.account import AccountRow, Startup, TimeCategory
@@ -35,7 +35,7 @@ def _row(row: AccountRow) -> tuple[str, str, str]:
     hotspot = costliest_function(row.hotspots)
     notes = []
     if hotspot and row.category != "model":
-        where = f"{hotspot.function} ({place_of(hotspot)})" if hotspot.is_own else described(hotspot)
+        where = name_of(hotspot) if hotspot.is_own else described(hotspot)
         notes = [where, audio_words(hotspot.audio)]
     if row.loading_share >= LEAST_SHARE:
         notes.append(f"its loader takes {percent(row.loading_share)} of the time")
@@ -70,7 +70,7 @@ def _account(rows: Sequence[AccountRow]) -> list[Part]:
         (
             NAMES[row.category],
             ms(line.ms_per_batch),
-            f"{line.function} ({place_of(line)})",
+            name_of(line),
             line.source,
             library_part(line),
         )
@@ -91,8 +91,7 @@ def _startup(startup: Startup | None) -> list[Part]:
     if not startup:
         return []
     rows = [
-        (f"{line.ms_per_batch / 1e3:.1f}", f"{line.function} ({place_of(line)})", line.source, library_part(line))
-        for line in startup.hotspots
+        (f"{line.ms_per_batch / 1e3:.1f}", name_of(line), line.source, library_part(line)) for line in startup.hotspots
     ]
     return [
         f"From the command to the first step took {startup.seconds:.1f} s.",

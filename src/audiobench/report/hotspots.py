@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from audiobench.findings.units import ms, percent
-from audiobench.findings.whereabouts import MOSTLY, audio_words, library_part, place_of
+from audiobench.findings.whereabouts import MOSTLY, audio_words, library_part, name_of, place_of
 from audiobench.report.document import Part, Plot, Table
 from audiobench.report.escaping import printable
 from audiobench.report.plots import plot_hotspots
@@ -49,7 +49,7 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
             groups[call.category] += call.ms_per_batch
     lines = [
         (
-            f"{hotspot.function} ({place_of(hotspot)})",
+            name_of(hotspot),
             hotspot.source,
             ms(hotspot.ms_per_batch * (1 - hotspot.waiting_share)),
             ms(hotspot.ms_per_batch * hotspot.waiting_share),
@@ -58,7 +58,7 @@ def hotspots_section(hotspots: Sequence[Hotspot]) -> list[Part]:
         )
         for hotspot in shown
     ]
-    names = [f"{hotspot.function} ({place_of(hotspot)})" for hotspot in shown]
+    names = [name_of(hotspot) for hotspot in shown]
     return [
         Plot("The loader's costliest lines", "report-hotspots.png", partial(plot_hotspots, names, shown)),
         Table(["Where", "Line", "CPU", "Waiting", "Queued for a core", "In libraries"], lines),

@@ -212,8 +212,10 @@ class Profiler:
         sources = self._sources
         if sources.all:  # an earlier one is a trial of the model
             self._startup.end()
-        if self._switches is None or self._switches:
-            self._switches = costly_switches() & (self._switches or costly_switches())
+        if self._switches is None:
+            self._switches = costly_switches()
+        elif self._switches:
+            self._switches &= costly_switches()
         if self._journal and not self._training_thread:
             self._journal.note_step()
         self._training_thread = threading.get_ident()

@@ -22,8 +22,9 @@ class StartupWatch:
 
     def end(self) -> None:
         """Note that training has begun."""
-        self._watch.close()
-        self._end_s = self._end_s or time.time()
+        if self._end_s is None:
+            self._watch.close()
+            self._end_s = time.time()
 
     def summary(self) -> Startup:
         """Give its time so far, and its costliest lines."""
