@@ -77,6 +77,12 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def no_other_programs(monkeypatch):
+    """The test that runs beside this one has no say in its verdict. `support/startup` does the same for jobs."""
+    monkeypatch.setattr("audiobench.timing.clock.busy_ms", lambda cpus: 0.0)
+
+
 @pytest.fixture(params=["torch", "dali"])
 def backend(request):
     if request.param == "dali":

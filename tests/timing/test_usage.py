@@ -30,6 +30,11 @@ sys.exit(second.wait() if group.rank == 0 else 0)
 """
 
 
+@pytest.fixture
+def no_other_programs():
+    """Here the host's own counts are read."""
+
+
 def burn_in_a_child(pipe):
     pipe.recv()
     subprocess.run(BURN, check=True)
