@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from audiobench.timing.clock import Clock
 from audiobench.timing.sampler import Sampler
 

@@ -1,11 +1,12 @@
 """What else differs between two results: their stages and hotspots, and what they ran on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from audiobench.result.changes import Area, Change, Difference
+from audiobench.result.hotspots import Hotspot
 from audiobench.result.records import RunRecord
 from audiobench.result.rows import Ratio
 
@@ -19,21 +20,28 @@ _CORPUS_FACTS = ("path", "layout", "source", "clips", "shards", "size_bytes", "f
 _MACHINE_FACTS = ("cpu", "cores", "memory_bytes", "gpu", "system")
 ABSENT = "(none)"
 
+Costs = defaultdict[str, float]  # ms for each batch
 
-def accounting_changes(before: RunRecord, after: RunRecord, loader: Ratio) -> list[Change]:
+
+def changes_between(before: RunRecord, after: RunRecord, loader: Ratio) -> list[Change]:
+    """List what accounts for the `loader`'s change from one result to another."""
+    if bool(before.setup) != bool(after.setup):
+        return []
+    workers = {result.timings.ranks[0].read_ahead.burst for result in (before, after)}
+    return accounting_changes(_costs(before), _costs(after), loader, has_same_workers=len(workers) == 1)
+
+
+def accounting_changes(old: Costs, new: Costs, loader: Ratio, *, has_same_workers: bool) -> list[Change]:
     """List the stages or hotspots that account for the `loader`'s change, and any that came or went; the largest first.
 
     They were timed at another moment than the loader. So the later ones are scaled until their sum has changed as the
     loader has; or, if its workers changed, not at all.
     """
-    old = _costs(before)
-    new = _costs(after)
-    if not (sum(old.values()) and sum(new.values())) or bool(before.setup) != bool(after.setup):
+    if not (sum(old.values()) and sum(new.values())):
         return []
     total_ms = sum(old.values())
-    workers = {result.timings.ranks[0].read_ahead.burst for result in (before, after)}
     scale = total_ms * loader.value / sum(new.values())
-    follows_loader = len(workers) == 1 and 1 / MOST_DRIFT < scale < MOST_DRIFT
+    follows_loader = has_same_workers and 1 / MOST_DRIFT < scale < MOST_DRIFT
     if not follows_loader:
         scale = 1.0
     added_ms = {name: scale * new[name] - old[name] for name in (*old, *new)}
@@ -63,13 +71,16 @@ def differences(before: RunRecord, after: RunRecord) -> list[Difference]:
     return [Difference(*name, _text(a), _text(b)) for name, (a, b) in values.items() if a != b]
 
 
-def _costs(result: RunRecord) -> defaultdict[str, float]:
-    """A hotspot goes by its function, since any edit moves its lines."""
-    costs = defaultdict(float, result.summary.stage_ms)
-    if not costs:
-        for hotspot in result.hotspots:
-            costs[f"{hotspot.function} ({PurePath(hotspot.file).name})"] += hotspot.ms_per_batch
+def costs_by_function(hotspots: Sequence[Hotspot]) -> Costs:
+    """Sum hotspots by their function, since any edit moves its lines."""
+    costs = Costs(float)
+    for hotspot in hotspots:
+        costs[f"{hotspot.function} ({PurePath(hotspot.file).name})"] += hotspot.ms_per_batch
     return costs
+
+
+def _costs(result: RunRecord) -> Costs:
+    return Costs(float, result.summary.stage_ms) or costs_by_function(result.hotspots)
 
 
 def _facts(result: RunRecord) -> Iterator[tuple[tuple[Area, str], Any]]:

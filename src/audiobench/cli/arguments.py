@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -23,8 +23,8 @@ S = TypeVar("S", bound="Section")
 COMMANDS = {
     "run": "time one setup, and give a verdict (the default)",
     "profile": "give a verdict on your own script, unedited, and the lines to blame: profile train.py --lr 1e-4",
-    "compare": "rank several setups: every backend and layout, or comma lists such as loader.workers=2,4",
-    "tune": "find the workers, pool, prefetch and batch size to use, and confirm them",
+    "tune": "find the loader's best settings, and prove them: tune train.py --lr 1e-4; or a built-in loader's",
+    "compare": "race commands: compare 'python a.py' 'python b.py'; or setups, such as loader.workers=2,4",
     "plan": "predict each option on a machine that is not here: plan data.path=train.json what_if.ranks=8 ...",
     "diff": "how a loader has changed between two results, for CI: diff before/ after/ diff.max_slowdown=0.1",
     "check": "describe the corpus, read one whole epoch, and check coverage, placement and parity; no timing",
@@ -32,6 +32,9 @@ COMMANDS = {
     "report": "render a saved result again, or predict from it: report outputs/x/result.json what_if.step_ms=40",
 }
 PROFILE_KEYS = ("measure.seconds", "output_dir", "profile.loader", "profile.replay", "require.max_stall")
+TUNE_KEYS = ("measure.seconds", "output_dir", "profile.loader")  # on a script
+COMPARE_KEYS = (*TUNE_KEYS, "diff.max_slowdown")  # on commands
+_KEY = re.compile(r"[+~]*[\w.]+=")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Arguments:
     config_dir: Path | None
     show_help: bool
     show_config: bool
-    script: Sequence[str] = ()  # for `profile`: what would follow `python`
+    script: Sequence[str] = ()  # what would follow `python`; or for `compare`, the commands
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,7 +54,11 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_arguments(argv: Sequence[str]) -> Arguments:
     if argv and argv[0] == "profile":
-        return _profile_arguments(argv[1:])
+        return _script_arguments("profile", argv[1:], PROFILE_KEYS)
+    if argv and argv[0] == "tune" and _names_a_script(argv[1:]):
+        return _script_arguments("tune", argv[1:], TUNE_KEYS)
+    if argv and argv[0] == "compare" and any(map(_is_command, argv[1:])):
+        return _commands_arguments(argv[1:])
     if script := next((word for word in argv if word.endswith(".py") and "=" not in word), None):
         raise InputError(f"To measure a training script, put profile first: audiobench profile {script} ...")
     parser = _Parser(add_help=False, allow_abbrev=False)
@@ -78,17 +85,46 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     return Arguments(command, words, parsed.config_dir, parsed.help, parsed.cfg is not None)
 
 
-def _profile_arguments(argv: Sequence[str]) -> Arguments:
-    """Our keys come first. The script, and all that follows it, is passed on as it is."""
-    words = list(takewhile(lambda word: re.match(r"[+~]*[\w.]+=", word), argv))
-    script = argv[len(words) :]
+def _names_a_script(argv: Sequence[str]) -> bool:
+    first, second, *_ = [*dropwhile(_KEY.match, argv), "", ""]
+    is_module = first == "-m" and second.replace(".", "_").isidentifier()
+    return is_module or first == "--" or first.endswith(".py") or first.startswith(("python", "torchrun"))
+
+
+def _is_command(word: str) -> bool:
+    """A command may start with a variable, whose name is in capitals where a key's is not."""
+    is_key = re.match(r"-|[+~]*[a-z_][\w.@/]*\s*=", word)
+    return not is_key and (
+        word.endswith(".py") or bool(re.search(r"(\.py|python[\d.]*|torchrun|\.sh|launch)(\s|$)", word))
+    )
+
+
+def _commands_arguments(argv: Sequence[str]) -> Arguments:
+    words = [word for word in argv if not _is_command(word) and _KEY.match(word) and " " not in word.partition("=")[0]]
+    commands = [word for word in argv if word not in words and word not in ("-h", "--help")]
+    _check_keys(words, COMPARE_KEYS, "compare on commands, whose own go inside their quotes")
+    show_help = len(words) + len(commands) < len(argv)
+    if not show_help and (
+        len(commands) < 2 or not all(" " in word or _is_command(word) for word in commands) or "python" in commands
+    ):
+        raise InputError("compare takes two or more commands, each in quotes: compare 'python a.py' 'python b.py'")
+    return Arguments("compare", words, None, show_help, False, commands)
+
+
+def _check_keys(words: Sequence[str], keys: Sequence[str], owner: str) -> None:
     for key in (word.partition("=")[0] for word in words):
-        if key not in PROFILE_KEYS:
-            hint = suggestion(key, PROFILE_KEYS)
-            raise InputError(f"{key} is not a key of profile, and the script's own come after its name. {hint}")
+        if key not in keys:
+            raise InputError(f"{key} is not a key of {owner}. {suggestion(key, keys)}")
+
+
+def _script_arguments(command: str, argv: Sequence[str], keys: Sequence[str]) -> Arguments:
+    """Our keys come first. The script, and all that follows it, is passed on as it is."""
+    words = list(takewhile(_KEY.match, argv))
+    script = argv[len(words) :]
+    _check_keys(words, keys, f"{command} on a script, and the script's own come after its name")
     first = script[0] if script else ""
     if first.startswith("-") and first not in ("-m", "--", "-h", "--help"):
-        raise InputError(f"{first} is not an option of profile. The script's own come after its name.")
+        raise InputError(f"{first} is not an option of {command}. The script's own come after its name.")
     if first != "--" and (word := _late_key(script)):
         raise InputError(
             f"{word} is a key of audiobench, so it goes before the script's name.\n"
@@ -96,7 +132,7 @@ def _profile_arguments(argv: Sequence[str]) -> Arguments:
         )
     if first == "--":
         script = script[1:]
-    return Arguments("profile", words, None, first in ("-h", "--help"), False, script)
+    return Arguments(command, words, None, first in ("-h", "--help"), False, script)
 
 
 def _late_key(script: Sequence[str]) -> str | None:
@@ -143,6 +179,8 @@ Is data loading the bottleneck of your speech training, why, and what should cha
 usage: audiobench [command] [key=value ...] [-m] [--cfg job] [--config-dir FOLDER] [--config-name NAME]
 
   audiobench profile train.py --lr 1e-4
+  audiobench tune train.py --lr 1e-4
+  audiobench compare 'python train.py' 'python faster/train.py'
   audiobench backend=dali data=tarred
   audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
   audiobench compare data.path=train.json
@@ -158,9 +196,10 @@ Keys, written as data.path=...:
 {keys}
 
 profile takes {", ".join(PROFILE_KEYS)}, before the script or -m module.
+tune on a script takes {", ".join(TUNE_KEYS)}, and so does compare on commands.
 plan and report take these what_if keys: step_ms, workers, ranks, hosts, cores, memory_gb, hours,
   storage_mb_per_second, latency_ms and gpu_hour_cost.
-diff takes diff.max_slowdown, a share.
+diff, and compare on commands, take diff.max_slowdown, a share.
 -m is compare.
 --cfg job prints the whole config, with the keys of the chosen backend, pipeline and model.
 --config-dir adds your own options to the groups, and --config-name lays a file of it over the whole config.

@@ -3,13 +3,15 @@
 Experiments are imported only once the words have been checked, so that a mistyped key is answered without torch.
 """
 
+import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from rich.console import Console
 from rich.text import Text
@@ -32,17 +34,29 @@ from audiobench.host.signals import signal_behind
 from audiobench.masking import masked
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.report.escaping import printable
-from audiobench.report.results import AnyResult, CheckResult, CompareResult, PlanResult, open_result
+from audiobench.report.results import (
+    AnyResult,
+    CheckResult,
+    CompareResult,
+    CompareScriptsResult,
+    PlanResult,
+    TuneScriptResult,
+    open_result,
+)
 from audiobench.report.terminal import show
 from audiobench.result.damage import blaming_damage
 from audiobench.result.files import REPORT_FILE
 
 if TYPE_CHECKING:
     from audiobench.experiments.runner import Runner
+    from audiobench.experiments.script_turns import Venue
+
+R = TypeVar("R", TuneScriptResult, CompareScriptsResult)
 
 STATUSES = {"met": 0, "exceeded": 1, "too_noisy": 3}
 ONE_FOR_ALL = ("compare.repeats", "output_dir")
 MEASURING = "the script trains for real until the answer is in. Then it is ended, and its files are put back."
+IN_TURNS = "training is real, and is thrown away. Afterwards, every file that it changed is put back."
 WATCHING = "the script is only watched. It trains and saves as usual, to its end."
 
 
@@ -57,7 +71,7 @@ def run(arguments: Arguments) -> int:
 def profile(arguments: Arguments) -> int:
     from audiobench.experiments.profile import check_script, profile
 
-    check_script(arguments.script)
+    check_script("profile", arguments.script)
     settings = settings_from(compose(arguments.words))
     place = find_place()
     if place.rank == 0:
@@ -87,6 +101,8 @@ def check(arguments: Arguments) -> int:
 
 
 def compare(arguments: Arguments) -> int:
+    if arguments.script:
+        return _compare_scripts(arguments)
     start_server()
     setups = variants(arguments)
     if len(setups) < 2:
@@ -100,7 +116,45 @@ def compare(arguments: Arguments) -> int:
     return _announce(runner)
 
 
+def _compare_scripts(arguments: Arguments) -> int:
+    from audiobench.experiments.compare_scripts import compare_scripts
+    from audiobench.experiments.diff import DiffSettings
+    from audiobench.experiments.script_commands import parse_command
+
+    limits, words = own_keys(arguments.words, "diff", DiffSettings)
+    commands = list(map(parse_command, arguments.script))
+    result = _in_turns(arguments, words, partial(compare_scripts, commands, limits.max_slowdown), secrets.randbits(31))
+    return STATUSES[result.outcome or "met"] if result else 0
+
+
+def _in_turns(
+    arguments: Arguments, words: list[str], race: Callable[["Venue", Callable[[str], None]], R], seed: int | None
+) -> R | None:
+    """Under torchrun, the first rank starts all of a script's ranks, and the others have nothing to do."""
+    from audiobench.experiments.script_turns import check_place, open_venue
+
+    settings = settings_from(compose(words))
+    check_place()
+    place = find_place()
+    if place.rank:
+        return None
+    check_output_dir(settings.output_dir)
+    print(f"audiobench: {IN_TURNS}", file=sys.stderr, flush=True)
+    with open_venue(settings, seed) as venue, Status() as status:
+        result = race(venue, lambda doing: status.say(masked(doing)))
+    result = replace(result, command=repeating_command(arguments, place))
+    _show(result, save_new(result, str(venue.find_folder())))
+    return result
+
+
 def tune(arguments: Arguments) -> int:
+    if arguments.script:
+        from audiobench.experiments.profile import check_script
+        from audiobench.experiments.tune_script import tune_script
+
+        check_script("tune", arguments.script)
+        _in_turns(arguments, arguments.words, partial(tune_script, arguments.script), None)
+        return 0
     with _runner(arguments, arguments.words) as runner:
         from audiobench.experiments.tune import tune
 

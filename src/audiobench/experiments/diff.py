@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.differences import accounting_changes, differences
+from audiobench.analysis.differences import changes_between, differences
 from audiobench.analysis.slowdown import find_slowdown, outcome_of
 from audiobench.findings.requirements import slowdown_findings
 from audiobench.report.results import DiffResult, open_run
@@ -41,7 +41,7 @@ def diff(before_path: str, after_path: str, settings: DiffSettings) -> DiffResul
         findings=slowdown_findings(outcome, most),
         environment=after.environment,
         paths=(before_path, after_path),
-        changes=[loader, *accounting_changes(before, after, ratio)],
+        changes=[loader, *changes_between(before, after, ratio)],
         differences=unlike,
         basis=slowdown.basis,
         machine_ratio=slowdown.machine_ratio,

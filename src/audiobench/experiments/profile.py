@@ -4,10 +4,9 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -23,39 +22,41 @@ from audiobench.experiments.script_processes import (
     ask_to_end,
     guarded,
     kill_family,
+    noting_signals,
     start_script,
+    undo_leftover,
 )
-from audiobench.findings.units import count
 from audiobench.host.environment import environment
 from audiobench.report import plots
 from audiobench.report.results import ProfileResult, conclude_profile
 from audiobench.result.script import Ending, FileChanges, ScriptFacts
 from audiobench.script.exchange import Exchange, Options, Snapshot
-from audiobench.script.files.jobs import JobJournal, undo_all
+from audiobench.script.files.jobs import JobJournal
 from audiobench.script.files.journal import Journal
 from audiobench.script.files.strangers import StrangerWatch
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PROGRAM_HINTS = {
     "python": " Leave the interpreter out.",
-    "torchrun": " Put it first: torchrun ... -m audiobench profile train.py",
+    "torchrun": " Put it first: torchrun ... -m audiobench {} train.py",
 }
 
 
-def check_script(words: Sequence[str]) -> None:
+def check_script(command: str, words: Sequence[str]) -> None:
     if not words or words == ["-m"]:
-        raise InputError("profile takes your script, and then its own arguments: audiobench profile train.py --lr 1e-4")
+        raise InputError(
+            f"{command} takes your script, and then its arguments: audiobench {command} train.py --lr 1e-4"
+        )
     if words[0] != "-m" and not Path(words[0]).exists():
         hint = next((hint for program, hint in PROGRAM_HINTS.items() if words[0].startswith(program)), "")
-        raise InputError(f"The script {words[0]} does not exist.{hint}")
+        raise InputError(f"The script {words[0]} does not exist.{hint.format(command)}")
 
 
 def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, Callable[[], Path], int]:
     """Run `python *words`. Give its result, what finds the report's folder, and any signal that interrupted it."""
     find_folder = cache(partial(report_folder, settings.output_dir))
     files = FileChanges()
-    with _noting_signals() as signals:
-        job = JobJournal(find_place(), _undo_leftover) if settings.profile.replay else None
+    with noting_signals() as signals:
+        job = JobJournal(find_place(), undo_leftover) if settings.profile.replay else None
         locks = job.locks if job else []
         exchange = Exchange(Path(mkdtemp(prefix="audiobench-")))
         journal = str(job.journal.folder) if job else None
@@ -82,17 +83,6 @@ def profile(words: Sequence[str], settings: Settings) -> tuple[ProfileResult, Ca
     return replace(found, tracebacks=tracebacks, files=files), find_folder, signals[0] if signals else 0
 
 
-def _undo_leftover(journal: Journal) -> None:
-    find_folder = cache(partial(report_folder, None))
-    files = undo_all(journal, find_folder)
-    if files.restored or files.moved or files.left:
-        print(
-            f"audiobench: an earlier profile was killed. {count(len(files.restored), 'file')} that its script had "
-            f"changed are put back, and what it wrote is in {find_folder()}.",
-            file=sys.stderr,
-        )
-
-
 def _ending_of(
     facts: ScriptFacts, noted: tuple[Ending, str] | None, status: int, *, is_interrupted: bool
 ) -> tuple[Ending, str]:
@@ -108,19 +98,6 @@ def _ending_of(
 
 def _exit_cause(status: int) -> str:
     return f"Its exit status was {status}." if status > 0 else f"It was killed by {signal.Signals(-status).name}."
-
-
-@contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """No signal may cut short the putting back of files. One that is ignored, as under nohup, stays so."""
-    received: list[int] = []
-    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = [signal.signal(number, lambda number, frame: received.append(number)) for number in heeded]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(heeded, previous, strict=True):
-            signal.signal(number, handler)
 
 
 def _await(script: "subprocess.Popen[bytes]", exchange: Exchange, signals: list[int], journal: Journal | None) -> None:

@@ -1,16 +1,23 @@
 """A profiled script's processes: starting them with hooks in them, and making sure that none outlives the command."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import psutil
 
+from audiobench.experiments.output import report_folder
+from audiobench.findings.units import count
 from audiobench.script.exchange import END_SIGNAL, FAMILY_VARIABLE, Exchange
+from audiobench.script.files.jobs import undo_all
+from audiobench.script.files.journal import Journal
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 15  # for a script to tidy up, once it has been ended
 
@@ -29,6 +36,31 @@ def guarded(exchange: Exchange, output_dir: str | None, locks: Sequence[int]) ->
     # Leaving this closes the pipe, as death would, and waits.
     with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=locks, start_new_session=True):
         yield
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """No signal may cut short the putting back of files. One that is ignored, as under nohup, stays so."""
+    received: list[int] = []
+    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = [signal.signal(number, lambda number, frame: received.append(number)) for number in heeded]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(heeded, previous, strict=True):
+            signal.signal(number, handler)
+
+
+def undo_leftover(journal: Journal) -> None:
+    """Undo the journal of a command that was killed."""
+    find_folder = cache(partial(report_folder, None))
+    files = undo_all(journal, find_folder)
+    if files.restored or files.moved or files.left:
+        print(
+            f"audiobench: an earlier profile was killed. {count(len(files.restored), 'file')} that its script had "
+            f"changed are put back, and what it wrote is in {find_folder()}.",
+            file=sys.stderr,
+        )
 
 
 def ask_to_end(exchange: Exchange, pids: Sequence[int] = ()) -> None:

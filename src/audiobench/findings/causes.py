@@ -1,6 +1,6 @@
 """All the findings of one measurement: its causes by their cost, cheaper ways to work, and its caveats."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -12,8 +12,9 @@ from audiobench.findings.cause import Cause, Lost, ranked_findings
 from audiobench.findings.checks import bad_clip_findings, placement_findings
 from audiobench.findings.crowding import crowding_finding
 from audiobench.findings.doubts import find_doubts, interruption
+from audiobench.findings.edits import in_scripts_terms
 from audiobench.findings.limits import costly_hand_over
-from audiobench.findings.script import other_loaders, reads_costlier_loader, terms_of
+from audiobench.findings.script import other_loaders, reads_costlier_loader
 from audiobench.findings.units import count, ms, percent, predicted, times
 from audiobench.findings.waiting import explain_waiting
 from audiobench.findings.warnings import find_warnings
@@ -66,13 +67,7 @@ def run_findings(
     findings += find_doubts(analysis) + placement_findings(placement)
     if setup:
         return findings + bad_clip_findings(setup.corpus.bad, allowed=True)
-    terms = terms_of(script) if script else {}
-    return [_in_terms(finding, terms) for finding in findings]
-
-
-def _in_terms(finding: Finding, terms: Mapping[str, str]) -> Finding:
-    pairs = (word.split("=", 1) for word in finding.overrides)
-    return replace(finding, overrides=[f"{terms[key]}={value}" for key, value in pairs if key in terms])
+    return [in_scripts_terms(finding, script) if script else replace(finding, overrides=[]) for finding in findings]
 
 
 def _causes_of_stall(analysis: Analysis, script: ScriptFacts | None) -> Iterator[Cause]:

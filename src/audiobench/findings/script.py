@@ -15,23 +15,13 @@ from audiobench.result.script import FileChanges, LoaderFacts, ScriptFacts
 NOTABLE_SHARE = 0.03  # of a step, end to end, that is spent in another loader
 ACCUMULATING = 1.5  # batches for each step of the optimizer
 
-_TERMS = {
-    "loader.workers": "num_workers",
-    "loader.prefetch": "prefetch_factor",
-    "loader.persistent_workers": "persistent_workers",
-    "loader.pin_memory": "pin_memory",
-}
+OWN_KEYS_PLACE = "before the script's name"
+
 _PICKED_BY = {
     "backward": "since backward passes follow its batches",
     "key": "as profile.loader asks",
     "first": "as the first outside no_grad, since the script has no backward pass",
 }
-
-
-def terms_of(facts: ScriptFacts) -> dict[str, str]:
-    """Give the script's names for audiobench's keys."""
-    prefix = "dataloader_" if facts.uses_trainer else ""
-    return {key: prefix + name for key, name in _TERMS.items()} | {"measure.seconds": "measure.seconds"}
 
 
 def picked_loader(facts: ScriptFacts) -> LoaderFacts | None:
@@ -98,7 +88,8 @@ def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
     elif facts.ending == "finished" and facts.replay and loader and not is_whole:
         yield unfinished(f"The script ended{after}, before its loader was timed alone. Give it more steps or epochs.")
     if not loader:
-        yield Finding("no_training_loader", _why_no_loader(facts), ["profile.loader=1"] if facts.loaders else [])
+        overrides = ["profile.loader=1"] if facts.loaders else []
+        yield Finding("no_training_loader", _why_no_loader(facts), overrides, where=OWN_KEYS_PLACE)
 
 
 def _why_no_loader(facts: ScriptFacts) -> str:

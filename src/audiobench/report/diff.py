@@ -17,7 +17,7 @@ _BASES = {
     "blocks": "One result has no timings of the fixed workload that stands for the machine's speed: it is older, "
     "or too brief. The interval is wider, to allow for the machine's drift.",
 }
-_COLOURS = {"met": "green", "exceeded": "red", "too_noisy": "yellow", None: ""}
+OUTCOME_COLOURS = {"met": "green", "exceeded": "red", "too_noisy": "yellow", None: ""}
 
 
 def diff_document(result: DiffRecord) -> Document:
@@ -49,7 +49,7 @@ def diff_document(result: DiffRecord) -> Document:
     }
     table = Table(header, list(map(_row, result.changes)), "with header")
     return Document(
-        _title(Ratio(loader.ratio, loader.interval), causes), lead, [table], sections, _COLOURS[result.outcome]
+        _title(Ratio(loader.ratio, loader.interval), causes), lead, [table], sections, OUTCOME_COLOURS[result.outcome]
     )
 
 

@@ -1,6 +1,7 @@
 """The one model of a report, which markdown, HTML and the terminal all draw. Its text is plain, and not escaped."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,11 @@ class Document:
         if measured := self.measured:
             own |= {AS_MEASURED: [f"{measured.title} {measured.lead}", *measured.summary], **measured.sections}
         return {heading: parts for heading, parts in own.items() if parts}
+
+
+def pasted(finding: Finding) -> str:
+    """Write a finding's overrides. Those for a script are in its own syntax already."""
+    return " ".join(finding.overrides) if finding.where else shlex.join(finding.overrides)
 
 
 def finding_title(finding: Finding) -> str:

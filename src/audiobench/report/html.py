@@ -1,12 +1,11 @@
 """A document as `report.html`: one file, with its plots inside and no script."""
 
-import shlex
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table, finding_title
+from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table, finding_title, pasted
 from audiobench.report.escaping import printable
 
 BRIEF_CHARACTERS = 14  # a cell this short is a figure, which is not to be broken
@@ -62,7 +61,7 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
             for finding in part.items:
                 yield f"<p>{_tag('strong', finding_title(finding) + '.')} {_text(finding.message)}</p>"
                 if finding.overrides:
-                    yield from ["<p>Try:</p>", _tag("pre", shlex.join(finding.overrides))]
+                    yield from [_tag("p", f"Try {finding.where}".rstrip() + ":"), _tag("pre", pasted(finding))]
             if not part.items:
                 yield "<p>Nothing to change.</p>"
 

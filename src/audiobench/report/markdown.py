@@ -1,10 +1,9 @@
 """A document as `report.md`."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table, finding_title
+from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table, finding_title, pasted
 from audiobench.report.escaping import code_block, escape, table
 
 
@@ -35,6 +34,6 @@ def _draw(part: Part, folder: Path) -> Iterator[str]:
             for finding in part.items:
                 yield f"**{escape(finding_title(finding))}.** {escape(finding.message)}"
                 if finding.overrides:
-                    yield from ["Try:", code_block(shlex.join(finding.overrides))]
+                    yield from [escape(f"Try {finding.where}".rstrip()) + ":", code_block(pasted(finding))]
             if not part.items:
                 yield "Nothing to change."

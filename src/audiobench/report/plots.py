@@ -240,6 +240,21 @@ def plot_scaling(result: TuneRecord, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_paces(paces: Sequence[tuple[str, float, float | None]], path: Path) -> None:
+    """Plot a bar for each name's step, with the share of it that is a wait, if that is known."""
+    figure, axes = _figure(1.2 + 0.35 * len(paces))
+    rows = range(len(paces))
+    waits_ms = [pace_ms * (share or 0.0) for _, pace_ms, share in paces]
+    steps_ms = [pace_ms * (1 - (share or 0.0)) for _, pace_ms, share in paces]
+    axes.barh(rows, steps_ms, color=MODEL, label="the step")
+    axes.barh(rows, waits_ms, left=steps_ms, color=WAITING, label="waiting for the loader")
+    axes.set_yticks(rows, [_plain(name[-MAX_NAME_CHARACTERS:]) for name, _, _ in paces], fontsize=9)
+    axes.invert_yaxis()
+    axes.set(xlabel="ms a step")
+    _legend(figure, 2)
+    figure.savefig(path)
+
+
 def plot_watched(watched: Watched, path: Path) -> None:
     """Plot the whole run, in stretches of equally many steps."""
     edges = np.arange(len(watched.history) + 1) * watched.steps_per_point

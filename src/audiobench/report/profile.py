@@ -14,6 +14,7 @@ from audiobench.report.run import run_document
 from audiobench.report.shared import closing_sections
 from audiobench.report.watch import UNSEEN, watched_parts, watched_title
 from audiobench.result.records import ProfileRecord
+from audiobench.result.script import FileChanges
 
 LISTED_FILES = 200
 LEAST_STEPS = 5  # fewer say nothing of a loop's waits
@@ -24,7 +25,7 @@ def profile_document(result: ProfileRecord) -> Document:
     closing = closing_sections(result, tracebacks_in_terminal=False)
     labels = [*account_labels(result), *script_labels(result.script, result.summary), *files_label(result.files)]
     of_account = account_sections(result)
-    of_script = {"The script's loaders": _loaders(result), "The script's files": _files(result)}
+    of_script = {"The script's loaders": _loaders(result), "The script's files": files_section(result.files)}
     if run := result.as_run():
         analysis = Analysis(run.timings)
         document = run_document(run, [*device_labels(analysis), *labels])
@@ -69,8 +70,8 @@ def _loaders(result: ProfileRecord) -> list[Part]:
     return [Table(["Number", "Loader", "Iterated at", "Workers", "The script took"], rows)] if rows else []
 
 
-def _files(result: ProfileRecord) -> list[Part]:
-    files = result.files
+def files_section(files: FileChanges) -> list[Part]:
+    """List what became of each file that a script changed."""
     fates = dict.fromkeys(files.moved, "moved") | dict.fromkeys(files.left, "left")
     for path in files.restored:
         fates[path] = "put back; the script's version moved" if path in fates else "put back"

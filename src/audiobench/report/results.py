@@ -36,6 +36,7 @@ from audiobench.report.markdown import write_markdown
 from audiobench.report.plan import plan_document
 from audiobench.report.prediction import with_what_if
 from audiobench.report.profile import profile_document
+from audiobench.report.races import compare_scripts_document, tune_script_document
 from audiobench.report.run import run_document, verdict_lines
 from audiobench.report.terminal import as_text
 from audiobench.report.tune import tune_document
@@ -58,12 +59,14 @@ from audiobench.result.recipe import RecipeReading
 from audiobench.result.records import (
     CheckRecord,
     CompareRecord,
+    CompareScriptsRecord,
     DiffRecord,
     PlanRecord,
     ProfileRecord,
     Record,
     RunRecord,
     TuneRecord,
+    TuneScriptRecord,
     WatchRecord,
 )
 from audiobench.result.rows import Row
@@ -131,6 +134,14 @@ class TuneResult(TuneRecord, _Reported):
     measured_document = tune_document
 
 
+class TuneScriptResult(TuneScriptRecord, _Reported):
+    measured_document = tune_script_document
+
+
+class CompareScriptsResult(CompareScriptsRecord, _Reported):
+    measured_document = compare_scripts_document
+
+
 class PlanResult(PlanRecord, _Reported):
     measured_document = plan_document
 
@@ -143,7 +154,18 @@ class WatchResult(WatchRecord, _Reported):
     measured_document = watch_document
 
 
-AnyResult = Result | ProfileResult | CheckResult | CompareResult | TuneResult | PlanResult | DiffResult | WatchResult
+AnyResult = (
+    Result
+    | ProfileResult
+    | CheckResult
+    | CompareResult
+    | TuneResult
+    | PlanResult
+    | DiffResult
+    | WatchResult
+    | TuneScriptResult
+    | CompareScriptsResult
+)
 
 
 def open_result(path: str | os.PathLike[str]) -> AnyResult:

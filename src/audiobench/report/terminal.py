@@ -1,7 +1,6 @@
 """A document in the terminal: its answer, its findings and main tables, and its labels."""
 
 import io
-import shlex
 import textwrap
 from collections.abc import Sequence
 from typing import TypeVar
@@ -9,7 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
-from audiobench.report.document import AS_MEASURED, Code, Document, Findings, Labels, Table
+from audiobench.report.document import AS_MEASURED, Code, Document, Findings, Labels, Table, pasted
 from audiobench.report.escaping import printable
 
 B = TypeVar("B")
@@ -52,7 +51,8 @@ def _show_findings(findings: Findings, console: Console) -> None:
     for finding in findings.items:
         _show_wrapped("- ", finding.message, console)
         if finding.overrides:
-            console.print(Text(printable(f"  Try: {shlex.join(finding.overrides)}"), "bold"), soft_wrap=True)
+            advice = f"  Try: {pasted(finding)}   {finding.where}".rstrip()
+            console.print(Text(printable(advice), "bold"), soft_wrap=True)
     if findings.items:
         console.print()
 

@@ -191,3 +191,4 @@ class Finding:
     overrides: list[str] = field(default_factory=list, hash=False)
 
     share: float | None = None  # of the time, that this cause costs; None for a finding that is not a loss
+    where: str = ""  # the overrides go, if the finding is of a user's script

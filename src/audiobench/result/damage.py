@@ -9,7 +9,14 @@ from audiobench.errors import InputError
 from audiobench.result.answer import Summary
 from audiobench.result.checks import Contents, Parity
 from audiobench.result.plans import Cost, Evidence
-from audiobench.result.records import CompareRecord, DiffRecord, PlanRecord, Record
+from audiobench.result.records import (
+    CompareRecord,
+    CompareScriptsRecord,
+    DiffRecord,
+    PlanRecord,
+    Record,
+    TuneScriptRecord,
+)
 from audiobench.result.rows import Row
 from audiobench.result.script import ScriptFacts
 from audiobench.result.timings import Block, Series
@@ -83,6 +90,10 @@ def _conditions(part: Any) -> dict[str, bool]:
                 f"rows.{at}.baseline": row.baseline is None or 0 <= row.baseline < len(part.rows)
                 for at, row in enumerate(part.rows)
             }
+        case TuneScriptRecord():
+            return {"chosen": 0 <= part.chosen < len(part.trials)}
+        case CompareScriptsRecord():
+            return {"rows": len(part.rows) > 1 and all(row.preprocessing and row.training for row in part.rows[1:])}
         case Row():
             return {"repeats": bool(part.repeats) or part.status != "measured"}
         case DiffRecord():

@@ -9,7 +9,8 @@ from audiobench.result.changes import Basis, Change, Difference, Outcome
 from audiobench.result.checks import Contents, Coverage, Parity, Placement, Split
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.plans import Conditions, Evidence, Option, Prediction
-from audiobench.result.rows import Row
+from audiobench.result.races import CommandRow, Edit, TriedSetting
+from audiobench.result.rows import Ratio, Row
 from audiobench.result.script import FileChanges, ScriptFacts
 from audiobench.result.timings import Timings
 from audiobench.result.tuning import BatchTrial, Budget, Confirmation, Trial
@@ -116,6 +117,43 @@ class TuneRecord(Record):
     def chosen(self) -> Trial | None:
         words = [word for word in self.recommended if word not in self.batch_overrides]
         return next((trial for trial in self.trials if trial.overrides == words and trial.summary), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneScriptRecord(Record):
+    """`tune` on a user's script."""
+
+    kind: Literal["tune_script"] = "tune_script"
+    summary: None = None
+    edits: list[Edit]  # empty: change nothing
+    gain: Ratio | None  # of the best other setting, over the script's own; None if the search found none
+    trials: list[TriedSetting]  # the first is the script's own
+    chosen: int  # the one among them to use
+    script: ScriptFacts
+    budget: Budget
+    epoch_batches: int | None
+    between_epochs_ms: float | None  # of the script's own work; None: it was not seen
+    is_on_gpu: bool
+    starts: int = 0  # of the script
+    files: FileChanges = field(default_factory=FileChanges, repr=False)
+    hotspots: list[Hotspot] = field(default_factory=list, repr=False)  # under the chosen setting, if it still waits
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareScriptsRecord(Record):
+    """`compare` on commands. The first row is the baseline."""
+
+    kind: Literal["compare_scripts"] = "compare_scripts"
+    summary: None = None
+    rows: list[CommandRow]
+    scripts: list[ScriptFacts] = field(repr=False)
+    apart_because: str  # why fresh runs alternated; empty if the commands took brief turns
+    max_slowdown: float | None
+    outcome: Outcome | None
+    counts_between_epochs: bool
+    is_on_gpu: bool
+    starts: int
+    files: FileChanges = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

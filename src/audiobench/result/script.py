@@ -6,6 +6,22 @@ from typing import Literal
 # "answered", "saving" and "stopped": audiobench ended the script. The others are its own ends.
 Ending = Literal["answered", "saving", "stopped", "finished", "failed", "interrupted"]
 PickedBy = Literal["backward", "key", "first"]
+# "call": on the line that makes the loader. "library": that line hands the arguments on from somewhere unknown.
+Where = Literal["call", "command", "config", "environment", "library"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the user would change one argument of their loader."""
+
+    where: Where
+    file: str  # the config; or else their code that leads to the loader
+    line: int
+    form: str  # what to paste, with {} for the value
+
+    def text(self, value: object) -> str:
+        """Write the argument with this value."""
+        return self.form.replace("{}", str(value).lower() if self.where == "config" else str(value))
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,10 @@ class FileChanges:
     moved: list[str] = field(default_factory=list)  # what the script wrote there is in the report's folder
     left: list[str] = field(default_factory=list)  # new from start-up, or changed by another program too
 
+    def joined(self, later: "FileChanges") -> "FileChanges":
+        """Add the changes of a later start."""
+        return FileChanges(**{fate: sorted({*paths, *getattr(later, fate)}) for fate, paths in vars(self).items()})
+
 
 @dataclass(frozen=True)
 class ScriptFacts:
@@ -58,3 +78,4 @@ class ScriptFacts:
     has_found_model: bool = True  # in its step
     opens_files: bool = False  # its loader was seen to
     repeats_files: bool = False  # and they were the same few, again and again
+    sites: dict[str, Site] = field(default_factory=dict)  # by the DataLoader's keyword

@@ -43,6 +43,8 @@ class Options:
     loader: int | None  # the training loader's number; None: find it
     seconds: float
     journal: str | None  # its folder; None: the script is only watched
+    takes_turns: bool = False
+    seed: int | None = None  # for the global generators, before the script's first line
     start_s: float = field(default_factory=time.time)
 
 
@@ -64,6 +66,7 @@ class Exchange:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.startup_folder = folder / "startup"  # which is to lead PYTHONPATH
+        self.socket = folder / "turns"  # on which a command that gives turns listens
 
     def open(self, options: Options) -> None:
         """Prepare the folder. Only a Python with this one's `sys.prefix` is hooked."""

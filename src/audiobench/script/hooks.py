@@ -1,6 +1,7 @@
 """Patches each library as the script imports it."""
 
 import atexit
+import random
 import signal
 import sys
 import threading
@@ -13,12 +14,15 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
+from audiobench.distributed.launcher import find_place
+from audiobench.script.contender import Contender
 from audiobench.script.exchange import END_SIGNAL, Exchange
 from audiobench.script.files.journal import Journal
 from audiobench.script.files.native import WRITERS, connect_keeping
 from audiobench.script.guards import SAVERS, UPLOADERS, Guarded
 from audiobench.script.profiler import Profiler
 from audiobench.script.safety import Safety
+from audiobench.script.sites import SiteFinder
 
 # The `__iter__` of each. Accelerate's, Lightning's and Lhotse's loaders come down to the first two.
 LOADERS = {
@@ -34,13 +38,30 @@ def install(folder: str) -> None:
     exchange = Exchange(Path(folder))
     options = exchange.options()
     journal = Journal(Path(options.journal)) if options.journal else None
-    profiler = Profiler(exchange, options, journal)
+    profiler = (Contender if options.takes_turns else Profiler)(exchange, options, journal)
+    if options.seed is not None:
+        _seed(options.seed + find_place().rank)
     if journal:
         _keep_files(Safety(profiler, journal, exchange))
         signal.signal(END_SIGNAL, lambda number, frame: profiler.on_end_signal())
     _follow_training(profiler)
+    _find_sites(profiler.site_finder)
     _note_failures(profiler)
     atexit.register(profiler.on_exit)
+
+
+def _seed(seed: int) -> None:
+    """Scripts that set no seed then draw alike, so that their batches can be compared."""
+    random.seed(seed)
+    register_post_import_hook(lambda module: module.seed(seed), "numpy.random")
+    register_post_import_hook(lambda module: module.manual_seed(seed), "torch")
+
+
+def _find_sites(finder: SiteFinder) -> None:
+    _wrap("torch.utils.data.dataloader", "DataLoader.__init__", finder.build_loader)
+    _wrap("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader.__init__", finder.build_loader)
+    _wrap("transformers.training_args", "TrainingArguments.__post_init__", finder.build_trainer_arguments)
+    _wrap("argparse", "ArgumentParser.parse_known_args", finder.parse_flags)
 
 
 def _keep_files(safety: Safety) -> None:

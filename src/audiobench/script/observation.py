@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,11 @@ from audiobench.loader.audio_seconds import AudioSeconds, rate_of, read_audio_se
 from audiobench.loader.feed import Twin, feed_of
 from audiobench.loader.order import with_own_order
 from audiobench.result.hotspots import Hotspot
+from audiobench.result.script import ScriptFacts
 from audiobench.result.timings import RankTimings, ReadAhead, Timings
 from audiobench.script.account.accountant import Accountant
 from audiobench.script.account.ledger import Interlude
-from audiobench.script.sources import Opener, ScriptBatches, data_loader_in
+from audiobench.script.sources import Beneath, ScriptBatches, data_loader_in
 from audiobench.timing.afterwards import Afterwards
 from audiobench.timing.clock import clock_for
 from audiobench.timing.copies import to_gpu
@@ -28,17 +29,6 @@ from audiobench.timing.scripted import ScriptedTraining
 from audiobench.timing.stream import ExhaustedError
 
 SATURATED_SHARE = 0.95  # of the time: a prefetching thread that spends more in its loader never gets ahead
-
-
-@dataclass(frozen=True)
-class _Beneath:
-    """A loader without its subclass's `__iter__`, which is at work on the script's side already."""
-
-    loader: Any
-    opener: Opener
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.opener(self.loader)
 
 
 class Observation:
@@ -179,7 +169,22 @@ class Observation:
 
     # The answer.
 
-    def is_thread_saturated(self) -> bool:
+    def completed(self, facts: ScriptFacts) -> ScriptFacts:
+        """Add what only a measurement shows of a script."""
+        interlude = max(self.interludes, key=lambda seen: seen.data_ms, default=None)
+        audio_calls = self._sampling.audio_calls()
+        return replace(
+            facts,
+            audio_read_from=self.audio.source if self.audio else "",
+            between_epochs_ms=interlude.data_ms if interlude else 0.0,
+            between_epochs_at=interlude.data_site if interlude else "",
+            is_thread_saturated=self._is_thread_saturated(),
+            has_found_model=self.accountant.has_found_model,
+            opens_files=any(calls.files for calls in audio_calls),
+            repeats_files=any(calls.repeats_files for calls in audio_calls),
+        )
+
+    def _is_thread_saturated(self) -> bool:
         """Tell whether a prefetching thread spent all its time in the loader, and so may not have kept up."""
         loading_s = self._source.wait_s - self._loading_s
         return self.is_prefetched and loading_s > SATURATED_SHARE * (time.perf_counter() - self._start_s)
@@ -189,7 +194,7 @@ class Observation:
         training = self.training
         self.close()
         sampler_ms = self._sampling.sampler_ms / max(1, training.stream.pulls)
-        beneath = _Beneath(batches.loader, batches.open)
+        beneath = Beneath(batches.loader, batches.open)
         training.feed = replace(training.feed, batches=beneath, make_twin=partial(_twin_of, batches))
         copies_in_step = training.clock.device != "cpu" and not self.is_prefetched
         if copies_in_step:
@@ -242,5 +247,5 @@ class Observation:
 
 def _twin_of(batches: ScriptBatches) -> Twin | None:
     if twin := with_own_order(batches.loader):
-        return _Beneath(twin[0], batches.open), twin[1]
+        return Beneath(twin[0], batches.open), twin[1]
     return None

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from audiobench.debug import log
 from audiobench.distributed.launcher import find_place
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.script import Ending, ScriptFacts
+from audiobench.result.script import Ending, ScriptFacts, Site
 from audiobench.script.account.startup import StartupWatch
 from audiobench.script.account.switches import costly_switches
 from audiobench.script.exchange import END_SIGNAL, Exchange, Options, Snapshot
 from audiobench.script.files.journal import Journal
 from audiobench.script.ranks import Ranks
+from audiobench.script.sites import SiteFinder
 from audiobench.script.sources import Opener, ScriptBatches, ScriptLoader, Sources, data_loader_in
 from audiobench.timing.sampling import LoaderSampling
 
@@ -35,6 +36,9 @@ class Profiler:
 
     def __init__(self, exchange: Exchange, options: Options, journal: Journal | None) -> None:
         self.is_ended = False
+        self.site_finder = SiteFinder()
+        self._sites: dict[str, Site] = {}
+        self._is_prefetched = False
         self._exchange = exchange
         self._options = options
         self._journal = journal
@@ -80,14 +84,7 @@ class Profiler:
         source.tally.start_epoch()
         self._turn_to(source)
         with self._loading():
-            if self._observation and source is self._sources.picked:
-                self._sample_passively(loader)
-                batches.inner = self._observation.start_epoch(batches)
-            else:
-                start_s = time.perf_counter()
-                with self._input_from(source):
-                    batches.inner = original(loader)
-                batches.opening_s = time.perf_counter() - start_s
+            batches.inner = self._open(batches)
         return batches
 
     def backward(self, losses: Any) -> AbstractContextManager[None]:
@@ -150,6 +147,16 @@ class Profiler:
                 self._report("interrupted" if self._is_interrupted else ending)
 
     # Batches and steps.
+
+    def _open(self, batches: ScriptBatches) -> Iterator[Any]:
+        if self._observation and batches.source is self._sources.picked:
+            self._sample_passively(batches.loader)
+            return self._observation.start_epoch(batches)
+        start_s = time.perf_counter()
+        with self._input_from(batches.source):
+            inner = batches.open(batches.loader)
+        batches.opening_s = time.perf_counter() - start_s
+        return inner
 
     def _next_batch(self, batches: ScriptBatches) -> Any:
         source = batches.source
@@ -249,36 +256,40 @@ class Profiler:
         log.debug("picked by %s, among %s", self._sources.picked_by, [source.facts() for source in self._sources.all])
         _say(f"the training loader is number {facts.number}, the {facts.kind} that {facts.site} iterates.")
         with self._loading():
-            from audiobench.distributed.group import RankGroup, separate_group
             from audiobench.host.environment import environment
-            from audiobench.script.observation import Observation
 
             self._environment = environment()
+            self._is_prefetched = is_prefetched
+            self._sites = self.site_finder.sites(data_loader_in(batches.loader), is_trainers=batches.source.is_trainers)
             self._report("interrupted")
-            group = RankGroup()
             if self._journal:
                 self._journal.note_training(batches.source.first_batch_at_s)
                 self._journal.note_step()
                 self._ranks.connect(self.end)
                 if not self._ranks.all_load(self._passes_unloaded):
                     self._loads_for_ranks = self._ranks.size
-                elif self._ranks.size > 1:
-                    group = separate_group()
-                _say(f"measuring, for up to about {self._options.seconds:.0f} s.")
-            if self._loads_for_ranks > 1 and find_place().rank != 0:
-                return
-            self._sample_passively(batches.loader)
-            self._observation = Observation(
-                batches,
-                self._options.seconds,
-                self._gpu,
-                group,
-                self._sampling,
-                self.is_loading,
-                only_watches=not self._journal,
-                is_prefetched=is_prefetched,
-                has_passes=self._sources.has_seen_backward,
-            )
+            if self._loads_for_ranks == 1 or find_place().rank == 0:
+                self._observe(batches)
+
+    def _observe(self, batches: ScriptBatches) -> None:
+        from audiobench.distributed.group import RankGroup, separate_group
+        from audiobench.script.observation import Observation
+
+        group = separate_group() if self._ranks.size > self._loads_for_ranks else RankGroup()
+        if self._journal:
+            _say(f"measuring, for up to about {self._options.seconds:.0f} s.")
+        self._sample_passively(batches.loader)
+        self._observation = Observation(
+            batches,
+            self._options.seconds,
+            self._gpu,
+            group,
+            self._sampling,
+            self.is_loading,
+            only_watches=not self._journal,
+            is_prefetched=self._is_prefetched,
+            has_passes=self._sources.has_seen_backward,
+        )
 
     def _sample_passively(self, loader: Any) -> None:
         if not self._journal:
@@ -341,51 +352,47 @@ class Profiler:
                 self._report("interrupted")
 
     def _report(self, ending: Ending, cause: str = "") -> None:
-        sources = self._sources
-        observation = self._observation
-        picked = sources.best_guess()
-        first, *last = self._updates_at or [0]
-        interlude = max(observation.interludes if observation else [], key=lambda seen: seen.data_ms, default=None)
-        inputs = sources.other_inputs()
-        audio_calls = self._sampling.audio_calls() if observation else []
+        picked = self._sources.best_guess()
         with self._loading():
-            facts = ScriptFacts(
-                replay=self._options.replay,
-                ending=ending,
-                cause=cause,
-                loaders=[source.facts() for source in sources.all],
-                picked=picked.number if picked else None,
-                picked_by=sources.picked_by or ("backward" if picked else None),
-                uses_trainer=bool(picked and picked.is_trainers),
-                batches_per_update=(last[0] - first) / (self._updates - 1) if last else None,
-                other_wait_ms=sum(other.wait_ms for other in inputs),
-                inputs=inputs,
-                loads_for_ranks=self._loads_for_ranks,
-                audio_read_from=observation.audio.source if observation and observation.audio else "",
-                between_epochs_ms=interlude.data_ms if interlude else 0.0,
-                between_epochs_at=interlude.data_site if interlude else "",
-                is_prefetched=bool(observation and observation.is_prefetched),
-                is_thread_saturated=bool(observation and observation.is_thread_saturated()),
-                world_size=find_place().world_size,
-                switches=sorted(self._switches or ()),
-                has_found_model=bool(observation and observation.accountant.has_found_model),
-                opens_files=any(calls.files for calls in audio_calls),
-                repeats_files=any(calls.repeats_files for calls in audio_calls),
+            snapshot = Snapshot(
+                rank=find_place().rank,
+                facts=self._facts(ending, cause),
+                timings=self._observation.timings() if self._observation else None,
+                watched=picked.tally.summary() if picked else None,
+                hotspots=self._hotspots(),
+                environment=self._environment,
+                traceback=self._traceback,
+                startup=self._startup.summary(),
             )
-            timings = observation.timings() if observation else None
-            watched = picked.tally.summary() if picked else None
-            self._exchange.put(
-                Snapshot(
-                    rank=find_place().rank,
-                    facts=facts,
-                    timings=timings,
-                    watched=watched,
-                    hotspots=self._hotspots(),
-                    environment=self._environment,
-                    traceback=self._traceback,
-                    startup=self._startup.summary(),
-                )
-            )
+            self._exchange.put(snapshot)
+
+    def _facts(self, ending: Ending, cause: str) -> ScriptFacts:
+        sources = self._sources
+        picked = sources.best_guess()
+        inputs = sources.other_inputs()
+        facts = ScriptFacts(
+            replay=self._options.replay,
+            ending=ending,
+            cause=cause,
+            loaders=[source.facts() for source in sources.all],
+            picked=picked.number if picked else None,
+            picked_by=sources.picked_by or ("backward" if picked else None),
+            uses_trainer=bool(picked and picked.is_trainers),
+            batches_per_update=self._batches_per_update(),
+            other_wait_ms=sum(other.wait_ms for other in inputs),
+            inputs=inputs,
+            loads_for_ranks=self._loads_for_ranks,
+            is_prefetched=self._is_prefetched,
+            world_size=find_place().world_size,
+            switches=sorted(self._switches or ()),
+            has_found_model=False,
+            sites=self._sites,
+        )
+        return self._observation.completed(facts) if self._observation else facts
+
+    def _batches_per_update(self) -> float | None:
+        first, *last = self._updates_at or [0]
+        return (last[0] - first) / (self._updates - 1) if last else None
 
     def _hotspots(self) -> list[Hotspot]:
         if not (self._observation and self._sources.picked):

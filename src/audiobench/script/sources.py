@@ -95,6 +95,17 @@ class ScriptBatches(Iterator[Any]):
         return getattr(vars(self).get("inner"), name)
 
 
+@dataclass(frozen=True)
+class Beneath:
+    """A loader without its subclass's `__iter__`, which is at work on the script's side already."""
+
+    loader: Any
+    opener: Opener
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.opener(self.loader)
+
+
 class Sources:
     """The training loader is the one that gave a batch before each of two successive backward passes."""
 

@@ -19,6 +19,9 @@ MOST_HIDDEN_BATCHES = 4096  # that are taken from a queue that nobody declared
 HIDDEN_ROUNDS = 2  # of the workers: the most time that is spent on such a queue
 QUIET_WINDOW_MS = 25.0  # over two of the kernel's 10 ms accounting ticks
 QUIET_SHARE = 0.3  # of one core
+AMPLE_RATIO = 2  # the one of the loader and the step that is this much quicker has no say in the pace
+STARVING_RATIO = 1.15  # a loader this much slower than the step never gets ahead, so has no queue to refill
+SETTLING_RATIO = 1.5  # the most steps that bring the queue back to its depth, over those that are timed
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,27 @@ class Pace:
     def filling_ms(self) -> float:
         """The time in which an idle loader fills its queue."""
         return self.capacity * self.loader_ms
+
+    @property
+    def period_ms(self) -> float:
+        """The time from one step to the next."""
+        return max(self.loader_ms, self.step_ms) if self.capacity else self.loader_ms + self.step_ms
+
+    def timed_steps(self, budget_ms: float) -> int:
+        """Count the steps that fit in a turn; in whole rounds, if the loader has a say in their pace."""
+        steps = max(2, min(MOST_TIMED_BATCHES, round(budget_ms / self.period_ms)))
+        if AMPLE_RATIO * self.loader_ms < self.step_ms:
+            return steps
+        return self.round_batches * max(round(steps / self.round_batches), math.ceil(2 / self.round_batches))
+
+    def settling_steps(self, timed_steps: int) -> int:
+        """Count the steps before those. A loader that keeps up refills its queue, which must not be timed."""
+        if not self.capacity or self.loader_ms > STARVING_RATIO * self.step_ms:
+            return self.round_batches
+        most = max(self.burst, int(SETTLING_RATIO * timed_steps))
+        if self.loader_ms >= self.step_ms:  # near the balance the queue's depth wanders, and takes longest to settle
+            return most
+        return min(most, math.ceil(self.filling_ms / (self.step_ms - self.loader_ms)))
 
 
 def time_loader(

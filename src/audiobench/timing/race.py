@@ -1,7 +1,7 @@
 """The one scheduler of turns. Contestants that are alive together take brief ones, so that drift cancels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 # A comparison starts its contestants afresh for each round: two starts of one differ by more than two of its turns.
@@ -17,6 +17,16 @@ class Contestant(ABC):
     @abstractmethod
     def take_turn(self) -> None:
         """Time a little more."""
+
+
+class Entrant(Contestant):
+    """A contestant whose turn is a function, which tells whether it goes on."""
+
+    def __init__(self, turn: Callable[[], bool]) -> None:
+        self._turn = turn
+
+    def take_turn(self) -> None:
+        self.is_running = self._turn()
 
 
 def race(contestants: Sequence[Contestant], *, starts_backwards: bool = False) -> Iterator[int]:

@@ -1,6 +1,5 @@
 """A loader as a contestant in a race. `compare` and `tune` use it."""
 
-import math
 import random
 from collections.abc import Callable
 from contextlib import closing
@@ -18,7 +17,14 @@ from audiobench.result.timings import BatchFacts, Block, Series, Timings
 from audiobench.timing import calibrate
 from audiobench.timing.clock import Clock
 from audiobench.timing.course import Recent
-from audiobench.timing.loading import MOST_TIMED_BATCHES, Pace, await_idle_loader, time_loader
+from audiobench.timing.loading import (
+    AMPLE_RATIO,
+    MOST_TIMED_BATCHES,
+    STARVING_RATIO,
+    Pace,
+    await_idle_loader,
+    time_loader,
+)
 from audiobench.timing.loop import MOST_ALONE_STEPS, Loop
 from audiobench.timing.race import Contestant
 from audiobench.timing.recorder import Recording
@@ -27,9 +33,6 @@ from audiobench.timing.training import Steps, UnreadBlock
 BRIEF_SHARE = 1 / 400  # of a comparison's seconds: what one turn times at a time
 TRIAL_PARTS = 3  # of a trial's seconds: the loader alone, the two together, and all else
 PROBE_TURNS = 4  # the longest that a loader is left idle, to find how far it reads ahead
-AMPLE_RATIO = 2  # the one of the loader and the step that is this much quicker has no say in the pace
-STARVING_RATIO = 1.15  # a loader this much slower than the step never gets ahead, so has no queue to refill
-SETTLING_RATIO = 1.5  # the most steps that bring the queue back to its depth, over those that are timed
 STEPPING_TURN_EVERY = 4  # where the step is slow and is kept fed
 SHIFTED_SHARE = 0.25  # of turns take a batch more, so as not to fall in step with something periodic in the loader
 ALONE_PARTS = 4  # the step is timed alone for one of so many parts of the time together
@@ -74,7 +77,7 @@ class TurnTaker(Loop, Contestant):
             self._batch = self._take()
         step_ms = guess.step_ms if guess else _step_ms(self._follow(self._record(2)).series(self.clock))
         self._pace = Pace(max(1e-3, loader_ms), max(1e-3, step_ms), self.read_ahead.burst, self.read_ahead.capacity)
-        self._expected_wait_ms = _period_ms(self._pace) - self._pace.step_ms
+        self._expected_wait_ms = self._pace.period_ms - self._pace.step_ms
         await_idle_loader(self.clock, self._pace.filling_ms)
 
     def take_turn(self) -> None:
@@ -112,8 +115,8 @@ class TurnTaker(Loop, Contestant):
     def training_turn_ms(self) -> float:
         """Work out how long `train_for_a_turn` takes."""
         pace = self._agree_on_pace()
-        steps = self._timed_steps(pace)
-        stepping_ms = (self._settling_steps(pace, steps) + steps) * _period_ms(pace)
+        steps = pace.timed_steps(self.budget_ms)
+        stepping_ms = (self._settling_steps(pace, steps) + steps) * pace.period_ms
         return 2 * pace.round_batches * pace.loader_ms + stepping_ms + pace.filling_ms
 
     def finish(self) -> Timings:
@@ -147,28 +150,16 @@ class TurnTaker(Loop, Contestant):
         return block
 
     def _train_briefly(self, pace: Pace) -> Steps[tuple[UnreadBlock, Recent]]:
-        steps = self._timed_steps(pace)
+        steps = pace.timed_steps(self.budget_ms)
         self.group.gather(None)
         for _ in range(self._settling_steps(pace, steps)):
             yield
         return (yield from self._time_block(steps))
 
-    def _timed_steps(self, pace: Pace) -> int:
-        steps = max(2, min(MOST_TIMED_BATCHES, round(self.budget_ms / _period_ms(pace))))
-        if AMPLE_RATIO * pace.loader_ms < pace.step_ms:
-            return steps
-        return pace.round_batches * max(round(steps / pace.round_batches), math.ceil(2 / pace.round_batches))
-
     def _settling_steps(self, pace: Pace, timed_steps: int) -> int:
-        """A loader that keeps up trains with a full queue. Refilling it is extra work that must not be timed."""
         if pace.burst == 1 and pace.loader_ms > AMPLE_RATIO * pace.step_ms and self.group.size == 1:
             return 0
-        if not pace.capacity or pace.loader_ms > STARVING_RATIO * pace.step_ms:
-            return pace.round_batches
-        most = max(pace.burst, int(SETTLING_RATIO * timed_steps))
-        if pace.loader_ms >= pace.step_ms:  # near the balance the queue's depth wanders, and takes longest to settle
-            return most
-        return min(most, math.ceil(pace.filling_ms / (pace.step_ms - pace.loader_ms)))
+        return pace.settling_steps(timed_steps)
 
     def _time_alone(self, recent: Recent) -> Steps[Recording | None]:
         wanted = round(self.budget_ms / ALONE_PARTS / recent.period_ms)
@@ -205,7 +196,3 @@ def rate_of_a_turn(taker: TurnTaker, earlier: Analysis, usual_seconds: float) ->
 
 def _step_ms(series: Series) -> float:
     return max(1e-3, fmean(own_steps_ms([series])))
-
-
-def _period_ms(pace: Pace) -> float:
-    return max(pace.loader_ms, pace.step_ms) if pace.capacity else pace.loader_ms + pace.step_ms

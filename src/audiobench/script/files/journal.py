@@ -135,6 +135,19 @@ class Journal:
         file = self.folder / "training"
         return float(file.read_text()) if file.exists() else None
 
+    def note_next_script(self) -> None:
+        """Note that another script starts up, while those before it wait."""
+        if (start_s := self.training_start_s()) is not None:
+            self._write(self.folder / f"{start_s}.trained", json.dumps([start_s, time.time()]))
+        for name in ("training", "stepped"):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def training_spans_s(self) -> list[tuple[float, float]]:
+        """Read the start and the end of each time that was training's, and no script's start-up."""
+        spans_s = [tuple(json.loads(file.read_text())) for file in self.folder.glob("*.trained")]
+        start_s = self.training_start_s()
+        return spans_s if start_s is None else [*spans_s, (start_s, math.inf)]
+
     def entries(self) -> list[JournalEntry]:
         """Read every entry, with folders before what they hold."""
         entries = []

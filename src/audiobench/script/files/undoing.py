@@ -27,8 +27,7 @@ def undo(journal: Journal, report_folder: Path) -> FileChanges:
 class _Undoing:
     def __init__(self, journal: Journal, report_folder: Path) -> None:
         self._entries = journal.entries()
-        training_s = journal.training_start_s()
-        self._training_s = float("inf") if training_s is None else training_s
+        self._training_spans_s = journal.training_spans_s()
         self._report_folder = report_folder
         kept = (status_of(Path(entry.original.kept)) for entry in self._entries if entry.original.kept)
         self._kept_inodes = {(status.st_dev, status.st_ino) for status in kept if status}
@@ -67,7 +66,7 @@ class _Undoing:
 
     def _clear_folder(self, entry: JournalEntry, folder: Path) -> None:
         """Native code or a command may have written into it unseen."""
-        is_of_training = entry.original.time_s >= self._training_s
+        is_of_training = self._was_training(entry.original.time_s)
         for path in reversed(list(tree_of(folder))):
             if path.is_relative_to(self._report_folder):
                 continue
@@ -79,10 +78,13 @@ class _Undoing:
 
     def _is_of_training(self, entry: JournalEntry, status: os.stat_result) -> bool:
         """A log that start-up made is not, though training adds to it. Weights or a database that it rewrote are."""
-        if entry.original.time_s >= self._training_s:
+        if self._was_training(entry.original.time_s):
             return True
-        is_edited = status.st_mtime >= self._training_s and any(touch.change == "edit" for touch in entry.touches)
-        return is_edited or any(t.time_s >= self._training_s and t.change != "append" for t in entry.touches)
+        is_edited = self._was_training(status.st_mtime) and any(touch.change == "edit" for touch in entry.touches)
+        return is_edited or any(self._was_training(t.time_s) and t.change != "append" for t in entry.touches)
+
+    def _was_training(self, time_s: float) -> bool:
+        return any(start_s <= time_s < end_s for start_s, end_s in self._training_spans_s)
 
     def _remake(self, entry: JournalEntry, folder: Path) -> None:
         if folder.is_symlink() or folder.is_file():

@@ -1,0 +1,312 @@
+"""`audiobench tune train.py`: search, check the batches, confirm, and say what to edit."""
+
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from audiobench.analysis.races import TRAINING_START_MARGIN, speed_ratio
+from audiobench.distributed.budget import rank_budget
+from audiobench.errors import InputError
+from audiobench.experiments.script_commands import ScriptCommand
+from audiobench.experiments.script_pacing import Pacer
+from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue
+from audiobench.findings.edits import Outcome, changes_words, edits_of, tuning_findings
+from audiobench.report.results import TuneScriptResult
+from audiobench.result.hotspots import Hotspot
+from audiobench.result.races import KEEPS_CLIPS, LoaderSetting, Sameness, TriedSetting, Turn
+from audiobench.result.rows import Ratio
+from audiobench.result.tuning import Budget
+from audiobench.script.turns.messages import Contents, Inspect, Request, Sample
+from audiobench.script.turns.sameness import Evidence, is_equal, judge
+from audiobench.timing.loading import Pace
+from audiobench.timing.race import Entrant, race
+from audiobench.timing.sampling import phase_seconds
+from audiobench.tuning.script_search import WAITING_SHARE, SettingSearch
+
+# Of measure.seconds.
+TURN_SHARE = 1 / 30
+GLANCE_SHARE = 1 / 15  # for reading the start of an epoch
+CONFIRMING_TURNS = 8
+WORTHWHILE_GAIN = 1.05
+MOST_SPLITS = 2  # of a stream that may fail their check, before no other is tried
+GLANCED_BATCHES = 200
+ALL_BATCHES = 10**9
+
+
+def tune_script(words: Sequence[str], venue: Venue, say: Callable[[str], None]) -> TuneScriptResult:
+    """Tune `python *words`."""
+    with closing(_Script(ScriptCommand(shlex.join(words), list(words)), venue, say)) as script:
+        result = _Tuning(script, venue.settings.measure.seconds, say).run()
+    return replace(result, starts=venue.starts, files=venue.files)
+
+
+class _Script:
+    """A script that is started again whenever it runs out of steps."""
+
+    def __init__(self, command: ScriptCommand, venue: Venue, say: Callable[[str], None]) -> None:
+        self.is_fresh = True
+        self._command = command
+        self._venue = venue
+        self._say = say
+        self._heat: Heat | None = None
+
+    def running(self) -> RunningScript:
+        if not self._heat:
+            self._say(f"Starting {self._command.text}")
+            self._heat = Heat(self._venue)
+            self._running = self._heat.start(self._command)
+            self.is_fresh = True
+        return self._running
+
+    def ask(self, request: Request) -> list[Any]:
+        """It raises ScriptEndedError only if a fresh start ends too."""
+        while True:
+            try:
+                replies: list[Any] = self.running().ask(request)
+            except ScriptEndedError:
+                self.close()
+                if self.is_fresh:
+                    raise
+                self.is_fresh = True
+            else:
+                self.is_fresh = False
+                return replies
+
+    def close(self) -> None:
+        if self._heat:
+            self._heat.close()
+            self._heat = None
+
+
+class _Tuning:
+    def __init__(self, script: _Script, seconds: float, say: Callable[[str], None]) -> None:
+        self._script = script
+        self._seconds = seconds
+        self._say = say
+        self._greeting = greeting = script.running().greetings[0]
+        if not (greeting.setting and greeting.traits):
+            raise InputError(
+                f"tune sets a DataLoader's arguments, and this script trains on a {greeting.facts.loaders[-1].kind}. "
+                "To prove a change of your own, use audiobench compare."
+            )
+        self._start = greeting.setting
+        self._traits = greeting.traits
+        self._budget = _budget_of_rank(greeting.facts.world_size)
+        self._pacer = Pacer(greeting, 1e3 * TURN_SHARE * seconds)
+        keywords = greeting.facts.sites.keys() | {"num_workers"}
+        if not greeting.gpu_bytes:
+            keywords.discard("pin_memory")
+        self._search = SettingSearch(self._start, keywords, self._budget, self._pacer.epochs, self._take_turn)
+        self._search.is_allowed = self._is_allowed
+        self._failures: dict[LoaderSetting, str] = {}
+        self._sameness: dict[LoaderSetting, Sameness] = {}
+        self._may_persist = not self._traits.sets_epoch
+        self._has_ended_epoch = False
+        self._own_generators: list[str] = []
+
+    def run(self) -> TuneScriptResult:
+        chosen = self._search.run()
+        while chosen != self._start and not self._is_safe(chosen):
+            chosen = self._search.run()
+        rounds = {} if chosen == self._start else self._confirm(chosen)
+        pacer = self._pacer
+        is_chosen = bool(rounds) and _is_worthwhile(self._gain(rounds, chosen))
+        kept = chosen if is_chosen else self._start
+        hotspots = self._sample(kept)
+        if is_chosen and not self._has_ended_epoch and pacer.has_short_epochs(rounds[chosen]):
+            pacer.end_epoch(self._script.running(), self._seconds)
+
+        for setting, turns in rounds.items():
+            self._search.turns[setting] = turns
+        gain = self._gain(rounds, chosen) if rounds else None
+        outcome = Outcome(
+            kept=kept,
+            is_saturated=self._search.is_saturated(kept),
+            short_of=self._search.short_of,
+            own_generators=self._own_generators,
+        )
+        result = TuneScriptResult(
+            findings=[],
+            environment=self._greeting.environment,
+            script=self._greeting.facts,
+            edits=edits_of(self._start, kept, self._greeting.facts, self._sameness.get(kept)),
+            gain=gain,
+            trials=list(map(self._tried, self._search.turns)),
+            chosen=list(self._search.turns).index(kept),
+            budget=self._budget,
+            epoch_batches=pacer.epochs.batches,
+            between_epochs_ms=pacer.epochs.between_ms,
+            hotspots=hotspots,
+            is_on_gpu=bool(self._greeting.gpu_bytes),
+        )
+        return replace(result, findings=list(tuning_findings(result, outcome)))
+
+    # Timing.
+
+    def _take_turn(self, setting: LoaderSetting, earlier: Sequence[Turn] | None = None) -> Turn | None:
+        if earlier is None:
+            self._say(f"Trying {changes_words(self._start, setting)}")
+            earlier = self._search.turns.get(setting, [])
+        request = self._pacer.request(self._expected_pace(setting), earlier, setting)
+        while True:
+            try:
+                replies = self._script.ask(request)
+            except ScriptEndedError as error:
+                if error.has_finished and request.steps > 2:
+                    request = self._pacer.shorten(request)
+                    continue
+                if setting == self._start:
+                    raise
+                self._failures[setting] = error.traceback or str(error)
+                return None
+            if failure := max(reply.failure for reply in replies):
+                self._failures[setting] = failure
+            return self._pacer.read(replies)
+
+    def _expected_pace(self, setting: LoaderSetting) -> Pace:
+        """Go by the turn in which a batch's making took least, since a loader that keeps up only shows a bound."""
+        workers = setting.num_workers
+        step_ms = self._pacer.step_ms
+        turns = self._search.turns
+        starved = [
+            turn.period_ms * known.num_workers if known.num_workers else turn.wait_ms
+            for known in turns
+            for turn in turns[known]
+            if turn.wait_ms > WAITING_SHARE * turn.period_ms
+        ]
+        loader_ms = min(starved, default=min(self._greeting.first_batch_ms, step_ms)) / max(1, workers)
+        if (own := turns.get(setting)) and workers and own[-1].wait_ms > WAITING_SHARE * own[-1].period_ms:
+            loader_ms = own[-1].period_ms
+        return Pace(max(1e-3, loader_ms), step_ms, workers, workers * setting.prefetch_factor)
+
+    def _confirm(self, chosen: LoaderSetting) -> dict[LoaderSetting, list[Turn]]:
+        """A search picks its luckiest setting, so the gain comes from new turns alone."""
+        self._say(f"Confirming {changes_words(self._start, chosen)}")
+        rounds: dict[LoaderSetting, list[Turn]] = {self._start: [], chosen: []}
+
+        def take_turn(setting: LoaderSetting) -> bool:
+            if turn := self._take_turn(setting, rounds[setting]):
+                rounds[setting].append(turn)
+            return bool(turn)
+
+        for turns in race([Entrant(partial(take_turn, setting)) for setting in rounds]):
+            if chosen in self._failures:
+                self._search.turns[chosen] = []
+                return {}
+            if turns == CONFIRMING_TURNS:
+                break
+        return rounds
+
+    def _gain(self, rounds: dict[LoaderSetting, list[Turn]], chosen: LoaderSetting) -> Ratio:
+        paces_ms = self._pacer.epochs.paces_ms
+        return speed_ratio(paces_ms(rounds[chosen]), paces_ms(rounds[self._start]), TRAINING_START_MARGIN)
+
+    def _sample(self, setting: LoaderSetting) -> list[Hotspot]:
+        if self._pacer.epochs.wait_share(self._search.turns[setting]) <= WAITING_SHARE:
+            return []
+        self._say("Sampling the loader")
+        return list(self._script.ask(Sample(setting, phase_seconds(self._seconds)))[0])
+
+    def _tried(self, setting: LoaderSetting) -> TriedSetting:
+        epochs = self._pacer.epochs
+        if not (turns := self._search.turns[setting]):
+            return TriedSetting(setting, None, reason=self._failures[setting])
+        return TriedSetting(
+            setting,
+            pace_ms=epochs.pace_ms(turns),
+            wait_share=None if self._greeting.facts.is_prefetched else epochs.wait_share(turns),
+            memory_bytes=self._search.memory_bytes(setting),
+            sameness=self._sameness.get(setting),
+            turns=turns,
+        )
+
+    # What a setting does to the batches.
+
+    def _is_allowed(self, setting: LoaderSetting) -> bool:
+        if not setting.num_workers and self._traits.needs_workers:
+            return False
+        if setting.persistent_workers and not (self._may_persist or self._start.persistent_workers):
+            return False
+        refused = {known: sameness for known, sameness in self._sameness.items() if sameness not in KEEPS_CLIPS}
+        splits = {known.num_workers for known in refused if not known.persistent_workers} - {self._start.num_workers}
+        is_given_up = len(splits) >= MOST_SPLITS or "unproven" in refused.values()
+        if is_given_up and max(1, setting.num_workers) != max(1, self._start.num_workers):
+            return False
+        return setting not in refused and setting.num_workers not in splits
+
+    def _is_safe(self, setting: LoaderSetting) -> bool:
+        self._say(f"Checking the batches of {changes_words(self._start, setting)}")
+        try:
+            self._sameness[setting] = self._compare_batches(setting)
+        except ScriptEndedError as error:
+            self._failures[setting] = error.traceback or str(error)
+            self._search.turns[setting] = []
+            return False
+        if self._sameness[setting] in KEEPS_CLIPS and "persistent_workers" in self._start.changes_to(setting):
+            self._may_persist = self._has_same_data_next_epoch(replace(setting, persistent_workers=False))
+        return self._is_allowed(setting)
+
+    def _compare_batches(self, setting: LoaderSetting) -> Sameness:
+        start = self._start
+        is_split_anew = self._traits.is_stream and max(1, setting.num_workers) != max(1, start.num_workers)
+        new = self._script.ask(Inspect(setting, GLANCE_SHARE * self._seconds, GLANCED_BATCHES))
+        glance = Inspect(setting, math.inf, min(len(rank.batches) + rank.is_whole_epoch for rank in new))
+        if len(new) > 1:  # so that every rank reads as much under each setting
+            new = self._script.ask(glance)
+        evidence = Evidence(
+            own=self._script.ask(replace(glance, setting=start)),
+            reseeded=self._script.ask(replace(glance, setting=start, has_other_seed=True)),
+            new=new,
+            is_stream=self._traits.is_stream,
+            is_split_anew=is_split_anew,
+            changes_persistence=setting.persistent_workers != start.persistent_workers,
+        )
+        self._own_generators = [name for name in evidence.own[0].draws if name.startswith(("dataset", "collate_fn"))]
+        sameness = judge(evidence)
+        if sameness == "unproven":
+            whole: list[Contents] = self._script.ask(Inspect(setting, self._seconds, ALL_BATCHES))
+            if all(rank.is_whole_epoch for rank in whole):
+                evidence = replace(
+                    evidence, new=whole, own=self._script.ask(Inspect(start, 2 * self._seconds, ALL_BATCHES))
+                )
+                sameness = judge(evidence)
+        if sameness == "unproven" and self._traits.is_split_by_library:
+            return "draws" if evidence.has_draws else "order"
+        if sameness == "other" and not is_split_anew:  # sums come out a little differently on one thread
+            on_one_thread = self._script.ask(replace(glance, setting=replace(start, worker_init_fn=True)))
+            return (
+                "rounding" if judge(replace(evidence, own=on_one_thread, reseeded=on_one_thread)) == "same" else "other"
+            )
+        return sameness
+
+    def _has_same_data_next_epoch(self, setting: LoaderSetting) -> bool:
+        """Kept workers never see what a script does to its dataset between epochs, and a new loader has new ones."""
+        if self._has_ended_epoch:
+            return self._may_persist
+        self._has_ended_epoch = True
+        glance = Inspect(setting, math.inf, 2 * setting.num_workers)
+        for _ in range(2):  # the first may find the script in its last epoch
+            with suppress(ScriptEndedError):
+                before = self._script.ask(glance)
+                if self._pacer.end_epoch(self._script.running(), self._seconds):
+                    pairs = zip(before, self._script.ask(glance), strict=True)
+                    is_unchanged = all(is_equal(earlier.batches, later.batches) for earlier, later in pairs)
+                    return is_unchanged and not self._pacer.has_new_loaders
+            self._script.close()
+        return False
+
+
+def _is_worthwhile(gain: Ratio) -> bool:
+    return gain.value >= WORTHWHILE_GAIN and gain.interval[0] > 1
+
+
+def _budget_of_rank(ranks: int) -> Budget:
+    """The script may have started its ranks itself."""
+    own = rank_budget()
+    share = own.local_ranks / ranks
+    memory = (int(share * own.memory_bytes), int(share * own.shared_bytes))
+    return Budget(ranks, share * own.cores, share * own.physical_cores, *memory)
