@@ -47,10 +47,12 @@ class Epochs:
         return (fmean(turn.wait_ms for turn in turns) + self.restart_ms(turns)) / self.pace_ms(turns)
 
 
-def speed_ratio(ours_ms: Sequence[float], baseline_ms: Sequence[float], start_margin: float) -> Ratio:
-    """Give our speed over the baseline's, from the times of rounds in which both had a turn."""
+def speed_ratio(
+    ours_ms: Sequence[float], baseline_ms: Sequence[float], start_margin: float, size_ratio: float = 1.0
+) -> Ratio:
+    """Give our speed over the baseline's, from rounds in which both had a turn. Our batches are `size_ratio` of its."""
     rounds = min(len(ours_ms), len(baseline_ms))
-    ours = np.array(ours_ms[:rounds])
+    ours = np.array(ours_ms[:rounds]) / size_ratio
     baseline = np.array(baseline_ms[:rounds])
     value = float(baseline.sum() / ours.sum())
     spread, _ = margin_of(baseline, ours, np.full(rounds, 1 / rounds), ALPHA, None)

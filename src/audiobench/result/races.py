@@ -82,6 +82,8 @@ class CommandRow:
     """One command of a comparison. Its ratios are of speed, over the first command's."""
 
     command: str
+    ranks: int
+    workers: int
     loader_ms: float
     pace_ms: float  # for each step, with its share of what lies between two epochs
     wait_share: float | None  # None: a thread prefetches, so the step's own waits were not seen

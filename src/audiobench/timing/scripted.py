@@ -18,9 +18,19 @@ from audiobench.timing.training import Steps, TrainingEngine
 T = TypeVar("T")
 
 ALONE_STEPS = 4  # taken from a queue that is full in training
-QUIET_MS = 5.0  # between looks at the workers; two looks that find none busy mean that the queue is full
+QUIET_MS = 5.0  # between looks at the workers
 HOLD_SECONDS = 60.0  # after which the workers go on by themselves, should a step never end
 STRANDED_SECONDS = 0.25  # and after which they do if the script waits for a batch
+
+
+def await_full_queue(board: Board, clock: Clock, look_ms: float, most_ms: float) -> bool:
+    """Wait until two looks in a row find no worker busy. Tell whether they did in time."""
+    deadline_ms = clock.now_ms() + most_ms
+    quiet_looks = 0
+    while quiet_looks < 2 and clock.now_ms() < deadline_ms:
+        clock.sleep(look_ms)
+        quiet_looks = 0 if board.work().is_busy else quiet_looks + 1
+    return quiet_looks == 2
 
 
 class ScriptedTraining(TrainingEngine):
@@ -162,12 +172,7 @@ class ScriptedTraining(TrainingEngine):
             yield
 
     def _await_full_queue(self) -> bool:
-        deadline_ms = self.clock.now_ms() + ALONE_SHARE * self.budget_ms
-        quiet_looks = 0
-        while quiet_looks < 2 and self.clock.now_ms() < deadline_ms:
-            self.clock.sleep(QUIET_MS)
-            quiet_looks = 0 if self.board.work().is_busy else quiet_looks + 1
-        return quiet_looks == 2
+        return await_full_queue(self.board, self.clock, QUIET_MS, ALONE_SHARE * self.budget_ms)
 
     def _release_workers(self) -> None:
         if self._is_holding:

@@ -46,12 +46,14 @@ class Load:
 
     untimed: int  # batches that empty the queue
     timed: int
-    rest_ms: float = 0.0  # afterwards, for the workers to fill the queue again
+    rest_ms: float | None = 0.0  # afterwards, for the workers to fill the queue again; None: until they have
 
 
 @dataclass(frozen=True)
 class Loaded:
     pulls_ms: list[float]  # without those that waited for an epoch to start, unless there are no others
+    making_ms: float  # that a DataLoader's workers spent meanwhile, the rest included
+    made: int  # batches, in that time
     clips_per_batch: float
     batches: list[Digests]  # since the last reply, the script's own too. An empty one marks the end of an epoch
 

@@ -1,5 +1,6 @@
 """Stands for the training loader's iterator, and gives the script a batch only in its turn."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
@@ -30,8 +31,10 @@ from audiobench.script.turns.stopwatch import Stopwatch
 from audiobench.script.turns.twins import Onward, sampler_name, setting_of, with_setting
 from audiobench.timing.clock import Clock
 from audiobench.timing.sampling import LoaderSampling
+from audiobench.timing.scripted import await_full_queue
 from audiobench.timing.stream import BatchStream
 
+QUIET_MS = 2.0  # between looks at the workers
 _END_OF_EPOCH = object()
 
 
@@ -65,6 +68,7 @@ class Player(Iterator[Any]):
         self._own.note_epoch(batches.taken)
         self._onward: Onward | None = None
         self._inspector: Inspector | None = None
+        self._follow(self._own_setting)
         self._play = self._serve()
 
     def __next__(self) -> Any:
@@ -121,6 +125,8 @@ class Player(Iterator[Any]):
 
     def _load(self, request: Load) -> Loaded:
         stream = self._own
+        board = self._sampling.board
+        before = board.work()
         for _ in range(request.untimed):
             self._pull_and_digest()
         workers = self._own_setting.num_workers if self._own_setting else 1
@@ -131,17 +137,27 @@ class Player(Iterator[Any]):
             clips += clips_in(self._pull_and_digest())
             # Workers go on while a batch is digested, so that time is theirs too.
             pulls_ms[pull] = 1e3 * (time.perf_counter() - start_s) if workers else stream.waits_ms[pull]
-        self._clock.sleep(request.rest_ms)
+        if request.rest_ms is None:
+            await_full_queue(board, self._clock, QUIET_MS, math.inf)
+        else:
+            self._clock.sleep(request.rest_ms)
+        after = board.work()
         starting = {start + offset for start in stream.epoch_starts for offset in range(max(1, workers))}
         steady_ms = [pull_ms for pull, pull_ms in pulls_ms.items() if pull not in starting]
         digests = list(self._digests)
         self._digests.clear()
-        return Loaded(steady_ms or list(pulls_ms.values()), clips / request.timed, digests)
+        return Loaded(
+            pulls_ms=steady_ms or list(pulls_ms.values()),
+            making_ms=after.making_ms - before.making_ms,
+            made=after.batches - before.batches,
+            clips_per_batch=clips / request.timed,
+            batches=digests,
+        )
 
     def _train(self, request: Train) -> Generator[Any, None, Trained]:
         setting = request.setting or self._own_setting or LoaderSetting(0)
         stream = self._stream_for(request.setting, goes_on=not request.is_whole_epoch)
-        self._sampling.board.follow(getattr(data_loader_in(self.loader), "dataset", None), setting.num_workers)
+        self._follow(setting)
         try:
             for _ in range(request.untimed):
                 stream.pull()
@@ -182,6 +198,10 @@ class Player(Iterator[Any]):
             self._onward = self._onward or Onward(getattr(data_loader_in(self.loader), name))
             replaced[name] = self._onward
         return BatchStream(Beneath(with_setting(self.loader, setting, **replaced), self._batches.open), Clock())
+
+    def _follow(self, setting: LoaderSetting | None) -> None:
+        if setting:
+            self._sampling.board.follow(data_loader_in(self.loader).dataset, setting.num_workers)
 
     def _stop_own_workers(self) -> None:
         self._own.close()
