@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 SCRIPT = Path(__file__).with_name("scripts") / "gated.py"
 LIMIT = 0.02
@@ -42,8 +43,10 @@ def gate(case: tuple[str, int, int], more: list[float]) -> list[tuple[int, float
     return outcomes
 
 
-def main() -> None:
-    slower, *unchanged = zip(*(gate(case, [MORE_WORK, 0, 0]) for case in CASES), strict=True)
-    for name, outcomes in (("8% more work", slower), ("unchanged", sum(unchanged, ()))):
-        statuses = [status for status, *_ in outcomes]
+def main() -> dict[str, Any]:
+    outcomes = [gate(case, [MORE_WORK, 0, 0]) for case in CASES]
+    slower = [status for (status, *_), *_ in outcomes]
+    unchanged = [status for _, *others in outcomes for status, *_ in others]
+    for name, statuses in (("8% more work", slower), ("unchanged", unchanged)):
         print(f"{name}: {statuses.count(1)} failed, {statuses.count(3)} too noisy, {statuses.count(0)} passed")
+    return {"outcomes": outcomes, "met": slower.count(1) >= 9 and 1 not in unchanged}

@@ -13,7 +13,8 @@ from audiobench.result.rows import Ratio
 
 ALPHA = 0.05
 # Two starts of one script differ, in every turn alike. These are the margins that this adds to a ratio.
-LOADING_START_MARGIN = 0.015
+LOADING_START_MARGIN = 0.025  # for a loader whose time is all on the CPU
+WAITING_START_MARGIN = 0.01  # and for one that only waits
 TRAINING_START_MARGIN = 0.04
 
 
@@ -58,6 +59,11 @@ def speed_ratio(
     spread, _ = margin_of(baseline, ours, np.full(rounds, 1 / rounds), ALPHA, None)
     margin = math.hypot(spread / value, start_margin)
     return Ratio(value, (value * math.exp(-margin), value * math.exp(margin)))
+
+
+def loading_start_margin(cpu_share: float) -> float:
+    """Give the margin for a loader that spends this share of its time on the CPU."""
+    return max(WAITING_START_MARGIN, LOADING_START_MARGIN * min(1.0, cpu_share))
 
 
 def inverse(ratio: Ratio) -> Ratio:

@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 
 from audiobench.analysis.differences import accounting_changes, costs_by_function
-from audiobench.analysis.races import LOADING_START_MARGIN, TRAINING_START_MARGIN, inverse, speed_ratio
+from audiobench.analysis.races import TRAINING_START_MARGIN, inverse, loading_start_margin, speed_ratio
 from audiobench.analysis.slowdown import outcome_of
 from audiobench.experiments.script_commands import ScriptCommand
 from audiobench.experiments.script_entry import Entry, loading_requests
@@ -26,6 +26,7 @@ LOADING_SHARE = 0.6
 TRAINING_SHARE = 0.2
 FINISHING_SHARE = 0.5  # the most that is spent on the rest of an epoch, so that all of it is compared
 TRAINING_TURNS = 10
+OVERRUN = 2  # times the share of training, for the steps that are not timed
 LEAST_ROUNDS = 4
 MOST_ROUNDS = 24  # into which the loaders' turns are grouped, since neighbouring turns share their noise
 MOST_HEATS = 8
@@ -132,7 +133,7 @@ def _time_loaders(entries: list[Entry], seconds: float, share: float, say: Say) 
     requests = zip(entries, loading_requests(entries), strict=True)
     deadline_s = time.monotonic() + share * seconds * len(entries)
     for turns in race([Entrant(partial(entry.take_loading_turn, request)) for entry, request in requests]):
-        if turns % 2 == 0 and turns >= 2 * LEAST_ROUNDS and time.monotonic() > deadline_s:
+        if turns % 2 == 0 and turns >= LEAST_ROUNDS and time.monotonic() > deadline_s:
             break
     say("Comparing the batches, and sampling the loaders")
     for entry in entries:
@@ -142,8 +143,9 @@ def _time_loaders(entries: list[Entry], seconds: float, share: float, say: Say) 
 
 def _time_training(entries: list[Entry], seconds: float, turns: int, say: Say) -> None:
     say("Timing training")
+    deadline_s = time.monotonic() + OVERRUN * TRAINING_SHARE * seconds * len(entries)
     for _ in race([Entrant(entry.take_training_turn) for entry in entries]):
-        if len(entries[0].training_turns) >= turns:
+        if len(entries[0].training_turns) >= (turns if time.monotonic() < deadline_s else min(turns, LEAST_ROUNDS)):
             break
     for entry in entries:
         if entry.pacer.epochs.between_ms is None and entry.pacer.has_short_epochs(entry.training_turns):
@@ -172,6 +174,7 @@ def _row(entry: Entry, baseline: Entry, loading_ms: list[float]) -> CommandRow:
         ranks=len(entry.greetings),
         workers=entry.pace.burst,
         loader_ms=fmean(loading_ms),
+        loading_cpu_ms=fmean(turn.loading_cpu_ms for turn in turns),
         pace_ms=epochs.pace_ms(turns),
         wait_share=None if entry.greetings[0].facts.is_prefetched else epochs.wait_share(turns),
         clips_per_batch=fmean(turn.clips_per_batch for turn in entry.loading_turns),
@@ -203,7 +206,8 @@ def _with_ratios(row: CommandRow, baseline: CommandRow) -> CommandRow:
     size_ratio = row.ranks * row.clips_per_batch / (baseline.ranks * baseline.clips_per_batch)
     if row.same_batches or 1 / SAME_SIZE_RATIO < size_ratio < SAME_SIZE_RATIO:
         size_ratio = 1.0
-    loading = speed_ratio(row.loading_ms, baseline.loading_ms, LOADING_START_MARGIN, size_ratio)
+    cpu_share = max(side.loading_cpu_ms / side.loader_ms for side in (row, baseline))
+    loading = speed_ratio(row.loading_ms, baseline.loading_ms, loading_start_margin(cpu_share), size_ratio)
     training = speed_ratio(row.training_ms, baseline.training_ms, TRAINING_START_MARGIN, size_ratio)
     changes = accounting_changes(
         costs_by_function(baseline.hotspots),

@@ -11,7 +11,7 @@ from pathlib import Path
 from audiobench.errors import InputError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_SHELL_SYNTAX = re.compile(r"[|&;<>()]+")
+_SHELL_SYNTAX = re.compile(r"[|&;]+|[\d&]?[<>].*(?<!>)|>+")  # but not a token such as <unk>
 _UNHOOKING_FLAG = re.compile(r"-[a-zA-Z]*[EIS]")
 _FLAGS_WITH_VALUES = ("-W", "-X")
 

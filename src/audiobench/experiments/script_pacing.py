@@ -33,7 +33,7 @@ class Pacer:
         epoch_ms = batches * pace.period_ms
         if epoch_ms < WHOLE_EPOCH_TURNS * self._turn_ms and batches <= self._most_steps:
             return Train(setting, 0, 0, int(batches), pace.filling_ms, is_whole_epoch=True)
-        steps = min(pace.timed_steps(self._turn_ms), max(2, int(min(self._most_steps, batches / 2))))
+        steps = max(2, int(min(pace.timed_steps(self._turn_ms), self._most_steps, batches / 2)))
         unit = math.lcm(self._batches_per_update, pace.round_batches if steps % pace.round_batches == 0 else 1)
         steps = unit * math.ceil(steps / unit)
         is_notable = not earlier or self.epochs.restart_ms(earlier) > NOTABLE_RESTART_SHARE * pace.period_ms

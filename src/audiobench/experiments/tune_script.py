@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -20,21 +21,19 @@ from audiobench.result.hotspots import Hotspot
 from audiobench.result.races import KEEPS_CLIPS, LoaderSetting, Sameness, TriedSetting, Turn
 from audiobench.result.rows import Ratio
 from audiobench.result.tuning import Budget
-from audiobench.script.turns.messages import Contents, Inspect, Request, Sample
-from audiobench.script.turns.sameness import Evidence, is_equal, judge
+from audiobench.script.turns.messages import Inspect, Request, Sample
+from audiobench.script.turns.sameness import check_setting, is_equal
 from audiobench.timing.loading import Pace
 from audiobench.timing.race import Entrant, race
 from audiobench.timing.sampling import phase_seconds
 from audiobench.tuning.script_search import WAITING_SHARE, SettingSearch
 
-# Of measure.seconds.
-TURN_SHARE = 1 / 30
-GLANCE_SHARE = 1 / 15  # for reading the start of an epoch
-CONFIRMING_TURNS = 8
+TURN_SHARE = 1 / 30  # of measure.seconds
+SEARCHING_RATIO = 1.5  # times measure.seconds, after which close settings get only one more turn
+LEAST_CONFIRMING_TURNS = 4
+MOST_CONFIRMING_TURNS = 10  # as far as they fit in measure.seconds
 WORTHWHILE_GAIN = 1.05
 MOST_SPLITS = 2  # of a stream that may fail their check, before no other is tried
-GLANCED_BATCHES = 200
-ALL_BATCHES = 10**9
 
 
 def tune_script(words: Sequence[str], venue: Venue, say: Callable[[str], None]) -> TuneScriptResult:
@@ -109,9 +108,11 @@ class _Tuning:
         self._own_generators: list[str] = []
 
     def run(self) -> TuneScriptResult:
-        chosen = self._search.run()
+        deadline_s = time.monotonic() + SEARCHING_RATIO * self._seconds
+        search = partial(self._search.run, lambda: time.monotonic() < deadline_s)
+        chosen = search()
         while chosen != self._start and not self._is_safe(chosen):
-            chosen = self._search.run()
+            chosen = search()
         rounds = {} if chosen == self._start else self._confirm(chosen)
         pacer = self._pacer
         is_chosen = bool(rounds) and _is_worthwhile(self._gain(rounds, chosen))
@@ -193,11 +194,12 @@ class _Tuning:
                 rounds[setting].append(turn)
             return bool(turn)
 
+        deadline_s = time.monotonic() + self._seconds
         for turns in race([Entrant(partial(take_turn, setting)) for setting in rounds]):
             if chosen in self._failures:
                 self._search.turns[chosen] = []
                 return {}
-            if turns == CONFIRMING_TURNS:
+            if turns == MOST_CONFIRMING_TURNS or (turns >= LEAST_CONFIRMING_TURNS and time.monotonic() > deadline_s):
                 break
         return rounds
 
@@ -241,47 +243,16 @@ class _Tuning:
     def _is_safe(self, setting: LoaderSetting) -> bool:
         self._say(f"Checking the batches of {changes_words(self._start, setting)}")
         try:
-            self._sameness[setting] = self._compare_batches(setting)
+            check = check_setting(self._script.ask, self._start, setting, self._traits, self._seconds)
         except ScriptEndedError as error:
             self._failures[setting] = error.traceback or str(error)
             self._search.turns[setting] = []
             return False
-        if self._sameness[setting] in KEEPS_CLIPS and "persistent_workers" in self._start.changes_to(setting):
+        self._sameness[setting] = check.sameness
+        self._own_generators = check.own_generators
+        if check.sameness in KEEPS_CLIPS and "persistent_workers" in self._start.changes_to(setting):
             self._may_persist = self._has_same_data_next_epoch(replace(setting, persistent_workers=False))
         return self._is_allowed(setting)
-
-    def _compare_batches(self, setting: LoaderSetting) -> Sameness:
-        start = self._start
-        is_split_anew = self._traits.is_stream and max(1, setting.num_workers) != max(1, start.num_workers)
-        new = self._script.ask(Inspect(setting, GLANCE_SHARE * self._seconds, GLANCED_BATCHES))
-        glance = Inspect(setting, math.inf, min(len(rank.batches) + rank.is_whole_epoch for rank in new))
-        if len(new) > 1:  # so that every rank reads as much under each setting
-            new = self._script.ask(glance)
-        evidence = Evidence(
-            own=self._script.ask(replace(glance, setting=start)),
-            reseeded=self._script.ask(replace(glance, setting=start, has_other_seed=True)),
-            new=new,
-            is_stream=self._traits.is_stream,
-            is_split_anew=is_split_anew,
-            changes_persistence=setting.persistent_workers != start.persistent_workers,
-        )
-        self._own_generators = [name for name in evidence.own[0].draws if name.startswith(("dataset", "collate_fn"))]
-        sameness = judge(evidence)
-        if sameness == "unproven":
-            whole: list[Contents] = self._script.ask(Inspect(setting, self._seconds, ALL_BATCHES))
-            if all(rank.is_whole_epoch for rank in whole):
-                evidence = replace(
-                    evidence, new=whole, own=self._script.ask(Inspect(start, 2 * self._seconds, ALL_BATCHES))
-                )
-                sameness = judge(evidence)
-        if sameness == "unproven" and self._traits.is_split_by_library:
-            return "draws" if evidence.has_draws else "order"
-        if sameness == "other" and not is_split_anew:  # sums come out a little differently on one thread
-            on_one_thread = self._script.ask(replace(glance, setting=replace(start, worker_init_fn=True)))
-            return (
-                "rounding" if judge(replace(evidence, own=on_one_thread, reseeded=on_one_thread)) == "same" else "other"
-            )
-        return sameness
 
     def _has_same_data_next_epoch(self, setting: LoaderSetting) -> bool:
         """Kept workers never see what a script does to its dataset between epochs, and a new loader has new ones."""

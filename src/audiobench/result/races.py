@@ -85,6 +85,7 @@ class CommandRow:
     ranks: int
     workers: int
     loader_ms: float
+    loading_cpu_ms: float  # for a batch
     pace_ms: float  # for each step, with its share of what lies between two epochs
     wait_share: float | None  # None: a thread prefetches, so the step's own waits were not seen
     clips_per_batch: float

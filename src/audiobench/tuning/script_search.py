@@ -44,7 +44,7 @@ class SettingSearch:
         self._epochs = epochs
         self._take_turn = take_turn
 
-    def run(self) -> LoaderSetting:
+    def run(self, has_time: Callable[[], bool] = lambda: True) -> LoaderSetting:
         """Find the best. Call it again once less `is_allowed`, and it goes on from what it knows."""
         if self.start not in self.turns:
             self._try(self.start)
@@ -52,7 +52,7 @@ class SettingSearch:
             for setting in propose():
                 if setting not in self.turns and self._may_try(setting):
                     self._try(setting)
-        return self._run_off()
+        return self._run_off(has_time)
 
     def memory_bytes(self, setting: LoaderSetting) -> int:
         """Work out what a setting's workers and their queue take, from the largest that has been seen of each."""
@@ -143,14 +143,14 @@ class SettingSearch:
 
     # Which is best.
 
-    def _run_off(self) -> LoaderSetting:
+    def _run_off(self, has_time: Callable[[], bool]) -> LoaderSetting:
         standing = sorted(self._standing(), key=self._pace_ms)
         close = [setting for setting in standing if self._pace_ms(setting) <= NOISE * self._pace_ms(standing[0])]
         field = list(dict.fromkeys([self._cheapest(standing), *close]))[:RUN_OFF_SETTINGS]
         if len(field) == 1:
             return field[0]
         for turns in race([Entrant(partial(self._try, setting)) for setting in field]):
-            if turns == RUN_OFF_TURNS:
+            if turns == RUN_OFF_TURNS or not has_time():
                 break
         return self._cheapest([setting for setting in field if self.turns[setting]] or self._standing())
 

@@ -1,13 +1,18 @@
 """Whether two loaders give the same batches, and if not, how they differ."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from audiobench.result.races import Sameness
-from audiobench.script.turns.messages import Contents, Digest, Digests
+from audiobench.result.races import LoaderSetting, Sameness
+from audiobench.script.turns.messages import Contents, Digest, Digests, Inspect, LoaderTraits
 
+GLANCE_SHARE = 1 / 15  # of the time allowed, for reading the start of an epoch
+GLANCED_BATCHES = 200
+ALL_BATCHES = 10**9
+SLOWER_RATIO = 2  # of that time is given to the script's own setting, for a whole epoch
 CHANCE_REPEATS = 0.1  # of the clips: where they are drawn at random, so many more may come twice by chance
 IDENTIFYING_SHARE = 0.5  # of a field's values must be distinct, for it to tell clips apart
 
@@ -18,40 +23,75 @@ def is_equal(ours: Sequence[Digests], theirs: Sequence[Digests]) -> bool:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What each rank's loader gave under the script's own setting, and under a new one."""
+class Check:
+    """What a setting does to the batches."""
 
-    own: list[Contents]
-    reseeded: list[Contents]  # the script's own setting again, from another seed
-    new: list[Contents]
-    is_stream: bool
-    is_split_anew: bool  # it is a stream, and its workers' parts change
-    changes_persistence: bool
-
-    @property
-    def has_draws(self) -> bool:
-        """Whether random numbers go into the batches."""
-        return any(rank.draws for rank in self.own + self.new) or not _has_same_start(self.own, self.reseeded)
+    sameness: Sameness
+    own_generators: list[str]  # that the dataset holds, and draws from
 
 
-def judge(evidence: Evidence) -> Sameness:
-    """Say what the new setting does to the batches."""
-    own = evidence.own
-    new = evidence.new
-    has_draws = evidence.has_draws
-    if _repeated_share(new) > _repeated_share(own) + CHANCE_REPEATS * has_draws:
-        return "repeats"
-    is_whole = all(rank.is_whole_epoch for rank in own + new)
-    if evidence.is_stream and not evidence.is_split_anew and is_whole and len(_clips(own)) != len(_clips(new)):
-        return "other"
-    if _has_same_start(own, new) and (is_whole or not evidence.is_split_anew):
+def check_setting(
+    inspect: Callable[[Inspect], list[Contents]],
+    start: LoaderSetting,
+    setting: LoaderSetting,
+    traits: LoaderTraits,
+    seconds: float,
+) -> Check:
+    """Compare a setting's batches with those of the `start`. `inspect` gives each rank's, and may take `seconds`."""
+    is_split_anew = traits.is_stream and max(1, setting.num_workers) != max(1, start.num_workers)
+    new = inspect(Inspect(setting, GLANCE_SHARE * seconds, GLANCED_BATCHES))
+    glance = Inspect(setting, math.inf, min(len(rank.batches) + rank.is_whole_epoch for rank in new))
+    if len(new) > 1:  # so that every rank reads as much under each setting
+        new = inspect(glance)
+    own = inspect(replace(glance, setting=start))
+    reseeded = inspect(replace(glance, setting=start, has_other_seed=True))
+    has_draws = any(rank.draws for rank in own + new) or not _has_same_start(own, reseeded)
+    own_generators = [name for name in own[0].draws if name.startswith(("dataset", "collate_fn"))]
+
+    sameness: Sameness
+    if is_split_anew:
+        sameness = _check_split(inspect, start, setting, new, own, seconds, has_draws=has_draws)
+        if sameness == "unproven" and traits.is_split_by_library:
+            sameness = "draws" if has_draws else "order"
+    elif _repeated_share(new) > _repeated_share(own) + CHANCE_REPEATS * has_draws:
+        sameness = "repeats"
+    elif _has_same_start(own, new):
         # A rare draw may have changed none of these batches. And kept workers draw no seeds for later epochs.
-        draws_alike = all(_draws_alike(ours, theirs) for ours, theirs in zip(own, new, strict=True))
         is_random = has_draws or any(rank.is_shuffled for rank in own)
-        return "same" if draws_alike and not (evidence.changes_persistence and is_random) else "draws"
-    if not evidence.is_split_anew:
-        return "draws" if has_draws else "other"
-    return _judge_split(_clips(own), _clips(new), has_draws=has_draws) if is_whole else "unproven"
+        shifts_draws = is_random and setting.persistent_workers != start.persistent_workers
+        sameness = "same" if all(map(_draws_alike, own, new)) and not shifts_draws else "draws"
+    elif has_draws:
+        sameness = "draws"
+    else:  # sums come out a little differently on one thread
+        on_one_thread = inspect(replace(glance, setting=replace(start, worker_init_fn=True)))
+        sameness = "rounding" if _has_same_start(on_one_thread, new) else "other"
+    return Check(sameness, own_generators)
+
+
+def _check_split(
+    inspect: Callable[[Inspect], list[Contents]],
+    start: LoaderSetting,
+    setting: LoaderSetting,
+    new: list[Contents],
+    own: list[Contents],
+    seconds: float,
+    *,
+    has_draws: bool,
+) -> Sameness:
+    """Only a whole epoch shows that a stream's workers drop nothing. Its start may show that they repeat."""
+    if _repeated_share(new) > _repeated_share(own) + CHANCE_REPEATS:
+        return "repeats"
+    if not _is_whole(new):
+        new = inspect(Inspect(setting, seconds, ALL_BATCHES))
+    if _is_whole(new) and not _is_whole(own):
+        own = inspect(Inspect(start, SLOWER_RATIO * seconds, ALL_BATCHES))
+    if not _is_whole(own + new):
+        return "unproven"
+    return _judge_split(_clips(own), _clips(new), has_draws=has_draws)
+
+
+def _is_whole(ranks: list[Contents]) -> bool:
+    return all(rank.is_whole_epoch for rank in ranks)
 
 
 def _has_same_start(ours: list[Contents], theirs: list[Contents]) -> bool:

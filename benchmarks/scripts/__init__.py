@@ -1,0 +1,1 @@
+"""Training scripts as users write them, for the benchmarks of `tune` and `compare`."""
