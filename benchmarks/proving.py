@@ -1,4 +1,4 @@
-"""`tune` on scripts, against a full sweep, and against its own edits pasted into the script and run with no audiobench."""
+"""`tune` on scripts, against a full sweep, and against its edits pasted into the script and run with no audiobench."""
 
 import ast
 import json
@@ -40,8 +40,8 @@ HEALTHY = {
 }
 SWEPT_WORKERS = (1, 2, 3, 4, 8, 16)
 DEEP = {"prefetch_factor": 8, "persistent_workers": True, "worker_init_fn": "one thread"}
-SWEEP_SECONDS = 2.0
-FINAL_SECONDS = 4.0
+SWEEP_SECONDS = 1.5
+FINAL_SECONDS = 3.0
 FINAL_ROUNDS = 3
 PRELOADED = ["lightning", "lhotse.dataset", "transformers.trainer", "hydra", "torch._dynamo"]
 
@@ -101,7 +101,7 @@ class Plain:
             return iterate(loader)
 
         torch.autograd.backward = timed_backward
-        torch.utils.data.DataLoader.__iter__ = forced_iterate  # type: ignore[method-assign,assignment]
+        torch.utils.data.DataLoader.__iter__ = forced_iterate  # type: ignore[method-assign]
         multiprocessing.set_start_method("fork", force=True)
         sys.argv = list(self.words)
         sys.path.insert(0, str(self.folder))

@@ -23,7 +23,7 @@ def decode(index: int) -> np.ndarray:
 
 
 def augment(index: int) -> np.ndarray:
-    return decode(index) * random.uniform(0.5, 1.5)
+    return np.asarray(decode(index) * random.uniform(0.5, 1.5))
 
 
 def fetch(index: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`gated.py WORK WORKERS BATCH_SIZE MORE`: a loader that does a share `MORE` of its work twice, for the same batches."""
+"""`gated.py WORK WORKERS BATCH_SIZE MORE`: a loader that does a share `MORE` of its work twice."""
 
 import io
 import sys

@@ -14,12 +14,12 @@ CASES = {
     "plain": ("plain.py --validate-every 30 --accumulate 2 --start spawn", 1, "torch", "accumulates over 2 batches"),
     "stateful, torchrun": ("plain.py --stateful", 2, "torchdata", "StatefulDataLoader of Clips"),
     "Lightning's launcher": ("with_lightning.py --devices 2", 1, "lightning", "Measured with 2 ranks"),
-    "Trainer": ("with_trainer.py", 1, "transformers", "Try: dataloader_num_workers="),
+    "Trainer": ("with_trainer.py", 1, "transformers", "   at with_trainer.py:15"),
     "Accelerate, streaming, torchrun": ("with_accelerate.py --streaming", 2, "accelerate", "Rank 0 loads for all 2"),
     "Lhotse": ("with_lhotse.py", 1, "lhotse", "50% padding"),
     "Lhotse, iterable": ("with_lhotse.py --iterable", 1, "lhotse", "the durations of Lhotse's cuts"),
     "webdataset": ("with_webdataset.py", 1, "webdataset", "the WebLoader of WebDataset"),
-    "Hydra": ("with_hydra.py +batch_size=4 hydra.job.chdir=true", 1, "hydra", "Try: num_workers="),
+    "Hydra": ("with_hydra.py +batch_size=4 hydra.job.chdir=true", 1, "hydra", "   at with_hydra.py:10"),
     "DALI": ("with_dali.py", 1, "nvidia.dali", "DALIGenericIterator"),
 }
 

@@ -3,6 +3,7 @@
 import random
 import threading
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def strided(worker, workers):
     ],
 )
 def test_more_workers_for_a_sampler(make, expected, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     assert check(DataLoader(Indexed(make), 2, shuffle=True), num_workers=2).sameness == expected
 

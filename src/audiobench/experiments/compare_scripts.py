@@ -11,7 +11,7 @@ from audiobench.analysis.differences import accounting_changes, costs_by_functio
 from audiobench.analysis.races import TRAINING_START_MARGIN, inverse, loading_start_margin, speed_ratio
 from audiobench.analysis.slowdown import outcome_of
 from audiobench.experiments.script_commands import ScriptCommand
-from audiobench.experiments.script_entry import Entry, loading_requests
+from audiobench.experiments.script_entry import Entry, LoadingTurn, loading_requests
 from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue
 from audiobench.findings.requirements import slowdown_findings
 from audiobench.report.results import CompareScriptsResult
@@ -119,7 +119,7 @@ def _race_apart(entries: list[Entry], venue: Venue, say: Say) -> None:
             earlier = len(entry.loading_turns)
             _time_loaders([entry], seconds, LOADING_SHARE / LEAST_ROUNDS, say)
             turns = entry.loading_turns[earlier:]
-            entry.loading_turns[earlier:] = [turns[0]._make(map(fmean, zip(*turns, strict=True)))]
+            entry.loading_turns[earlier:] = [LoadingTurn(*map(fmean, zip(*turns, strict=True)))]
             _time_training([entry], seconds, len(entry.training_turns) + 1, say)
         return True
 

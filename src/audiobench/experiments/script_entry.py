@@ -71,6 +71,9 @@ class Entry:
 
     def take_training_turn(self) -> bool:
         """Time training."""
+        if not self.pacer.first_turn:
+            self.pacer.warm_up(self.script.ask, None)
+            time.sleep(self.pace.filling_ms / 1e3)
         request = self.pacer.request(replace(self.pace, step_ms=self.pacer.step_ms), self.training_turns)
         try:
             turn = self.pacer.read(self.script.ask(request))

@@ -1,7 +1,7 @@
 """Sizes a script's turns of training, and keeps what they show of its epochs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from audiobench.analysis.races import Epochs, slowest
@@ -10,6 +10,8 @@ from audiobench.result.races import LoaderSetting, Turn
 from audiobench.script.turns.messages import EndEpoch, EpochEnded, Greeting, Train, Trained
 from audiobench.timing.loading import Pace
 
+WARM_UP_STEPS = (4, 16, 64, 256)
+WARM_UP_SHARE = 0.25  # of a turn
 WHOLE_EPOCH_TURNS = 3  # an epoch that takes less than so many turns is timed whole
 LONG_EPOCH_MS = 600_000  # a longer one's restart is too rare to count
 SHORT_EPOCH_MS = 60_000  # a shorter one is ended once, to time the script's own work before the next
@@ -21,11 +23,19 @@ class Pacer:
 
     def __init__(self, greeting: Greeting, turn_ms: float) -> None:
         self.epochs = Epochs(greeting.epoch_batches)
-        self.step_ms = max(1e-3, greeting.step_ms)
+        self.step_ms = 0.0
+        self.first_turn: Turn | None = None
         self.has_new_loaders: bool | None = None  # for each epoch; None: no second epoch was seen
         self._turn_ms = turn_ms
         self._batches_per_update = 1
         self._most_steps = math.inf
+
+    def warm_up(self, ask: Callable[[Train], list[Trained]], setting: LoaderSetting | None) -> None:
+        """Train until the step's time is known. A single one says little, since some gather several batches first."""
+        for steps in WARM_UP_STEPS:
+            self.first_turn = turn = self.read(ask(Train(setting, 0, 0, steps, 0.0)))
+            if turn and steps * turn.period_ms > WARM_UP_SHARE * self._turn_ms and steps >= self._batches_per_update:
+                return
 
     def request(self, pace: Pace, earlier: Sequence[Turn], setting: LoaderSetting | None = None) -> Train:
         """Size a turn with new workers of a `setting`, or else the script's own. `earlier` are its turns so far."""

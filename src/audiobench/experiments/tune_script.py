@@ -108,6 +108,11 @@ class _Tuning:
         self._own_generators: list[str] = []
 
     def run(self) -> TuneScriptResult:
+        try:
+            self._pacer.warm_up(self._script.ask, self._start)
+        except ScriptEndedError:
+            if not self._pacer.first_turn:
+                raise
         deadline_s = time.monotonic() + SEARCHING_RATIO * self._seconds
         search = partial(self._search.run, lambda: time.monotonic() < deadline_s)
         chosen = search()
@@ -173,13 +178,13 @@ class _Tuning:
         workers = setting.num_workers
         step_ms = self._pacer.step_ms
         turns = self._search.turns
+        seen = [(known, turn) for known in turns for turn in turns[known]] or [(self._start, self._pacer.first_turn)]
         starved = [
             turn.period_ms * known.num_workers if known.num_workers else turn.wait_ms
-            for known in turns
-            for turn in turns[known]
-            if turn.wait_ms > WAITING_SHARE * turn.period_ms
+            for known, turn in seen
+            if turn and turn.wait_ms > WAITING_SHARE * turn.period_ms
         ]
-        loader_ms = min(starved, default=min(self._greeting.first_batch_ms, step_ms)) / max(1, workers)
+        loader_ms = min(starved, default=step_ms / 2) / max(1, workers)
         if (own := turns.get(setting)) and workers and own[-1].wait_ms > WAITING_SHARE * own[-1].period_ms:
             loader_ms = own[-1].period_ms
         return Pace(max(1e-3, loader_ms), step_ms, workers, workers * setting.prefetch_factor)

@@ -102,7 +102,7 @@ class Contender(Profiler):
         )
         batches.inner = self._player
 
-    def _greet(self, batches: ScriptBatches, step_ms: float) -> Connection:
+    def _greet(self, batches: ScriptBatches) -> Connection:
         from audiobench.loader.order import length_of
         from audiobench.script.turns import twins
 
@@ -116,8 +116,6 @@ class Contender(Profiler):
             environment=self._environment,
             setting=setting,
             epoch_batches=length_of(batches.loader),
-            first_batch_ms=batches.source.first_batch_ms,
-            step_ms=step_ms,
             model_inputs=self._model_inputs.finish(),
             traits=twins.traits_of(data_loader_in(batches.loader)) if setting else None,
             gpu_bytes=twins.gpu_bytes(self._gpu),

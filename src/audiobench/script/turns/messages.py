@@ -33,8 +33,6 @@ class Greeting:
     environment: dict[str, Any]
     setting: LoaderSetting | None  # None: it is no DataLoader
     epoch_batches: int | None
-    first_batch_ms: float
-    step_ms: float
     model_inputs: list[list[Digest]]  # the arrays that the model got, in each of the first steps
     traits: LoaderTraits | None
     gpu_bytes: tuple[int, int] | None  # that it holds, and that are free

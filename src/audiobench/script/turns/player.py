@@ -41,7 +41,7 @@ _END_OF_EPOCH = object()
 class Player(Iterator[Any]):
     """The script's own epoch ends only when it is asked to: a loader that runs out is started again, unseen.
 
-    It calls `greet` after the first steps, with their time, and `on_hang_up` when the command wants no more.
+    It calls `greet` after the first steps, and `on_hang_up` when the command wants no more.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Player(Iterator[Any]):
         digests: list[Digests],
         stopwatch: Stopwatch,
         sampling: LoaderSampling,
-        greet: Callable[[float], Connection],
+        greet: Callable[[], Connection],
         on_hang_up: Callable[[], NoReturn],
     ) -> None:
         self.loader = batches.loader
@@ -83,13 +83,9 @@ class Player(Iterator[Any]):
         self._stopwatch.disturb()
 
     def _serve(self) -> Iterator[Any]:
-        steps_ms = []
         for _ in range(COMPARED_STEPS):
-            batch = self._pull_and_digest()
-            start = self._clock.mark()
-            yield batch
-            steps_ms += self._clock.gaps_ms([start, self._clock.mark()])
-        connection = self._greet(min(steps_ms))
+            yield self._pull_and_digest()
+        connection = self._greet()
         while True:
             try:
                 request = connection.recv()
