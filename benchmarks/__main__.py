@@ -17,7 +17,7 @@ from benchmarks import gpu
 NAMES = ("accuracy", "advice", "coverage", "reference", "speed", "host_cost", "endurance", "fidelity",
          "decoders", "formats", "icefall", "stores", "choices",
          "steadiness", "comparison", "regressions", "planning", "tuning", "suggesting", "prediction",
-         "profiling", "account", "trainers", "proving", "gating",
+         "profiling", "account", "trainers", "recipes", "proving", "gating",
          "footprint", "watching", "padding", "scale", "growth", "splitting",
          "example", "gpu")  # fmt: skip
 

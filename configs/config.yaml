@@ -10,12 +10,13 @@ recipe: null          # a NeMo training YAML, whose data, loader and pipeline ar
 data:
   path: null          # a folder, manifest, table, shards, pattern or URL, or a [list,of,them]; null: the built-in corpus
   manifest: null      # of a NeMo tarred set, if it does not lie beside the tars
-  audio_column: null  # of a table; null: found by its name or type
-  text_column: null
+  audio_column: null  # of a table, or a webdataset's field; null: found by its name or type
+  text_column: null   # likewise; or a field's number, in a list with no header
   ignore_columns: []  # those that look like a segment's bounds, and are not
   weights: null       # one for each entry of path: its share of an epoch's clips
   repeats: null       # or how many times each entry comes in an epoch
   window_seconds: null  # cut longer clips into windows of this length
+  truncate_seconds: null  # cut each longer clip to one stretch of this length, from a random start
   store: auto         # time a sample that is kept as wav, flac, opus or features; auto: as it is
   on_error: fail      # or skip: leave bad clips out, and list them
   cache: auto         # the page cache while timing: warm, cold, or auto (cold if the corpus exceeds memory)

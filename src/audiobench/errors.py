@@ -1,7 +1,8 @@
 """Errors that are expected, and so are shown without a traceback."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,25 @@ class InputError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
+
+
+class StorageError(InputError):
+    """A store has failed. That says nothing of the file that was asked for, so it is never passed over."""
+
+
+class ForbiddenError(StorageError):
+    """A store refuses a file. Many do that for one that is not there."""
+
+
+@contextmanager
+def passing_over(*kinds: type[Exception]) -> Iterator[None]:
+    """Suppress these errors in a file's content, but not a failure of its store."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except kinds:
+        pass
 
 
 class PlacementError(RuntimeError):

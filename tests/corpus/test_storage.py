@@ -206,8 +206,8 @@ def test_a_run_names_its_slowest_clip(tmp_path):
 
 @pytest.mark.slow
 def test_a_timed_run_looks_into_only_some_shards(shards, monkeypatch):
-    clips_in, opened = tarred.clips_in, []
-    monkeypatch.setattr(tarred, "clips_in", lambda tar, listing: opened.append(tar) or clips_in(tar, listing))
+    shard, opened = tarred.Shard, []
+    monkeypatch.setattr(tarred, "Shard", lambda tar, listing: opened.append(tar) or shard(tar, listing))
     assert main([*QUICK, f"data.path={shards}", "data.sample_shards=1", "output_dir=out"]) == 0
     assert (len(opened), json.loads(Path("out/result.json").read_text())["setup"]["corpus"]["unread_shards"]) == (1, 2)
 

@@ -61,6 +61,7 @@ class Job:
     collate: Target | None = None
     pin_memory: bool = True
     timeout_seconds: float = math.inf  # for which a worker may do nothing
+    worker_stages: tuple[str, ...] = ()  # that stay in the workers, though a device could run them
 
     @property
     def has_own_code(self) -> bool:

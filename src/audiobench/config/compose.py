@@ -36,6 +36,7 @@ OPTION_LABELS = ("backend.name", "data.layout", "pipeline.name", "model.name")
 CONFIG_NAME = "--config-name="  # it travels among the overrides
 LIST_KEYS = ("data.path", "data.manifest", "pipeline.mix_noise.path", "pipeline.reverb.path")
 PATH_KEYS = (*LIST_KEYS, "data.cache_dir", "output_dir", "pack.to", "recipe")
+_WEIGHT = re.compile(r"(\d+\.?\d*|\.\d+)(e-?\d+)?")
 RECIPE_PATH_KEY = re.compile(r"\+*(model\.)?train_ds\..*(filepaths?|_path)")
 
 
@@ -54,14 +55,13 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
         return compose([*words, f"recipe={config['recipe']}"], config_dir) if config.get("recipe") else config
     if (path := named[-1].value()) is None:
         return _compose(words, config_dir)
-    recipe = Recipe(str(path))
+    recipe = Recipe(str(path), _with_its_defaults)
     own = list[str]()
     given = dict[str, Any]()
     for word in words:
         override = None if str(word).startswith(CONFIG_NAME) else parse_override(word)
         if override and is_its_key(recipe, override.key_or_group) and not override.is_sweep_override():
-            value = None if override.is_delete() else override.value()
-            recipe.change(override.key_or_group, value, may_add=str(word).startswith(("+", "~")))
+            recipe.apply(override)
             continue
         own.append(word)
         if override:
@@ -76,6 +76,11 @@ def compose(words: Sequence[str], config_dir: Path | None = None) -> dict[str, A
             adding = "+" if key.count(".") > 1 else ""
             first.append(f"{adding}{key}={_literal(value)}")
     return _compose([*first, *own], config_dir) | {"recipe_reading": asdict(reading)}
+
+
+def _with_its_defaults(file: Path) -> Any:
+    with _own_hydra(file.parent):
+        return OmegaConf.to_container(hydra.compose(file.name))
 
 
 def _literal(value: Any) -> str:
@@ -161,7 +166,9 @@ def parse_override(word: str) -> Override:
     is_recipes = bool(RECIPE_PATH_KEY.fullmatch(key))
     if (is_recipes or key.lstrip("+") in PATH_KEYS) and value != "null" and not value.startswith(("'", '"')):
         word = f"{key}={_quoted(_verbatim(value))}"  # Hydra's grammar would trip on braces, spaces and accents
-        if (is_recipes or key.lstrip("+") in LIST_KEYS) and _is_list(value):
+        if is_recipes and re.match(r"\{\s*(cuts|recording)\s*:", value):  # a Shar set's fields
+            word = f"{key}={value}"
+        elif (is_recipes or key.lstrip("+") in LIST_KEYS) and _is_list(value):
             word = f"{key}={_quoted_list(value)}"
     try:
         return OverridesParser.create().parse_override(word)
@@ -173,19 +180,19 @@ def _is_list(value: str) -> bool:
     return value[:1] + value[-1:] == "[]" and not os.path.lexists(value)
 
 
-def _quoted_list(value: str) -> str:
+def _quoted_list(value: str, *, is_inner: bool = False) -> str:
     """Quote each entry. Hydra's parser cannot find them, since it takes a pattern's braces for a dictionary."""
     entries = (entry.strip() for entry in re.split(r",(?![^{\[]*[}\]])", value[1:-1]))
     if value.startswith("[["):
         entries = (entry.strip() for entry in re.split(r"(?<=\])\s*,\s*(?=\[)", value[1:-1]))
-    return f"[{','.join(map(_quoted_entry, entries))}]"
+    first, *rest = entries
+    is_weighted = is_inner and len(rest) == 1 and _WEIGHT.fullmatch(rest[0])  # as in a recipe's [[a.json,3],[b.json,1]]
+    return f"[{','.join([_quoted_entry(first), *(rest if is_weighted else map(_quoted_entry, rest))])}]"
 
 
 def _quoted_entry(entry: str) -> str:
     if _is_list(entry):
-        return _quoted_list(entry)
-    if re.fullmatch(r"\d*\.\d+", entry):  # a weight, in a recipe's list
-        return entry
+        return _quoted_list(entry, is_inner=True)
     return _quoted(_verbatim(entry.strip("'\"")))
 
 
@@ -199,12 +206,12 @@ def _quoted(text: str) -> str:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def _own_hydra(folder: Path = CONFIG_ROOT) -> Iterator[None]:
     """Hydra is a singleton, and the caller may be a Hydra app: set its instance aside."""
     theirs = GlobalHydra.instance().hydra
     GlobalHydra.instance().hydra = None
     try:
-        with hydra.initialize_config_dir(str(CONFIG_ROOT), version_base="1.3"):
+        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = theirs

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from audiobench.config.recipe import Recipe, load_yaml
+from audiobench.config.nemo_unmapped import refuse
+from audiobench.config.recipe import Recipe, load_inputs
 from audiobench.errors import InputError
-from audiobench.result.recipe import NEMO_ALIASES, RecipeKey
+from audiobench.result.recipe import NEMO_ALIASES, NEMO_DALI_THREADS, RecipeKey
 
 LHOTSE_BUCKETS = 30
 LHOTSE_BUFFER_CLIPS = 10_000
@@ -33,7 +34,10 @@ class Loading:
         self._section = section
         self._given = given
         self.is_lhotse = bool(self._get("use_lhotse", bool, False))
+        self.uses_dali = bool(self._get("use_dali", bool, False)) and not self.is_lhotse
         self.is_tarred = False
+        self.deals_whole_tars: Literal["", "scatter", "replicate"] = ""
+        self._has_manifests = True  # of NeMo's own kind
 
     def read(self) -> None:
         entries = self._data()
@@ -42,16 +46,21 @@ class Loading:
             ("pin_memory", "loader.pin_memory", bool, False),
             ("shuffle", "loader.shuffle", bool, False),
         ):
-            if not self._is_given(name, ours):
+            if self._is_given(name, ours):
+                continue
+            if self.uses_dali and name == "num_workers":
+                self._take(name, {ours: NEMO_DALI_THREADS}, "NeMo's DALI loader ignores it, and has so many threads")
+            else:
                 self._take(name, {ours: self._get(name, kind, default, ours) or default})
         for name, ours in (("min_duration", "loader.min_seconds"), ("max_duration", "loader.max_seconds")):
             if not self._is_given(name, ours) and 0 < (seconds := self._get(name, float, fills=ours) or 0) < math.inf:
                 self._take(name, {ours: seconds})
         if self.is_lhotse:
+            self._lhotse_cuts()
             self._lhotse_batches()
         else:
             self._classic_batches(entries)
-        if self._get("use_dali", bool, False) and not self.is_lhotse:
+        if self.uses_dali:
             self._take("use_dali", {"backend": "dali"}, NEMO_ALIASES)
 
     def _data(self) -> int:
@@ -76,11 +85,21 @@ class Loading:
         if manifests[0]:
             settings["data.manifest"] = manifests
             self.is_tarred = True
-        is_weighted = weights[0] is not None and len(weights) > 1
+        if not self.is_lhotse and self._get("is_concat", bool, False) and len(paths) > 1:
+            names += ["is_concat", "concat_sampling_technique", "concat_sampling_probabilities"]
+            weights = self._concat_weights(len(paths))
+        is_weighted = weights[0] is not None and len(weights) > 1 and not self._get("force_finite", bool, False)
         if is_weighted:
             settings |= {"data.weights": weights}
         self._take(names or ["manifest_filepath"], settings, _MIXING if is_weighted else "")
-        return len(sources)
+        return 1 if is_weighted else len(sources)
+
+    def _concat_weights(self, entries: int) -> list[float]:
+        technique = self._get("concat_sampling_technique", str, "temperature")
+        if technique == "temperature":
+            raise refuse(self._recipe, f"{self._section}.is_concat", "it weighs its manifests by a temperature")
+        weights = self._get("concat_sampling_probabilities", list[PositiveFloat]) if technique == "random" else None
+        return list(weights or [1.0] * entries)
 
     def _sources(self) -> Iterator[Source]:
         def get(name: str) -> Any:
@@ -90,16 +109,17 @@ class Loading:
             yield from self._inputs(inputs, None, 0)
         elif self.is_lhotse and (own := get("shar_path") or get("cuts_path")):
             self.is_tarred = bool(get("shar_path"))
-            yield from _paired(own, None)
+            self._has_manifests = False
+            yield from _shar(own) if isinstance(own, dict) else _paired(own, None)
         else:
             needs_tars = not self.is_lhotse and self._get("is_tarred", bool, False)
-            tars = get("tarred_audio_filepaths") if self.is_lhotse or needs_tars else None
+            tars = get("tarred_audio_filepaths") if self.is_lhotse or needs_tars or self.uses_dali else None
             if needs_tars and not tars:
                 raise InputError(
                     f"is_tarred is true, so fill {self._section}.tarred_audio_filepaths=..., or data.path=..."
                 )
             manifests = self._given.get("data.manifest") or get("manifest_filepath")
-            if needs_tars:
+            if needs_tars and not self._get("is_concat", bool, False):
                 manifests = _as_buckets(manifests)
                 tars = _as_buckets(tars)
             yield from _paired(manifests, tars)
@@ -107,32 +127,29 @@ class Loading:
     def _inputs(self, inputs: Any, weight: float | None, depth: int) -> Iterator[Source]:
         """A group's weight is shared among its members."""
         if isinstance(inputs, str):
-            inputs = load_yaml(inputs)
+            inputs = load_inputs(inputs)
         is_list = isinstance(inputs, list) and all(isinstance(entry, dict) for entry in inputs)
         if depth > MAX_GROUP_DEPTH or not is_list:
             raise InputError(
                 f"{self._section}.input_cfg must be a list of inputs, at most {MAX_GROUP_DEPTH} groups deep."
             )
         shares = [_weight(entry.get("weight")) for entry in inputs]
-        if weight is not None and not any(shares):
+        if not any(shares):  # NeMo then draws from each equally often
             shares = [1.0] * len(inputs)
-            if len(inputs) > 1:
-                how = "a group with no weights is shared evenly"
-                self._recipe.say(f"{self._section}.input_cfg", "approximated", how)
+        temperatures = self._get("reweight_temperature", NonNegativeFloat | list[NonNegativeFloat])
+        if isinstance(temperatures, list):
+            temperatures = next(iter(temperatures[depth:]), None)
+        if temperatures is not None:
+            shares = [share and share**temperatures for share in shares]
         for entry, share in zip(inputs, shares, strict=True):
             share = share and (weight or 1) * share / sum(filter(None, shares))
             if (kind := entry.get("type")) == "group":
                 yield from self._inputs(entry.get("input_cfg"), share, depth + 1)
             elif kind in _INPUT_KEYS and (path := entry.get(_INPUT_KEYS[kind])):
                 self.is_tarred |= kind == "lhotse_shar"
-                own = list(
-                    _paired(entry.get("manifest_filepath"), path) if kind == "nemo_tarred" else _paired(path, None)
-                )
+                self._has_manifests &= kind.startswith("nemo")
+                own = _sources_of(entry, path)
                 inner = [part or 1.0 for *_, part in own]
-                if not share and any(part for *_, part in own):
-                    if len(inputs) > 1 or depth:
-                        raise InputError(f"In {self._section}.input_cfg, an input with weights in it needs one too.")
-                    share = 1.0
                 for (path, manifest, _), part in zip(own, inner, strict=True):
                     yield path, manifest, share and share * part / sum(inner)
                 if rest := [key for key in entry if key not in ("type", "weight", "tags", *_INPUT_KEYS.values())]:
@@ -154,9 +171,11 @@ class Loading:
                 "NeMo uses these only for tars",
             )
             return
-        is_shuffled = self._recipe.settings.get("loader.shuffle")
-        if is_shuffled and (clips := self._get("shuffle_n", NonNegativeInt, 4 * (size or 1))):
-            self._take("shuffle_n", {"loader.shuffle_clips": clips})
+        if not self.uses_dali:
+            self.deals_whole_tars = self._get("tarred_shard_strategy", Literal["scatter", "replicate"]) or "scatter"
+            self._recipe.settings["loader.shuffle_clips"] = 1
+            how = "loader.shuffle_clips=1, since NeMo shuffles the names of tars, and reads each one's clips in order"
+            self._recipe.say(self._keys(["shuffle_n"]), "mapped", how)
         if entries == 1:
             self._recipe.say(
                 self._keys(["bucketing_batch_size", "bucketing_strategy"]), "mapped", "there is one bucket"
@@ -166,7 +185,8 @@ class Loading:
             self._take("bucketing_weights", {"data.repeats": repeats})
         sizes = self._get("bucketing_batch_size", PositiveInt | list[PositiveInt])
         if isinstance(sizes, int):
-            sizes = [sizes * (entries - at) for at in range(entries)]
+            buckets_in_all = sum(repeats) if repeats else entries  # NeMo counts a repeated one each time
+            sizes = [sizes * (buckets_in_all - at) for at in range(entries)]
         is_own = self._given.keys() & {"loader.batch_size", "loader.batch_seconds"}
         if not self._is_given("bucketing_strategy", "loader.buckets"):
             buckets: dict[str, Any] = {"loader.bucket_bins": "entries"}
@@ -176,6 +196,18 @@ class Loading:
                 "a clip's bucket goes by its duration, and buckets take turns by the shard, where NeMo reads each whole"
             )
             self._take(["bucketing_batch_size", "bucketing_strategy"], buckets, how)
+
+    def _lhotse_cuts(self) -> None:
+        field = self._get("text_field", str, "text")
+        if field and field != "text" and self._has_manifests and not self._is_given("text_field", "data.text_column"):
+            self._take("text_field", {"data.text_column": field})
+        if seconds := self._get("truncate_duration", PositiveFloat):
+            how = "a clip is cut from one random start, in every epoch"
+            self._take(["truncate_duration", "truncate_offset_type"], {"data.truncate_seconds": seconds}, how)
+        if seconds := self._get("cut_into_windows_duration", PositiveFloat):
+            if self._get("cut_into_windows_hop", PositiveFloat) not in (None, seconds):
+                raise refuse(self._recipe, f"{self._section}.cut_into_windows_hop", "its windows overlap or leave gaps")
+            self._take("cut_into_windows_duration", {"data.window_seconds": seconds}, "windows have no transcript")
 
     def _lhotse_batches(self) -> None:
         bins = self._get("bucket_duration_bins", list[PositiveFloat] | list[tuple[PositiveFloat, PositiveFloat]])
@@ -256,6 +288,21 @@ class Loading:
 
     def _take(self, names: str | list[str], settings: dict[str, Any], but: str = "") -> None:
         self._recipe.take(self._keys([names] if isinstance(names, str) else names), settings, but)
+
+
+def _sources_of(entry: dict[str, Any], path: Any) -> list[Source]:
+    """List an input's paths. Those with no weights are one source, since NeMo weighs them by their sizes."""
+    if isinstance(path, dict):
+        return list(_shar(path))
+    own = list(_paired(entry.get("manifest_filepath"), path) if entry["type"] == "nemo_tarred" else _paired(path, None))
+    paths, manifests, weights = zip(*own, strict=True)
+    return own if any(weights) else [(",".join(paths), ",".join(filter(None, manifests)) or None, None)]
+
+
+def _shar(fields: dict[str, Any]) -> Iterator[Source]:
+    if not (fields.get("cuts") and fields.get("recording")):
+        raise InputError("In the recipe, a shar_path that maps fields to files needs both cuts and recording.")
+    yield from _paired(_as_buckets(fields["cuts"]), _as_buckets(fields["recording"]))
 
 
 def _as_buckets(paths: Any) -> Any:

@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from audiobench.config.nemo_unmapped import CHEAP_AUGMENTORS, refuse
 from audiobench.config.recipe import Recipe
 from audiobench.errors import InputError
+from audiobench.result.recipe import RecipeKey
 
 SPEECH_DBFS = -26  # the usual level of speech, against which a level of noise becomes a ratio
+BARE_RATE_HZ = 16_000  # FilterbankFeatures' default window is in samples, as at this rate
 UNIFORM_SPEEDS = 9  # that stand for a continuous range
 _WINDOWS = {"hann": "hann_symmetric", "hamming": "hamming", "blackman": "blackman", "bartlett": "bartlett"}
 _GUARDS = {"tiny": 2.0**-122, "eps": 2.0**-23}
@@ -22,16 +25,22 @@ class Stages:
         self._model = model
         self._loader = loader
         self.on_gpu: list[str] = []
+        self.in_workers: list[str] = []
 
-    def read(self, *, is_lhotse: bool) -> None:
+    def read(self, *, is_lhotse: bool, uses_dali: bool) -> None:
         keys = [f"{self._loader}.sample_rate", f"{self._model}preprocessor.sample_rate"]
         rate_hz = next(filter(None, [self._recipe.get(key, PositiveInt) for key in keys]), 16_000)
         self._recipe.take(keys, {"pipeline.resample.rate_hz": rate_hz})
+        earlier = set(self._recipe.settings)
+        augmentor = f"{self._loader}.augmentor"
         if is_lhotse:
             self._lhotse_augmentation()
-        else:
-            self._augmentors(f"{self._loader}.augmentor")
-        in_workers = set(self._recipe.settings)
+        if not (is_lhotse or uses_dali):
+            self._augmentors(augmentor)
+        elif self._recipe.is_on(augmentor):
+            self._recipe.say(augmentor, "mapped", f"NeMo's {'Lhotse' if is_lhotse else 'DALI'} loader ignores it")
+        self.in_workers = self._stages_since(earlier)
+        earlier = set(self._recipe.settings)
         section = f"{self._model}preprocessor"
         if self._recipe.names(section):
             multiple = self._preprocessor(section, rate_hz)
@@ -39,7 +48,16 @@ class Stages:
             if multiple:
                 self._stage(section, ["pad_to"], "pad_to", {"multiple": multiple})
             self._recipe.leave_rest(section, _PREPROCESSOR_DEFAULTS)
-        self.on_gpu = list(dict.fromkeys(key.split(".")[1] for key in self._recipe.settings if key not in in_workers))
+        else:
+            how = "there is no preprocessor, as when a checkpoint brings its own, so batches are waveforms"
+            self._recipe.keys.append(RecipeKey(section, "approximated", how))
+            if self._recipe.is_on(f"{self._model}spec_augment"):
+                self._recipe.say(f"{self._model}spec_augment", "left out", "there are no features for it")
+            self._recipe.doubts.append("the recipe has no preprocessor, so no features were computed")
+        self.on_gpu = self._stages_since(earlier)
+
+    def _stages_since(self, earlier: set[str]) -> list[str]:
+        return list(dict.fromkeys(key.split(".")[1] for key in self._recipe.settings if key not in earlier))
 
     def _lhotse_augmentation(self) -> None:
         get = self._getter(self._loader)
@@ -69,9 +87,14 @@ class Stages:
         for name in names:
             section = f"{parent}.{name}"
             get = self._getter(section)
-            if name not in ("speed", "gain", "white_noise", "noise", "noise_norm", "impulse"):
+            if not (self._recipe.is_on(section) and get("prob", float, 1.0)):
+                self._recipe.say(section, "mapped", "it is off")
+                continue
+            if name in CHEAP_AUGMENTORS:
                 self._recipe.say(section, "left out", "audiobench has no such stage")
                 continue
+            if name not in ("speed", "gain", "white_noise", "noise", "noise_norm", "impulse"):
+                raise refuse(self._recipe, section, "its workers run that augmentor")
             keys: dict[str, Any] = {"probability": get("prob", float, 1.0)}
             how = ""
             if name == "speed":  # its rate is that of the length
@@ -81,6 +104,7 @@ class Stages:
                 count = count if count > 0 else UNIFORM_SPEEDS
                 keys["factors"] = [round(1 / (low + (high - low) * at / max(1, count - 1)), 2) for at in range(count)]
                 how = "factors are rounded, and NeMo resamples with librosa, which may cost far more"
+                self._recipe.doubts.append("its speed augmentor resamples with librosa, which may cost far more")
             elif name == "gain":
                 keys |= {"min_db": get("min_gain_dbfs", float, -10), "max_db": get("max_gain_dbfs", float, 10)}
             elif name == "white_noise":
@@ -106,7 +130,8 @@ class Stages:
         """Map the preprocessor's keys, and return the multiple that it pads to."""
         get = self._getter(section)
         target = get("_target_", str) or "AudioToMelSpectrogramPreprocessor"
-        if not target.endswith("MelSpectrogramPreprocessor"):
+        is_bare = target.endswith(".FilterbankFeatures")  # which the preprocessor wraps, under other names for its keys
+        if not (is_bare or target.endswith("MelSpectrogramPreprocessor")):
             raise InputError(
                 f"{section} is {target}, and only the mel spectrogram is mapped. Choose a pipeline=..., which wins."
             )
@@ -116,7 +141,7 @@ class Stages:
             self._stage(section, ["preemph"], "preemphasis", {"coefficient": emphasis})
         width, hop = (
             get(f"n_window_{name}", PositiveInt)
-            or int((get(f"window_{name}", PositiveFloat, default) or default) * rate_hz)
+            or int((get(f"window_{name}", PositiveFloat, default) or default) * (BARE_RATE_HZ if is_bare else rate_hz))
             for name, default in (("size", 0.02), ("stride", 0.01))
         )
         n_fft = get("n_fft", PositiveInt) or 2 ** math.ceil(math.log2(max(2, width)))
@@ -135,12 +160,13 @@ class Stages:
             frames | {"padding": "zero"},
             "the window is Hann's" if window not in _WINDOWS else "",
         )
+        bands_name = "nfilt" if is_bare else "features"
         bands = {
-            "n_mels": get("features", PositiveInt, 64),
+            "n_mels": get(bands_name, PositiveInt, 64),
             "min_hz": get("lowfreq", float, 0),
             "max_hz": get("highfreq", float),
         }
-        self._stage(section, ["features", "lowfreq", "highfreq"], "mel", bands | {"scale": "slaney"})
+        self._stage(section, [bands_name, "lowfreq", "highfreq"], "mel", bands | {"scale": "slaney"})
         if get("log", bool, True):
             guard = get("log_zero_guard_value", float | str, 2.0**-24)
             key = "floor" if get("log_zero_guard_type", str, "add") == "clamp" else "offset"

@@ -1,12 +1,15 @@
 """A recipe's YAML, read as data, with an account of what became of each key. Nothing in it is imported or run."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -21,6 +24,7 @@ MAX_BYTES = 2**22
 MAX_VALUES = 200_000  # with the aliases written out
 MAX_RESOLVED_CHARACTERS = 2**24
 INTERPOLATION_CHARACTERS = 2**11  # resolving an interpolation takes as long as reading so many
+_OFF: list[object] = [None, False, [], {}]
 _NAMES = re.compile(r"([\w-]+)\]?\s*[,}]")  # the last of each interpolation's key
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select)\s*:)([\w.]+)\s*:")  # the caller's own, such as eval, could run it
 
@@ -93,18 +97,41 @@ def _inert(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
+def _composed(path: str, content: dict[str, Any], compose: Callable[[Path], Any]) -> Any:
+    remedy = "Save the whole config as one file, with your script's --cfg job."
+    if "searchpath" in str(content.get("hydra")) or "${" in str(content["defaults"]):  # either can run code
+        raise InputError(f"{path} has a search path, or an interpolation in its defaults. {remedy}")
+    try:
+        return _inert(compose(Path(path).expanduser().resolve()))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise InputError(f"{path} cannot be composed: {str(error).strip().splitlines()[0]}\n{remedy}") from None
+
+
+def load_inputs(path: str) -> Any:
+    """Read a file of inputs, with its interpolations resolved."""
+    content = load_yaml(path)
+    try:
+        return OmegaConf.to_container(OmegaConf.create(content), resolve=True) if isinstance(content, list) else content
+    except OmegaConfBaseException as error:
+        raise InputError(f"{path} cannot be resolved: {str(error).splitlines()[0]}") from None
+
+
 class Recipe:
     """Values are resolved only as they are asked for, so a `???` that nothing needs is no fault."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, compose: Callable[[Path], Any]) -> None:
+        """`compose` joins a file with those that its `defaults` name."""
         self.path = path
         self.keys = list[RecipeKey]()
         self.settings = dict[str, Any]()
+        self.doubts = list[str]()  # why NeMo's own loader may cost more
         self._asked: set[str] = set()
         self._unwritten: set[str] = set()  # keys that an override brought in without a +
         content = load_yaml(path)
         if not isinstance(content, dict):
             raise InputError(f"The recipe {path} is not a mapping of keys.")
+        if content.get("defaults") not in (None, [], ["_self_"]):
+            content = _composed(path, content, compose)
         with self._blaming("it"):
             self._config = OmegaConf.create(content)
 
@@ -117,11 +144,22 @@ class Recipe:
                 node = node.get(parent) if is_mapping else None
         return isinstance(node, DictConfig) and name in node.keys()  # noqa: SIM118 - `in` would resolve it
 
-    def change(self, key: str, value: Any, *, may_add: bool) -> None:
-        if not (may_add or self.has(key)):
+    def is_on(self, key: str) -> bool:
+        """Tell whether a key is there, with a value that is not null, false or empty. It is not resolved."""
+        return self.has(key) and self._written(key) not in _OFF
+
+    def apply(self, override: Override) -> None:
+        """Apply an override as Hydra does. But a key that audiobench reads may be added without a `+`."""
+        key = override.key_or_group
+        if override.type is OverrideType.CHANGE and not self.has(key):
             self._unwritten.add(key)
+        try:
+            ConfigLoaderImpl._apply_overrides_to_config([override], self._config)
+        except HydraException as error:
+            raise InputError(f"{self.path}: {' '.join(str(error).split())}") from None
+        OmegaConf.set_struct(self._config, False)
         with self._blaming(key):
-            OmegaConf.update(self._config, key, _inert(value), merge=False)
+            self._config = OmegaConf.create(_inert(OmegaConf.to_container(self._config)))
 
     def get(self, key: str, kind: Any, default: Any = None, fills: str = "") -> Any:
         """Read a key as a `kind`. `fills` is our own key that would take its place."""
@@ -152,16 +190,19 @@ class Recipe:
         written = [f"{key}={_short(self._written(key))}" for key in keys if self.has(key)]
         self.keys.append(RecipeKey(redact(", ".join(written) or f"{keys[0]} (NeMo's default)"), outcome, redact(how)))
 
-    def leave_rest(self, section: str, harmless: Mapping[str, object]) -> None:
-        """Report each key that nothing has asked for, unless it is off or has its `harmless` value."""
+    def leave_rest(self, section: str, harmless: Mapping[str, object]) -> list[str]:
+        """Report each key that nothing has asked for, unless it is off or has its `harmless` value. Give those."""
+        left = []
         for name in self.names(section):
             if (key := f"{section}.{name}") not in self._asked and name != "_target_":
                 if key in self._unwritten and name not in harmless:
                     raise self._unknown(section, key)
                 value = self._written(key)
-                idle_values = [harmless[name]] if name in harmless else [None, False, [], {}]
+                idle_values = [harmless[name]] if name in harmless else _OFF
                 if value not in idle_values:
                     self.say(key, "left out", "audiobench has nothing like it")
+                    left.append(name)
+        return left
 
     def _unknown(self, section: str, key: str) -> InputError:
         known = {asked for asked in self._asked if asked.rpartition(".")[0] == section}

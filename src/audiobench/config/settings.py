@@ -53,11 +53,12 @@ class DataSettings(Section):
     path: Paths | None
     manifest: Paths | None = None
     audio_column: str | None = None
-    text_column: str | None = None
+    text_column: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     ignore_columns: list[str] = Field(default_factory=list)
     weights: list[LargeAmount] | None = None
     repeats: list[Annotated[int, Field(ge=1, le=1000, strict=True)]] | None = None
     window_seconds: Annotated[float, Field(ge=0.1, le=10_800)] | None = None
+    truncate_seconds: Annotated[float, Field(ge=0.1, le=10_800)] | None = None
     store: Literal["auto", "wav", "flac", "opus", "features"] = "auto"
     on_error: Literal["fail", "skip"]
     cache: Literal["auto", "warm", "cold"]

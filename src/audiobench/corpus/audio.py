@@ -1,6 +1,7 @@
 """One clip's bytes and samples. libsndfile reads the ordinary recordings, and FFmpeg the rest."""
 
 import io
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,11 +19,14 @@ from audiobench.corpus.decoding.containers import DamageError, Data, FileBytes
 from audiobench.corpus.decoding.spans import ENDLESS, Samples, Span, joined
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.sources import Transcribed, Window
-from audiobench.errors import InputError
+from audiobench.corpus.storage.tars import gunzipped
+from audiobench.errors import StorageError
 
 MP3_SLACK_FRAMES = 2 * 1152  # encoders differ in whether they count the header's own frame, and a last, short one
 MP3_RUN_UP_FRAMES = 8 * 1152  # a frame may keep its bits in those before it
 MAX_VORBIS_PAGE_FRAMES = 255 * 1024  # packets, each of half the usual long block
+MISSING_SECONDS = 1.0  # a clip is bad if it lacks more than this of its stated length
+MISSING_SHARE = 0.1  # and more than this share of it
 _SKIPPED_FRAMES = 2**16  # at a time
 
 
@@ -90,6 +94,7 @@ def decode(clip: Clip, encoded: bytes | None, dtype: str = "float32") -> Samples
     with _blame(clip), _Recording(clip, encoded) as recording:
         samples, rate_hz = recording.samples(_span(clip), "float32" if clip.perturbation else dtype)
         _require_channel(clip, samples.shape[1])
+    require_stated_length(clip, len(samples) / rate_hz)
     if clip.channel is not None:
         samples = samples[:, [clip.channel]]
     if clip.perturbation:  # resampling from this rate, as every pipeline does, changes the speed
@@ -109,7 +114,20 @@ def header(clip: Clip, encoded: bytes | None) -> Header:
     with _blame(clip), _Recording(clip, encoded) as recording:
         found = recording.header(_span(clip))
         _require_channel(clip, found.channels)
-        return found
+    require_stated_length(clip, found.frames / found.rate_hz)
+    return found
+
+
+def is_far_too_short(clip: Clip, seconds: float) -> bool:
+    """Tell whether so much of its recording is far less than its list says. Lists round, and may be a little off."""
+    stated = min(clip.seconds * clip.speed, clip.duration_seconds or math.inf)
+    return stated - seconds > max(MISSING_SECONDS, MISSING_SHARE * stated)
+
+
+def require_stated_length(clip: Clip, seconds: float) -> None:
+    """A file may be cut where its container does not show it, as an Ogg is between two pages."""
+    if is_far_too_short(clip, seconds):
+        raise BadClipError(clip, f"it lasts {seconds / clip.speed:.2f} s, and is listed with {clip.seconds:.2f} s")
 
 
 def ordinary_header(clip: Clip, encoded: bytes | None) -> Header | None:
@@ -131,8 +149,10 @@ def _require_channel(clip: Clip, channels: int) -> None:
 class _Recording:
     """A clip's recording, whose files are opened as they are needed."""
 
-    def __init__(self, clip: Clip, encoded: bytes | None) -> None:
+    def __init__(self, clip: Clip, encoded: bytes | None, *, is_unpacked: bool = False) -> None:
         self._clip = clip
+        if clip.source.in_shard and clip.source.file_name.endswith(".gz") and not is_unpacked:
+            encoded = gunzipped(clip.source.read() if encoded is None else encoded)
         self._encoded = encoded
         self._path = clip.source.local_file if encoded is None else None
         self._stored: FileBytes | None = None
@@ -218,7 +238,7 @@ class _Recording:
             return samples, rate_hz
         parts = []
         for stream in streams:
-            with _Recording(self._clip, self._data()[stream.start : stream.end]) as part:
+            with _Recording(self._clip, self._data()[stream.start : stream.end], is_unpacked=True) as part:
                 parts.append(part.samples(Span(), "float32"))
         samples, rate_hz = joined(parts)
         start, frames = span.within(rate_hz, len(samples))
@@ -300,7 +320,7 @@ def _blame(clip: Clip) -> Iterator[None]:
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise BadClipError(clip, str(error.strerror)) from None
     except OSError as error:
-        raise InputError(f"The storage failed on {clip.source.location}: {error.strerror or error}.") from None
+        raise StorageError(f"The storage failed on {clip.source.location}: {error.strerror or error}.") from None
 
 
 class _InMemory(io.BytesIO):

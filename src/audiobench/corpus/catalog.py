@@ -198,6 +198,7 @@ class Catalog:
     unread_shards: int = 0  # if it lists only some of the shards
     reading: Reading = field(default_factory=Reading)
     entry_seconds: tuple[float, ...] = ()  # the longest clip of each entry of data.path, if that was asked for
+    fewest_shards: int = 0  # that any of those entries has
     features: StoredFeatures | None = None  # if its clips are those, and not audio
 
     @property

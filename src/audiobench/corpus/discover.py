@@ -25,6 +25,7 @@ def discover(path: str | Sequence[str], wanted: Wanted = Wanted()) -> Catalog:  
     try:
         lists = Lists(_FORMATS, listing)
         parts = _recognise([Entry(matches, lists) for matches in expand(path)], lists, shown)
+        _require_obeyed(wanted, parts, shown)
         clips = Clips.of(chain.from_iterable(part.clips for part in parts))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or shown}: {error.strerror}.") from None
@@ -56,6 +57,13 @@ def columnar_layout(path: str | Sequence[str], wanted: Wanted) -> str | None:
             if hugging_face.holds_audio(file, wanted):
                 return columnar.kind_of(file)
     return None
+
+
+def _require_obeyed(wanted: Wanted, parts: list[Found], shown: str) -> None:
+    chosen = {"data.audio_column": wanted.audio_column, "data.text_column": wanted.text_column}
+    plain = next((part for part in parts if not part.has_columns), None)
+    if plain and (key := next(filter(chosen.get, chosen), None)):
+        raise InputError(f"{key} is set, and {shown} is read as {plain.source}, which has no columns. Leave it out.")
 
 
 def _recognise(entries: list[Entry], lists: Lists, shown: str) -> list[Found]:

@@ -1,7 +1,6 @@
 """What lies under one entry of `data.path`, and which of it is the corpus. All that is passed over is counted."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import filterfalse, islice, pairwise, takewhile
@@ -15,7 +14,7 @@ from audiobench.corpus.patterns import EXPECTED
 from audiobench.corpus.storage import columnar, paths
 from audiobench.corpus.storage.sources import Source
 from audiobench.corpus.storage.tars import is_tar
-from audiobench.errors import InputError
+from audiobench.errors import InputError, StorageError, passing_over
 
 OPENED_LISTS = 64  # to see whether they are lists of audio
 TRIED_ROWS = 64
@@ -70,7 +69,7 @@ class Entry:
                 Clip(paths.name_of(file), Source(file, paths.size_of(file) or 0), frame_rate_hz=features.frame_rate_hz)
                 for file in arrays
             )
-            return Found("stored features", clips)
+            return Found("stored features", clips, has_columns=False)
         lists = [] if self.tars and layout == "tarred" else self._describing_lists()
         if self.columnar and (found := self._read_columnar(has_lists=bool(lists))):
             return found
@@ -89,7 +88,7 @@ class Entry:
             return self._counting_the_rest(found, "data=tarred chose the tars", self.tars)
         if not self.recordings:
             return self._read_lists(self._only_lists(shown))
-        return self._counting_the_rest(Found("folder", self._loose(self.recordings)), "")
+        return self._counting_the_rest(Found("folder", self._loose(self.recordings), has_columns=False), "")
 
     def _prefers_columnar(self, *, has_lists: bool) -> bool:
         """Tell whether Parquet or Arrow files are the corpus, though audio files or tars lie beside them."""
@@ -213,13 +212,15 @@ class Entry:
             self._lists.require_format(metadata, self._lists.first_row(metadata))
             strict = Listing(replace(self._listing.wanted, skip_bad=False))
             return bool(list(tables.read_table(metadata, strict, islice(self._lists.rows(metadata), TRIED_ROWS))))
+        except StorageError:
+            raise
         except InputError as error:
             cause = str(error).removeprefix(f"{metadata}, ").partition(". ")[0].rstrip(".")
             self._listing.leave_out("unreadable list", cause, [metadata])
             return False
 
     def _is_list(self, file: str) -> bool:
-        with suppress(InputError):
+        with passing_over(InputError):
             first = self._lists.first_row(file)
             return bool(self._lists.format_of(file, first))
         return False

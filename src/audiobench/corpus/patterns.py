@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from audiobench.corpus.catalog import is_audio
-from audiobench.corpus.storage import paths
+from audiobench.corpus.storage import paths, remote
 from audiobench.corpus.storage.columnar import kind_of
 from audiobench.corpus.storage.tars import is_tar
 from audiobench.errors import InputError, unspaced
 
 MAX_PATTERN_PATHS = 10**6
 _TOKENS = re.compile(r"\{(?P<first>-?\d+|[A-Za-z])\.\.(?P<last>-?\d+|[A-Za-z])(?:\.\.(?P<step>-?\d+))?\}|[{},]")
+_NEMO_RANGE = re.compile(r"(?:[(\[<{]|_OP_)(\d+\.\.\d+(?:\.\.\d+)?)(?:[)\]>}]|_CL_)")  # any other [ is a glob's
 EXPECTED = "Point data.path at audio files, a manifest or table of them, .tar shards, or Parquet or Arrow files."
 
 
@@ -58,11 +59,12 @@ def _alternatives(pattern: str, key: str) -> list[str]:
     """Expand its braces, in NeMo's spelling too, unless a file is really named so."""
     if os.path.lexists(pattern):
         return [pattern]
-    braced = pattern.replace("_OP_", "{").replace("_CL_", "}")
+    path, mark, query = pattern.partition("?") if remote.is_http(pattern) else (pattern, "", "")
+    braced = _NEMO_RANGE.sub(r"{\1}", path).replace("_OP_", "{").replace("_CL_", "}")
     if count_alternatives(braced) > MAX_PATTERN_PATHS:
         raise InputError(f"{key} stands for more than the limit of {MAX_PATTERN_PATHS:,} paths.")
     try:
-        return list(braceexpand(braced, escape=False))
+        return [expanded + mark + query for expanded in braceexpand(braced, escape=False)]
     except (UnbalancedBracesError, RecursionError):
         return [pattern]
 

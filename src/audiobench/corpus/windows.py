@@ -1,6 +1,7 @@
-"""`data.window_seconds`: long recordings, cut into segments."""
+"""`data.window_seconds` and `data.truncate_seconds`: long recordings, cut into segments."""
 
 import math
+import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 
 from audiobench.corpus import audio
 from audiobench.corpus.catalog import BadClipError, Catalog, Clip, Clips, segment_id
-from audiobench.corpus.probe import ProbedClip, headers
+from audiobench.corpus.probe import ProbedClip, headers, with_durations
 from audiobench.errors import InputError
 
 MAX_WINDOWS = 2 * 10**7
@@ -29,6 +30,19 @@ def in_windows(catalog: Catalog, seconds: float) -> Catalog:
         return replace(catalog, clips=clips)
     note = f"Clips over {seconds:g} s ({cut:,} of them) were cut into windows of that length, which have no transcript."
     return replace(catalog, clips=clips, reading=replace(catalog.reading, notes=[*catalog.reading.notes, note]))
+
+
+def truncated(catalog: Catalog, seconds: float, seed: int) -> Catalog:
+    """Cut each longer clip to a stretch of so many seconds, from a random start. It keeps its id and its transcript."""
+    dice = random.Random(seed)
+
+    def cut(clip: Clip) -> Clip:
+        if clip.seconds <= seconds:
+            return clip
+        offset = clip.offset_seconds + dice.uniform(0, clip.seconds - seconds) * clip.speed
+        return clip._replace(offset_seconds=offset, duration_seconds=seconds * clip.speed, seconds=seconds)
+
+    return replace(catalog, clips=Clips.of(map(cut, with_durations(catalog).clips)))
 
 
 def _length_past_the_limit(clip: Clip) -> float:

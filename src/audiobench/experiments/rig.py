@@ -20,7 +20,7 @@ from audiobench.distributed.job import joined_job
 from audiobench.errors import InputError
 from audiobench.experiments.output import check_output_dir
 from audiobench.experiments.timed_corpus import Sample, Sampling, open_timed_corpus
-from audiobench.loader.building import loader_for_group
+from audiobench.loader.building import loader_for_group, whole_tars_each
 from audiobench.loader.feed import Feed
 from audiobench.loader.loader import Loader
 from audiobench.loader.measuring import exceeds_memory
@@ -60,6 +60,7 @@ class Rig:
     whole_over_listed: float  # the user's corpus over the part of it that was listed
     progress: Progress
     left_to_gpu: list[str]
+    whole_tars: int | None
 
     def clock(self) -> Clock:
         return clock_for(self.device)
@@ -137,6 +138,8 @@ class Rig:
             feature_error=find_feature_error() if find_feature_error else None,
             ruled_out=list(job.pipeline.ruled_out),
             left_to_gpu=self.left_to_gpu,
+            whole_tars=self.whole_tars,
+            idle_workers=max(0, asked - job.workers) if isinstance(asked := self.settings.loader.workers, int) else 0,
             first_sight_ms=costs.first_sight_ms,
             repeats_clips=clips_read[0] > clips_read[1] and (has_threads or self.loader.measuring.keeps_workers),
         )
@@ -184,6 +187,9 @@ def open_rig(
         left_to_gpu = work_of_a_missing_gpu(settings, device) if is_timed else []
         stages = {name: keys for name, keys in settings.pipeline.items() if name not in left_to_gpu}
         changes: dict[str, object] = {"pipeline": stages}
+        whole_tars = whole_tars_each(settings, source, group.size) if is_timed else None
+        if whole_tars and settings.loader.workers != "auto":
+            changes["loader.workers"] = min(settings.loader.workers, whole_tars)
         if sample:
             changes |= sample.changes
             # A sample is small, and must be timed in the state of the cache that the whole corpus would be read in.
@@ -205,6 +211,7 @@ def open_rig(
                 whole_over_listed=1 + source.unread_shards / max(1, source.shards),
                 progress=progress,
                 left_to_gpu=left_to_gpu,
+                whole_tars=whole_tars,
             )
 
 

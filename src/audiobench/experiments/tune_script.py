@@ -178,11 +178,12 @@ class _Tuning:
         workers = setting.num_workers
         step_ms = self._pacer.step_ms
         turns = self._search.turns
+        assert self._pacer.first_turn
         seen = [(known, turn) for known in turns for turn in turns[known]] or [(self._start, self._pacer.first_turn)]
         starved = [
             turn.period_ms * known.num_workers if known.num_workers else turn.wait_ms
             for known, turn in seen
-            if turn and turn.wait_ms > WAITING_SHARE * turn.period_ms
+            if turn.wait_ms > WAITING_SHARE * turn.period_ms
         ]
         loader_ms = min(starved, default=step_ms / 2) / max(1, workers)
         if (own := turns.get(setting)) and workers and own[-1].wait_ms > WAITING_SHARE * own[-1].period_ms:

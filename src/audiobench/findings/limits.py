@@ -24,6 +24,8 @@ def more_workers(model: Model, setup: Setup | None) -> Cause | None:
         return None
     waits = model.limit == "latency"
     most = WAITING_WORKERS_FACTOR * max(2, load.workers) if waits else max(1, math.floor(load.cores))
+    if setup and setup.whole_tars:
+        most = min(most, setup.whole_tars)
     wanted = model.fewest_workers(most)
     gain = model.end_to_end_ms(load.workers) / model.end_to_end_ms(wanted)
     if wanted <= load.workers or gain < WORTHWHILE_GAIN:
@@ -78,6 +80,14 @@ def _hand_over(evidence: str, setup: Setup | None, *, is_device_copy: bool = Fal
     return Cause("hand_over", evidence, cure, ["backend.pool=thread"] if setup else [])
 
 
+def describe_whole_tars(setup: Setup) -> str:
+    """Say how a recipe's tars limit its workers."""
+    idle = f", so {setup.idle_workers} of its {setup.workers + setup.idle_workers} workers get none" * bool(
+        setup.idle_workers
+    )
+    return f"NeMo gives each worker whole tars, and a rank has {count(setup.whole_tars or 0, 'tar')}{idle}."
+
+
 def why_slower(model: Model, setup: Setup, ranks: int) -> str:
     """Explain why a loader was measured to be faster with fewer workers."""
     load = model.load
@@ -100,6 +110,8 @@ def why_not_more_workers(model: Model, setup: Setup | None) -> Cause:
     load = model.load
     workers = count(load.workers, "thread" if load.in_threads else "worker")
     match model.limit:
+        case "workers" | "latency" if setup and setup.whole_tars and load.workers >= setup.whole_tars:
+            return Cause("too_few_shards", describe_whole_tars(setup), "More workers will not help. Write more shards.")
         case "hand_over":
             evidence = (
                 f"The limit is the hand-over: the training thread spends {ms(load.handover_ms + load.copy_ms)} ms "

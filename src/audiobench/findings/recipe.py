@@ -28,10 +28,17 @@ def recipe_answers(rows: list[Row], reading: RecipeReading | None) -> Iterator[F
             doubt += ", in reading and decoding alone, since there is no GPU for the features"
         if reading.is_lhotse:
             doubt += ", though NeMo's Lhotse loader cannot use DALI"
+        elif reading.in_workers:
+            doubt += f". {dali_drops(reading)}"
         yield Finding("does_dali_help", f"Does DALI help? {_answer(row, 'with it', is_inverse=has_dali)}{doubt}.")
     if row := others.get(("data=local" if in_shards else "data=tarred",)):
         doubt = _CACHE_DOUBTS.get(first.setup.cache, _WARM_DOUBT)
         yield Finding("do_shards_help", f"Do shards help? {_answer(row, 'with them', is_inverse=in_shards)}{doubt}.")
+
+
+def dali_drops(reading: RecipeReading) -> str:
+    """Say what turning `use_dali` on would cost a recipe that augments."""
+    return f"NeMo's use_dali takes no augmentor, so it would remove your {', '.join(reading.in_workers)}"
 
 
 def _answer(row: Row, what: str, *, is_inverse: bool) -> str:

@@ -28,6 +28,18 @@ def loader_for_group(settings: Settings, group: RankGroup, catalog: Catalog, *, 
     return Loader(backend, group.rank, group.size, settings.loader.uneven, settings.seed)
 
 
+def whole_tars_each(settings: Settings, source: Catalog, ranks: int) -> int | None:
+    """Count a rank's tars, if a recipe's loader gives its workers whole ones. No more workers than that have work."""
+    reading = settings.recipe_reading
+    is_nemos_way = reading and reading.deals_whole_tars and settings.backend.name == "torch_device"
+    if not (is_nemos_way and source.layout == "tarred" and settings.data.layout != "local"):
+        return None
+    tars = source.fewest_shards or source.shards + source.unread_shards
+    if tars < ranks and reading and reading.deals_whole_tars == "scatter":
+        raise InputError(f"NeMo gives each rank whole tars, and there are {tars} for {ranks} ranks. Write more shards.")
+    return tars // ranks if reading and reading.deals_whole_tars == "scatter" else tars
+
+
 def following_loader(settings: Settings, rank: int | None, world_size: int | None) -> Loader:
     """Build a loader that takes what is not given from the process group, which may start only afterwards."""
 
@@ -107,6 +119,7 @@ def _job(settings: Settings, cores: float, catalog: Catalog | None = None) -> Jo
         collate=wanted.collate,
         pin_memory=wanted.pin_memory,
         timeout_seconds=settings.timeout_seconds,
+        worker_stages=tuple(settings.recipe_reading.in_workers if settings.recipe_reading else ()),
     )
 
 

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, zip_longest
+from operator import mul
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from audiobench.corpus.discover import discover
 from audiobench.corpus.formats.base import Wanted
 from audiobench.corpus.packing.builtin import builtin_folder
 from audiobench.corpus.probe import with_durations, without_bad_clips
-from audiobench.corpus.windows import in_windows
+from audiobench.corpus.windows import in_windows, truncated
 from audiobench.errors import InputError
 from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.pipeline.stored import kaldi_features
@@ -39,14 +40,20 @@ def open_corpus(
     if (path := data.path) is None:
         path = str(builtin_folder("tarred" if data.layout == "tarred" else "local", data.cache_dir))
     wanted = wanted_of(settings, most_shards)
+    listed_clips: list[int] = []  # of each entry
 
     def opened(path: str | list[str], wanted: Wanted) -> Catalog:
         """Open the corpus with every clip, whatever its length."""
         catalog = discover(path, wanted)
-        if data.window_seconds:
+        listed_clips.append(len(catalog.clips))
+        if data.window_seconds and not data.truncate_seconds:
             catalog = in_windows(catalog, data.window_seconds)
         if data.on_error == "skip":
             catalog = without_bad_clips(catalog, progress, decodes=decodes)
+        if data.truncate_seconds:
+            catalog = truncated(catalog, data.truncate_seconds, settings.seed)
+        if data.truncate_seconds and data.window_seconds:
+            catalog = in_windows(catalog, data.window_seconds)
         return with_durations(catalog) if wanted.durations else catalog
 
     if not (data.weights or data.repeats or loader.bucket_bins == "entries"):
@@ -57,7 +64,11 @@ def open_corpus(
         if values and len(values) != len(entries):
             raise InputError(f"data.{key} has {len(values)} entries, and data.path {len(entries)}. Give one for each.")
     parts = [opened(entry, replace(wanted, manifest=manifest)) for entry, manifest in zip_longest(entries, manifests)]
-    return _mixed(_in_range(parts, loader), settings)
+    parts = _in_range(parts, loader)
+    if data.weights and settings.recipe_reading:  # NeMo draws from its inputs first, and then cuts and filters
+        kept_shares = [len(part.clips) / listed or 1.0 for part, listed in zip(parts, listed_clips, strict=True)]
+        settings = settings.changed({"data.weights": list(map(mul, data.weights, kept_shares))})
+    return _mixed(parts, settings)
 
 
 def _listed(given: str | list[str]) -> list[str]:
@@ -141,5 +152,6 @@ def _mixed(parts: list[Catalog], settings: Settings) -> Catalog:
             [left for reading in readings for left in reading.left_out],
             list(dict.fromkeys(chain(*(reading.notes for reading in readings), notes))),
         ),
+        fewest_shards=min(part.shards + part.unread_shards for part in parts if part.clips),
         entry_seconds=tuple(math.nextafter(float(part.clips.seconds.max(initial=0)), math.inf) for part in parts),
     )

@@ -37,6 +37,7 @@ from audiobench.report.plan import plan_document
 from audiobench.report.prediction import with_what_if
 from audiobench.report.profile import profile_document
 from audiobench.report.races import compare_scripts_document, tune_script_document
+from audiobench.report.recipe import with_recipes_doubts
 from audiobench.report.run import run_document, verdict_lines
 from audiobench.report.terminal import as_text
 from audiobench.report.tune import tune_document
@@ -80,7 +81,9 @@ class _Reported(Record):
         raise NotImplementedError
 
     def document(self) -> Document:
-        return with_what_if(self.measured_document(), getattr(self, "prediction", None), getattr(self, "options", []))
+        prediction = getattr(self, "prediction", None)
+        document = with_what_if(self.measured_document(), prediction, getattr(self, "options", []))
+        return document if self.kind == "check" else with_recipes_doubts(document, self)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write `result.json`, `report.md` with its plots, and `report.html` into `folder`. Returns the first's path.

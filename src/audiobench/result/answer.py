@@ -127,6 +127,8 @@ class Setup:
     feature_error: float | None = None  # the store's mean change in the features, over their standard deviation
     ruled_out: list[str] = field(default_factory=list)  # stages that stored features leave no waveform for
     left_to_gpu: list[str] = field(default_factory=list)  # a recipe's stages that did not run, since there is no GPU
+    whole_tars: int | None = None  # of each rank, if a recipe's loader gives its workers whole ones
+    idle_workers: int = 0  # that the recipe asks for beyond those, and that are not among `workers`
     idle_stages: list[str] = field(default_factory=list)  # that had nothing to do to any of the sampled clips
 
     @property

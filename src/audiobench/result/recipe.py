@@ -9,6 +9,9 @@ NEMO_ALIASES = (
 )
 
 
+NEMO_DALI_THREADS = 4
+
+
 @dataclass(frozen=True)
 class RecipeKey:
     key: str  # with its value
@@ -23,3 +26,6 @@ class RecipeReading:
     is_lhotse: bool
     is_tarred: bool
     on_gpu: list[str] = field(default_factory=list)  # the stages that NeMo runs there
+    in_workers: list[str] = field(default_factory=list)  # and its augmentation, which it runs there
+    deals_whole_tars: Literal["", "scatter", "replicate"] = ""  # to its workers; and whether ranks share them out
+    doubts: list[str] = field(default_factory=list)  # why NeMo's own loader may cost more than was measured

@@ -27,6 +27,7 @@ from audiobench.backends.dali.graph import Graph, Outputs, define, features_devi
 from audiobench.backends.dali.readers import EXTERNAL, NEMO, reader_name, reader_notes
 from audiobench.backends.dali.requirements import require_gpu_support
 from audiobench.backends.dali.stage_times import stage_costs, time_beginnings
+from audiobench.backends.dali.watch import ReaderWatch
 from audiobench.backends.job import Job
 from audiobench.backends.threads import in_threads
 from audiobench.backends.worker_plan import WorkerPlan
@@ -160,11 +161,13 @@ class DaliBackend(Backend):
             self.pipelines.add(graph.pipeline)
             clips = graph.source.clips
             delivered = np.zeros(len(clips), bool)
+            watch = None if is_fed else ReaderWatch(graph.pipeline, job.timeout_seconds)
             try:
                 graph.pipeline.schedule_run()  # the first call fills the whole queue
                 for number, planned in enumerate(cycle(plan.batches) if endless else plan.batches):
                     try:
-                        outputs = Outputs.of(graph.pipeline.share_outputs(), has_sums=sums)
+                        shared = watch.call(graph.pipeline.share_outputs) if watch else graph.pipeline.share_outputs()
+                        outputs = Outputs.of(shared, has_sums=sums)
                     except RuntimeError as error:
                         _raise_our_own(error)
                         _name_bad_clip(self._suspects(plan, number, clips, delivered, is_fed))
@@ -186,6 +189,8 @@ class DaliBackend(Backend):
                         _name_bad_clip(self._changed(own, outputs.sizes.as_array().tolist(), batch))
                     yield replace(batch, texts=[texts[position] for position in positions]) if texts else batch
             finally:
+                if watch:
+                    watch.close()
                 del graph  # stops its threads, even if a traceback keeps this frame
 
     def to_device(self, batch: Batch, done: Charge = uncharged) -> Batch:
@@ -243,6 +248,8 @@ class DaliBackend(Backend):
         if not sample_counts.all() or sample_counts.max() > spans.MAX_CLIP_SECONDS * pipeline.rate_hz:
             _name_bad_clip(clips)
         seconds = sample_counts / pipeline.rate_hz
+        pairs = zip(clips, seconds.tolist(), strict=True)
+        _name_bad_clip(clip for clip, length in pairs if audio.is_far_too_short(clip, length * clip.speed))
         for retiming in outputs.retimings:
             seconds = seconds * retiming.as_array()[: len(clips)]
         features = from_dlpack(outputs.features.as_tensor())[: len(clips)]

@@ -51,4 +51,5 @@ def _torchcodec(clip: Clip, encoded: bytes | None) -> tuple[torch.Tensor, int]:
         raise InputError(
             f"torchcodec cannot decode {clip.source.location}: {error}\nUse backend.decoder=soundfile."
         ) from None
+    audio.require_stated_length(clip, samples.data.shape[1] / samples.sample_rate)
     return samples.data if clip.channel is None else samples.data[[clip.channel]], samples.sample_rate

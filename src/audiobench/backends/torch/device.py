@@ -18,11 +18,13 @@ from audiobench.pipeline.padded import Padded
 
 
 class DeviceStages:
-    """The stages after the last that has no batched form. Workers run those up to there."""
+    """The stages after the last that has no batched form, or that the job keeps in the workers."""
 
     def __init__(self, job: Job) -> None:
         stages = job.pipeline.stages
-        cut = max(at for at, stage in enumerate(stages, 1) if not stage.has("batched_form"))
+        cut = max(
+            at for at, stage in enumerate(stages, 1) if not stage.has("batched_form") or stage.name in job.worker_stages
+        )
         self._pipeline = job.pipeline
         self.in_workers = job.pipeline.first(cut)
         self._stages = [(stage, stage.batched_form(job.pipeline, job.device)) for stage in stages[cut:]]

@@ -148,7 +148,10 @@ class TorchFastBackend(TorchBackend):
 
 def decode_quickly(clip: Clip, encoded: bytes | None) -> tuple[NDArray[Any], int]:
     """Give the samples as [frames, channels], in int16 where that loses nothing, and their rate."""
-    return decode_plain_clip(clip, encoded) or audio.decode(clip, encoded, "quick")
+    if not (decoded := decode_plain_clip(clip, encoded)):
+        return audio.decode(clip, encoded, "quick")
+    audio.require_stated_length(clip, len(decoded[0]) / decoded[1])
+    return decoded
 
 
 def _unchanged_tensor(samples: NDArray[Any]) -> torch.Tensor:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from audiobench.corpus.catalog import Clip, Layout, StoredFeatures
 from audiobench.corpus.storage import paths
-from audiobench.errors import InputError, redact
+from audiobench.corpus.storage.sources import BadEntry
+from audiobench.errors import InputError, StorageError, redact
 from audiobench.result.answer import LeftOut, Reading
 
 
@@ -60,6 +61,14 @@ class Listing:
             so_far = self._left_out.get((what, why)) or LeftOut(what, 0, _shown(why), _shown(names[0]))
             self._left_out[what, why] = replace(so_far, count=so_far.count + len(names))
 
+    def bad_entry(self, file: str, name: str, error: InputError) -> Clip:
+        """Give a clip that will be skipped, in place of one that a list describes wrongly; or else raise."""
+        if isinstance(error, StorageError):
+            raise error
+        if not self.wanted.skip_bad:
+            raise InputError(f"{error} To leave such rows out, set data.on_error=skip.") from None
+        return Clip(name, BadEntry(file, 0, str(error).rstrip(".")))
+
     def account(self) -> Reading:
         return Reading(list(map(_shown, self._lists)), list(self._left_out.values()), list(self._notes))
 
@@ -79,6 +88,7 @@ class Format:
     # A glob for the name of such a file that says what its folder's clips are. Any other is read only if it is named,
     # or if its folder holds no audio.
     describes_folder: str | None = None
+    has_columns: bool = False  # so that it obeys data.audio_column and data.text_column
 
 
 @dataclass(frozen=True)
@@ -87,3 +97,4 @@ class Found:
     clips: Iterable[Clip]
     layout: Layout = "local"
     unread_shards: int = 0
+    has_columns: bool = True  # so that data.audio_column and data.text_column were obeyed

@@ -5,7 +5,6 @@ They may count seconds, milliseconds or samples; and they may only tell where a 
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from audiobench.corpus.formats.base import Listing
 from audiobench.corpus.formats.columns import NESTED_BOUNDS, Bound, Unit, bounds_among
 from audiobench.corpus.formats.text import Row, seconds_in
-from audiobench.errors import InputError
+from audiobench.errors import InputError, passing_over
 
 JUDGED_ROWS = 6
 SHORTEST_SECONDS = 0.05  # a unit that makes most clips shorter is the wrong one
@@ -87,7 +86,7 @@ def settle(rows: Sequence[Row], length_of: Callable[[Row], Length | None], listi
     names = {bound.column for bound in found}
     known = [bound for bound in found if bound.role != "unknown"]
     if not {"offset", "duration"} <= names and {bound.column for bound in known} - {"offset", "duration"}:
-        with suppress(InputError):
+        with passing_over(InputError):
             return _settle(known, rows, length_of, listing, kind)
     if others := sorted(names - {"offset", "duration"}):
         listing.note(f"As in NeMo, offset and duration give the segments, and not {' or '.join(others)}.")

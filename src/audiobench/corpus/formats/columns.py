@@ -98,10 +98,12 @@ def bounds_among(names: Collection[str], ignored: Collection[str] = ()) -> list[
     return bounds
 
 
-def transcript_in(sidecar: object) -> str | None:
-    """Find the transcript in a clip's own JSON."""
+def transcript_in(sidecar: object, chosen: str | None = None) -> str | None:
+    """Find the transcript in a clip's own JSON, under the `chosen` key or else a usual one."""
     if not isinstance(sidecar, dict):
         return None
     row = {key.strip().lower(): value for key, value in sidecar.items()}
+    if chosen:
+        return as_text(row[chosen]) if row.get(chosen) is not None else None
     texts = (as_text(row[name]) for name in text_columns(row) if name != TEXT_FILE)
     return next(filter(None, texts), None)

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
@@ -16,7 +15,7 @@ from audiobench.corpus.formats.base import Listing
 from audiobench.corpus.formats.text import keyed_lines, lines_of, text_of
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.sources import Source
-from audiobench.errors import InputError, redact
+from audiobench.errors import InputError, StorageError, passing_over, redact
 
 SNIFFED_FILES = 20  # of one extension. If none of them is audio, the rest are not opened
 NOT_AUDIO = frozenset(
@@ -91,7 +90,7 @@ def _keyed(file: str, listing: Listing) -> dict[str, str]:
     try:
         texts = keyed_lines(file)
     except InputError as error:
-        if file.endswith(KEYED[0]):
+        if file.endswith(KEYED[0]) or isinstance(error, StorageError):
             raise
         listing.leave_out("unreadable list", str(error).removeprefix(f"{file}, ").partition(". ")[0], [file])
         return {}
@@ -118,7 +117,7 @@ def _sidecar_text(beside: dict[str, str], listing: Listing, recording: str) -> s
     stems = (recording.lower().rpartition(".")[0], recording.lower())
     if (file := next((beside[key + end] for end in SIDECARS for key in stems if key + end in beside), None)) is None:
         return None
-    with suppress(InputError, ValueError, RecursionError):
+    with passing_over(ValueError, RecursionError):
         text = text_of(file)
         if file.endswith(".trn"):  # THCHS-30's later lines are its pinyin and its phones
             return next((line.strip() for _, line in lines_of(file)), "")

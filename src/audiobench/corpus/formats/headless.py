@@ -3,17 +3,20 @@
 import csv
 import re
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from itertools import chain, islice
 
 from audiobench.corpus.catalog import is_audio
 from audiobench.corpus.formats import columns
 from audiobench.corpus.formats.base import Listing
-from audiobench.corpus.formats.text import Numbered, line_error, lines_of
+from audiobench.corpus.formats.text import Numbered, line_error, lines_of, with_quoted_tabs
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.tars import is_tar
 
 JUDGED_LINES = 100
 PATH = "file"
+ALIKE_SHARE = 0.5  # of their letters, that two spellings of one transcript have in common
+_NAME = re.compile(r"([A-ZÀ-Þ][a-zß-ÿ'-]*\.? ){0,2}([A-ZÀ-Þ][a-zß-ÿ'-]*|\d+)")
 
 Lines = Iterator[tuple[int, list[str]]]  # each line's number and fields
 
@@ -59,13 +62,15 @@ def _split(file: str, lines: Iterator[tuple[int, str]], separator: str) -> Lines
             fields = next(csv.reader([line], delimiter=separator, strict=True)) if is_quoted else line.split(separator)
         except csv.Error as error:
             raise line_error(file, number, f"its quotes do not pair up ({error}).") from None
+        if separator == "\t" and not is_quoted:
+            fields = with_quoted_tabs(fields) or fields
         fields = [field.strip() for field in fields]
         if any(fields):
             yield number, fields[: max(at for at, field in enumerate(fields, 1) if field)]
 
 
 def _separated(file: str, judged: list[list[str]], lines: Lines, listing: Listing) -> Numbered:
-    """The transcript is the first column with a space or a letter beyond ASCII; else the last that is no number."""
+    """`data.text_column` may give the number of the transcript's field."""
     width = len(judged[0]) if judged[0][1:] else max(map(len, judged))  # the first may have no transcript
     whole = [row for row in judged if len(row) == width]
     fields_at = {at: [row[at] for row in whole if row[at]] for at in range(1, width)}
@@ -73,21 +78,51 @@ def _separated(file: str, judged: list[list[str]], lines: Lines, listing: Listin
     numbers = [at for at, values in others.items() if all(re.fullmatch(r"-?\d[\d.:]*", value) for value in values)]
     if len(numbers) > 1 or any(not value.isdigit() for at in numbers for value in others[at]):
         raise line_error(file, 1, "it has numbers that may bound a segment, and no header that names them. Add one.")
-    words = [at for at in others if at not in numbers]
-    sentences = [at for at in words if re.search(r"[ \x80-\U0010ffff]", "".join(others[at]))]
-    text = min(sentences) if sentences else max(words, default=None)
+    chosen = listing.wanted.text_column
+    if chosen and not (chosen.isdecimal() and 2 <= int(chosen) <= width):
+        raise line_error(file, 1, f"it has no header, so data.text_column must be a field's number, from 2 to {width}.")
+    text = (
+        int(chosen) - 1 if chosen else _transcript_among({at: others[at] for at in others if at not in numbers}, file)
+    )
     if width > 2 and text:
         listing.note(f"The list has no header, and its field {text + 1} of {width} is taken for the transcript.")
     for number, fields in lines:
         if any(fields[width:]):
             raise line_error(file, number, f"it has {len(fields)} fields, and the first line {width}.")
-        yield number, {PATH: fields[0], "text": fields[text] if text and text < len(fields) else None}
+        yield number, {PATH: fields[0], chosen or "text": fields[text] if text and text < len(fields) else None}
+
+
+def _transcript_among(words: dict[int, list[str]], file: str) -> int | None:
+    """Take the field with sentences, as opposed to a speaker's name; or with none, the last."""
+    sentences = [at for at in words if re.search(r"[ \x80-\U0010ffff]", "".join(words[at]))]
+    if not sentences or len(words) == 1:
+        return max(words, default=None)
+    spoken = [at for at in sentences if not _may_be_speakers(words[at])]
+    if not spoken and len(sentences) == 1 and all(len(set(words[at])) == 1 for at in words.keys() - sentences):
+        spoken = [at for at in sentences if len(set(words[at])) > 1 or not _NAME.fullmatch(words[at][0])]
+    doubted = spoken or list(words)
+    # LJ Speech has each transcript twice, the second time with its numbers spelt out.
+    if not all(_are_alike(words[doubted[0]], words[at]) for at in doubted[1:]):
+        fields = " and ".join(str(at + 1) for at in doubted)
+        raise line_error(file, 1, f"fields {fields} could each be the transcript. Give its number as data.text_column.")
+    return doubted[0]
+
+
+def _may_be_speakers(values: list[str]) -> bool:
+    return 2 * len(set(values)) <= len(values) or all(map(_NAME.fullmatch, values))
+
+
+def _are_alike(ours: list[str], theirs: list[str]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return any(
+        SequenceMatcher(None, our.lower()[:200], their.lower()[:200]).ratio() > ALIKE_SHARE for our, their in pairs
+    )
 
 
 def _fairseq(file: str, root: str, lines: Lines, listing: Listing) -> Numbered:
     """Read a folder, and then a file and its count of samples on each line. `.wrd` has their words, line for line."""
     words = f"{file.removesuffix('.gz').rpartition('.')[0]}.wrd"
-    has_words = paths.size_of(words) is not None
+    has_words = paths.is_there(words)
     said = dict(lines_of(words)) if has_words else {}  # a blank line counts
     if has_words:
         listing.use(words)

@@ -18,7 +18,7 @@ from audiobench.corpus.formats.text import Numbered, Row
 from audiobench.corpus.storage import columnar, paths
 from audiobench.corpus.storage.cells import Cell
 from audiobench.corpus.storage.columnar import Footer
-from audiobench.errors import InputError, redact
+from audiobench.errors import InputError, passing_over, redact
 
 LISTED_ROWS = 4096  # at a time, of columns other than the audio
 SMALL_ROW_BYTES = 2048  # rows this small may hold paths in place of audio
@@ -46,7 +46,7 @@ def holds_audio(path: str, wanted: Wanted) -> bool:
 
 def is_surely_speech(path: str, wanted: Wanted) -> bool:
     """Judge a file that lies among audio files or tars, and may only be some table about them."""
-    with suppress(InputError):
+    with passing_over(InputError):
         if found := _describe(path, Listing(wanted)):
             is_told = bool(wanted.audio_column) or f"{found.name}.bytes" in found.footer.types
             return is_told or (found.name.lower() in _BYTES_NAMES if found.audio else bool(found.text))
@@ -262,7 +262,7 @@ def _data_files(files: Sequence[str], root: str, listing: Listing, *, are_named:
 def _saved_files(home: str, listing: Listing) -> list[str] | None:
     """List those that `save_to_disk` lists."""
     state = paths.join(home, "state.json")
-    if paths.size_of(state) is None:
+    if not paths.is_there(state):
         return None
     with suppress(LookupError, TypeError, json.JSONDecodeError, UnicodeError):  # another program's file of that name
         files = [paths.join(home, entry["filename"]) for entry in json.loads(paths.read_file(state))["_data_files"]]

@@ -51,6 +51,13 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
             return Clip(name, arks.entry(locator.find(in_ark[1]).path, int(in_ark[2]), name), text=texts.get(name))
         return Clip(name, locator.find(written), channel=channel, text=texts.get(name))
 
+    def checked_segment_of(line: str) -> Clip:
+        try:
+            return segment_of(line)
+        except InputError as error:
+            utterances.setdefault(name := key_and_rest(line)[0], "")
+            return listing.bad_entry(segments, name, error)
+
     def segment_of(line: str) -> Clip:
         fields = line.split()
         if len(fields) not in (4, 5) or (len(fields) == 5 and not fields[4].isdecimal()):
@@ -70,9 +77,9 @@ def read_kaldi(scp: str, listing: Listing) -> Iterator[Clip]:
     with _Arks() as arks:
         for recording in each(scp, lines_of(scp), recording_of):
             recordings[recording.id] = recording
-    if has_segments := paths.size_of(segments) is not None:
+    if has_segments := paths.is_there(segments):
         listing.use(segments)
-        yield from each(segments, lines_of(segments), segment_of)
+        yield from each(segments, lines_of(segments), checked_segment_of)
         used = set(utterances.values())
         listing.leave_out("recording", "no segment lies in it", (name for name in recordings if name not in used))
     else:
@@ -124,7 +131,7 @@ class _Arks(ExitStack):
 
 def _beside(folder: str, name: str) -> str:
     files = [paths.join(folder, spelling) for spelling in (name, name.title(), name.upper(), f"{name}.gz")]
-    return next((file for file in files if paths.size_of(file) is not None), files[0])
+    return next(filter(paths.is_there, files), files[0])
 
 
 FORMATS = [Format("Kaldi", read_kaldi, extension="scp", describes_folder="wav.scp")]

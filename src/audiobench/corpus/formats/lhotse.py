@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from audiobench.corpus.formats.locate import Locator
 from audiobench.corpus.formats.text import Row, each, rows_of, seconds_in
 from audiobench.corpus.formats.webdataset import clips_in
 from audiobench.corpus.storage import paths
+from audiobench.corpus.storage.sources import Source
 from audiobench.errors import InputError
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
 SHAR_TAR = re.compile(r"recording(\.\d+|)\.tar")
 RECORDINGS = "Lhotse recordings"
 SUPERVISIONS = "Lhotse supervisions"
-_REMEDY = "Save its audio first, with cuts.save_audios() or cuts.to_shar()."
+_REMEDY = "Save its audio first, with cuts.save_audios()."
 
 
 def read_cuts(manifest: str, listing: Listing) -> Iterator[Clip]:
@@ -74,10 +75,10 @@ def is_shar(row: Row) -> bool:
     return "'type': 'shar'" in repr(row.get("recording"))
 
 
-def read_shar(tars: Sequence[str], listing: Listing) -> Iterator[Clip]:
-    """`recording.N.tar` holds the audio of the cuts in `cuts.N.jsonl.gz`, already cut, in the same order."""
+def read_shar(tars: Sequence[str], listing: Listing, cuts_files: Mapping[str, str] | None = None) -> Iterator[Clip]:
+    """`recording.N.tar` holds the audio of the cuts in `cuts.N.jsonl.gz`, or in its `cuts_files`, in the same order."""
     for tar in tars:
-        cuts = shar_cuts_of(tar)
+        cuts = cuts_files[tar] if cuts_files else shar_cuts_of(tar)
         if cuts is None:
             raise InputError(f"{tar} has no cuts file beside it. Copy the whole Shar set.")
         listing.use(cuts)
@@ -87,7 +88,7 @@ def read_shar(tars: Sequence[str], listing: Listing) -> Iterator[Clip]:
             clip = next(recordings, None)
             if clip is None or clip.id != str(cut.get("id")).removeprefix("./"):
                 raise InputError(f"the cut {cut.get('id')} has no audio at its place in {tar}.")
-            return clip._replace(seconds=seconds_in(cut.get("duration"), "duration"), text=_text(cut, listing))
+            return _part_of(clip.id, clip.source, cut, cut.get("recording") or {}, listing)
 
         yield from _each(cuts, "cut", paired)
         if extra := next(recordings, None):
@@ -106,7 +107,7 @@ def shar_cuts_of(tar: str) -> str | None:
     found = SHAR_TAR.fullmatch(paths.name_of(tar))
     names = [f"cuts{found[1]}.jsonl{suffix}" for suffix in (".gz", "")] if found else []
     files = (paths.join(paths.folder_of(tar), name) for name in names)
-    return next((file for file in files if paths.size_of(file) is not None), None)
+    return next(filter(paths.is_there, files), None)
 
 
 def _locator(manifest: str, listing: Listing) -> Locator:
@@ -138,19 +139,22 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
         source | {"type": str(source["type"]).strip().lower(), "channels": list(map(int, source["channels"]))}
         for source in recording["sources"]
     ]
-    speed, volume = _perturbation(recording.get("transforms") or [], listing)
     source, channel = _source_and_channel(cut, sources)
+    return _part_of(str(cut["id"]), locator.find(source["source"]), cut, recording, listing)._replace(channel=channel)
+
+
+def _part_of(name: str, source: Source, cut: Row, recording: Row, listing: Listing) -> Clip:
+    speed, volume = _perturbation(recording.get("transforms") or [], listing)
     start = seconds_in(cut.get("start"), "start")
     seconds = seconds_in(cut["duration"], "duration")
     half_sample = 0.5 / float(recording["sampling_rate"])  # Lhotse rounds to the nearest sample, and we round down
     is_whole = not start and seconds >= seconds_in(recording["duration"], "duration") - half_sample
     return Clip(
-        str(cut["id"]),
-        locator.find(source["source"]),
+        name,
+        source,
         offset_seconds=start * speed + half_sample if start else 0.0,  # a cut's times are those after the change
         duration_seconds=None if is_whole else seconds * speed + half_sample,
         seconds=seconds,
-        channel=channel,
         text=_text(cut, listing),
         perturbation=None if speed == volume == 1 else (speed, volume),
     )

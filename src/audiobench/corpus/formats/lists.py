@@ -48,7 +48,7 @@ class Lists:
         if known := next((form for form in self._formats if not isinstance(first.get(form.key or "", ""), str)), None):
             return known
         if name := first and tables.name_of(first, self.listing):
-            return Format(name, lambda table, listing: tables.read_table(table, listing, self.rows(table, listing)))
+            return Format(name, self._read_table, has_columns=True)
         return _SUPERVISIONS if "recording_id" in first and "start" in first else None
 
     def read(self, files: Sequence[str]) -> Found:
@@ -77,7 +77,11 @@ class Lists:
             self._mention_supervisions(recordings)
         rest = (file for file in known if not (parts and file in recordings + supervisions))
         clips = chain(*parts, chain.from_iterable(known[file].read(file, self.listing) for file in list(rest)))
-        return Found(" and ".join(dict.fromkeys(form.name for form in known.values())), clips)
+        source = " and ".join(dict.fromkeys(form.name for form in known.values()))
+        return Found(source, clips, has_columns=all(form.has_columns for form in known.values()))
+
+    def _read_table(self, table: str, listing: Listing) -> Iterator[Clip]:
+        return tables.read_table(table, listing, self.rows(table, listing))
 
     def require_format(self, file: str, first: Row) -> Format:
         try:
@@ -115,7 +119,7 @@ class Lists:
     def _mention_supervisions(self, recordings: list[str]) -> None:
         for file in recordings:
             other = paths.join(paths.folder_of(file), paths.name_of(file).replace("recordings", "supervisions"))
-            if other != file and paths.size_of(other) is not None:
+            if other != file and paths.is_there(other):
                 self.listing.leave_out("list", "only the recordings were given, so each is one clip", [other])
 
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from audiobench.corpus.catalog import AUDIO_FORMATS, format_of
@@ -51,16 +53,22 @@ class Locator:
         if self._lookups > (CHECKED_URLS if paths.is_remote(usual) else CHECKED_FILES):
             return Source(usual)
         guesses = () if format_of(written) in AUDIO_FORMATS else EXTENSIONS
-        for extension in dict.fromkeys([self._extension if guesses else "", "", *guesses]):
-            for spelling in dict.fromkeys([written, _respelt(written)]):
-                for folder in self._folders:
-                    path = paths.join(folder, spelling + extension)
-                    if (size := paths.size_of(path)) is not None:
-                        self._usual = folder
-                        self._is_respelt = self._is_respelt or spelling != written
-                        self._extension = extension or self._extension
-                        self._has_found = True
-                        return Source(path, size)
+        extensions = dict.fromkeys([self._extension if guesses else "", "", *guesses])
+        ways: dict[str, tuple[str, str, str]] = {}
+
+        def places() -> Iterator[str]:
+            for way in product(extensions, dict.fromkeys([written, _respelt(written)]), self._folders):
+                extension, spelling, folder = way
+                if (path := paths.join(folder, spelling + extension)) not in ways:
+                    ways[path] = way
+                    yield path
+
+        if found := paths.first_found(places()):
+            extension, spelling, self._usual = ways[found[0]]
+            self._is_respelt = self._is_respelt or spelling != written
+            self._extension = extension or self._extension
+            self._has_found = True
+            return Source(*found)
         if self._may_be_missing:
             return Source(usual)
         if _ROOT.match(written):

@@ -14,7 +14,7 @@ from audiobench.corpus.formats.tables import AUDIO_FOLDERS, first_row, read_tabl
 from audiobench.corpus.formats.text import Row, rows_of
 from audiobench.corpus.storage import paths, remote
 from audiobench.corpus.storage.sources import Source
-from audiobench.errors import InputError
+from audiobench.errors import ForbiddenError, InputError, passing_over
 
 TARRED_MANIFEST = "tarred_audio_manifest.json"
 SHARDED_MANIFESTS = "sharded_manifests"
@@ -101,7 +101,7 @@ def manifests_beside(tars: Sequence[str], members: Members, listing: Listing, *,
     if not whole and not max(versions, default=0):
         choices.reverse()
     for choice in choices:
-        if choice and paths.size_of(choice[0]) is not None:
+        if choice and paths.is_there(choice[0]):
             if choice is not sharded:
                 older = (file for file in versions.values() if file not in choice)
                 listing.leave_out("list", f"{paths.name_of(choice[0])} is a later version", older)
@@ -127,7 +127,7 @@ def belongs_to_tars(manifest: str, first: Row) -> bool:
     written = _written(first)
     if written is None:
         return False
-    with suppress(InputError):
+    with passing_over(InputError), suppress(ForbiddenError):  # such a file is a guess
         home = paths.folder_of(manifest)
         Locator(home, *(paths.join(home, name) for name in AUDIO_FOLDERS), may_be_missing=False).find(written)
         return False
@@ -152,7 +152,7 @@ def _written(row: Row) -> str | None:
 
 
 def _names_a_member(file: str, members: Members) -> bool:
-    with suppress(InputError):  # it is some other JSON
+    with passing_over(InputError):  # it is some other JSON
         rows = iter(rows_of(file))
         first = first_row(rows)
         if _written(first) is None:

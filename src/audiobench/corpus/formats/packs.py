@@ -24,10 +24,11 @@ def require_whole(home: str, shards: int | None, one_file: str) -> StoredFeature
     if shards is None and remote.is_http(home) and ("?" in one_file or "/shard-" not in one_file):
         return None  # a server may refuse a guess
     file = paths.join(home, PACK_FILE)
-    if paths.size_of(file) is None:
+    if not paths.is_there(file):
         return None
+    content = paths.read_file(file)
     try:
-        facts = json.loads(paths.read_file(file))
+        facts = json.loads(content)
         version = int(facts["format_version"])
         written = int(facts["shards"])
     except (ValueError, LookupError, TypeError, OverflowError):

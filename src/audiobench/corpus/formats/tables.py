@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 
 from audiobench.corpus import audio
@@ -13,14 +12,15 @@ from audiobench.corpus.formats import columns, headless
 from audiobench.corpus.formats.base import Listing
 from audiobench.corpus.formats.bounds import IN_CELLS, NEMO, Bounds, Length, settle
 from audiobench.corpus.formats.locate import Locator
-from audiobench.corpus.formats.text import Numbered, Row, each, rows_of, text_of
+from audiobench.corpus.formats.text import Numbered, Row, each, rows_of, seconds_in, text_of
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.cells import Cell, as_text
 from audiobench.corpus.storage.sources import ByteRange, Source
-from audiobench.errors import InputError, redact, unspaced
+from audiobench.errors import InputError, passing_over, redact, unspaced
 
 FIRST_ROWS = 1000  # among which the meaning of the bounds is settled
 AUDIO_FOLDERS = ("clips", "audios", "wavs", "audio", "wav")  # beside a table, where its bare file names may lie
+CLIP_DURATIONS = "clip_durations.tsv"
 SIDES = {"A": 0, "B": 1}  # of a telephone call, in a column named channel
 _PACKED = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's: bytes of a zip, or samples of a recording
 
@@ -89,15 +89,29 @@ class _Reader:
         if (source := self._find(written, row)) is None:
             return None
         length = self._length_of_source(source) if known.bounds.counts_samples else None
-        offset, seconds = known.bounds.of(row, length.rate_hz if length else 1)  # with no length it is a bad clip
         name = redact(unspaced(written)) if "://" in written else written
+        try:
+            offset, seconds = known.bounds.of(row, length.rate_hz if length else 1)  # with no length it is a bad clip
+        except InputError as error:
+            if not self._is_in_files:
+                raise
+            return self._listing.bad_entry(self._table, name, error)
         text = self._text(row, known)
         channel = SIDES.get(row["channel"]) if known.has_sides else None
         if channel is not None:
             name = f"{name}-{row['channel']}"
         if known.bounds.cuts:
             return Clip(segment_id(name, offset), source, offset, seconds or None, seconds, channel, text)
-        return Clip(name, source, seconds=seconds, channel=channel, text=text)
+        return Clip(name, source, seconds=seconds or self._durations.get(written, 0.0), channel=channel, text=text)
+
+    @cached_property
+    def _durations(self) -> dict[str, float]:
+        """Common Voice keeps its clips' lengths in a table of their own, which spares opening each."""
+        file = paths.join(paths.folder_of(self._table), CLIP_DURATIONS)
+        if not (self._kind == "Common Voice" and self._listing.wanted.durations and paths.is_there(file)):
+            return {}
+        self._listing.use(file)
+        return dict(each(file, rows_of(file), _clip_and_seconds))
 
     def _text(self, row: Row, known: _Columns) -> str | None:
         """Give the first transcript that is not empty."""
@@ -131,7 +145,7 @@ class _Reader:
         return _Columns(path, texts, bounds, has_sides)
 
     def _length(self, row: Row, path: str) -> Length | None:
-        with suppress(InputError):  # which is raised again at that row's turn
+        with passing_over(InputError):  # which is raised again at that row's turn
             source = self._find(_written(row, path), row)
             return self._length_of_source(source) if source else None
         return None
@@ -146,6 +160,10 @@ class _Reader:
         rate_hz = length.rate_hz if length else 1
         seconds = (size + 0.5) / rate_hz
         return Clip(redact(packed[0]), source, start and (start + 0.5) / rate_hz, seconds, seconds)
+
+
+def _clip_and_seconds(row: Row) -> tuple[str, float]:
+    return row.get("clip", ""), seconds_in(row.get("duration[ms]"), "duration[ms]") / 1e3
 
 
 def _written(row: Row, column: str) -> str:

@@ -7,12 +7,16 @@ from itertools import chain, groupby
 from audiobench.corpus.catalog import Clip
 from audiobench.corpus.formats import lhotse, nemo, packs
 from audiobench.corpus.formats.base import Found, Listing, Wanted
+from audiobench.corpus.formats.tables import first_row, rows_in
 from audiobench.corpus.formats.text import rows_of
-from audiobench.corpus.formats.webdataset import clips_in
+from audiobench.corpus.formats.webdataset import Shard, clips_in
 from audiobench.corpus.storage import paths
 from audiobench.corpus.storage.tars import is_tar
+from audiobench.errors import InputError
 
 NEMO = "NeMo tarred set"
+SHAR = "Lhotse Shar"
+WEBDATASET = "webdataset"
 
 Set = tuple[Sequence[str], Sequence[str]]  # manifests, and their tars
 
@@ -21,14 +25,22 @@ def read_sets(sets: Sequence[Set], listing: Listing, *, whole: bool) -> Found:
     """Unless they are `whole`, the manifests may list other tars too."""
     parts = []
     unread = 0
+    source = NEMO
     for manifests, tars in sets:
         chosen = some(tars, listing.wanted)
         if packs.require_whole(paths.folder_of(tars[0]), None, tars[0]):  # stored features, which the shards describe
             return read_tars(list(tars), listing, whole=whole)
-        members = nemo.Members([clip for tar in chosen for clip in clips_in(tar, listing)])
-        parts.append(nemo.read_tarred(manifests, chosen, members, listing, whole=whole and len(chosen) == len(tars)))
+        if lhotse.is_shar(first_row(rows_in(manifests[0], Listing(listing.wanted)))):
+            if len(manifests) != len(tars):
+                raise InputError(f"There are {len(manifests)} files of cuts for {len(tars)} tars. Give one for each.")
+            source = SHAR
+            parts.append(lhotse.read_shar(chosen, listing, dict(zip(tars, manifests, strict=True))))
+        else:
+            members = nemo.Members([clip for tar in chosen for clip in clips_in(tar, listing)])
+            is_whole = whole and len(chosen) == len(tars)
+            parts.append(nemo.read_tarred(manifests, chosen, members, listing, whole=is_whole))
         unread += len(tars) - len(chosen)
-    return Found(NEMO, chain.from_iterable(parts), "tarred", unread)
+    return Found(source, chain.from_iterable(parts), "tarred", unread, has_columns=source == NEMO)
 
 
 def sets_of(manifests: list[str]) -> list[Set] | None:
@@ -46,7 +58,7 @@ def sets_of(manifests: list[str]) -> list[Set] | None:
         rows = (row for manifest in own for _, row in rows_of(manifest))
         names = dict.fromkeys(f"audio_{row['shard_id']}.tar" for row in rows if "shard_id" in row)
         tars = [paths.join(home, name) for name in names]
-        if not tars or paths.size_of(tars[0]) is None:
+        if not tars or not paths.is_there(tars[0]):
             tars = list(filter(is_tar, paths.files_in(home)))
         if not tars:
             return None
@@ -64,7 +76,7 @@ def read_tars(tars: list[str], listing: Listing, *, whole: bool) -> Found:
         here = list(group)
         is_whole = whole and chosen == tars
         if _is_shar(here[0]):
-            source = "Lhotse Shar"
+            source = SHAR
             clips = lhotse.read_shar(here, listing)
             if is_whole:
                 for file in paths.files_in(home):
@@ -78,21 +90,23 @@ def read_tars(tars: list[str], listing: Listing, *, whole: bool) -> Found:
                 listing.found_features(features)
                 listing.pass_copies([paths.join(home, "manifest.jsonl")])
                 source = "stored features"
-                clips = (clip for tar in here for clip in clips_in(tar, listing))
+                clips = (clip for tar in here for clip in Shard(tar, listing).samples())
             else:
                 source, clips = _nemo_or_webdataset(here, listing, is_whole)
         sources[source] = None
         parts.append(clips)
-    return Found(" and ".join(sources), chain.from_iterable(parts), "tarred", len(tars) - len(chosen))
+    has_columns = sources.keys() <= {NEMO, WEBDATASET}
+    return Found(" and ".join(sources), chain.from_iterable(parts), "tarred", len(tars) - len(chosen), has_columns)
 
 
 def _nemo_or_webdataset(tars: list[str], listing: Listing, is_whole: bool) -> tuple[str, Iterator[Clip]]:
     """The rest of a webdataset's tars are scanned only as they are listed, since its clips may be millions."""
-    first = clips_in(tars[0], listing)
-    rest = (clip for tar in tars[1:] for clip in clips_in(tar, listing))
-    if manifests := nemo.manifests_beside(tars, nemo.Members(first), listing, whole=is_whole):
-        return NEMO, nemo.read_tarred(manifests, tars, nemo.Members([*first, *rest]), listing, whole=is_whole)
-    return "webdataset", chain(first, rest)
+    first = Shard(tars[0], listing)
+    shards = chain([first], (Shard(tar, listing) for tar in tars[1:]))
+    if manifests := nemo.manifests_beside(tars, nemo.Members(first.recordings()), listing, whole=is_whole):
+        members = nemo.Members([clip for shard in shards for clip in shard.recordings()])
+        return NEMO, nemo.read_tarred(manifests, tars, members, listing, whole=is_whole)
+    return WEBDATASET, (clip for shard in shards for clip in shard.samples())
 
 
 def _is_shar(tar: str) -> bool:

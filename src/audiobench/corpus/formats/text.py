@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, count, zip_longest
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from xopen import xopen
 
 from audiobench.corpus.catalog import is_audio
 from audiobench.corpus.storage import paths
-from audiobench.errors import InputError
+from audiobench.errors import InputError, StorageError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -80,7 +81,7 @@ def text_of(path: str) -> str:
 def keyed_lines(path: str) -> dict[str, str]:
     """Map each line's first word to the rest. It is empty if there is no such file."""
     texts: dict[str, str] = {}
-    if paths.size_of(path) is not None:
+    if paths.is_there(path):
         for number, line in lines_of(path):
             name, text = key_and_rest(line)
             if texts.setdefault(name, text) != text:
@@ -94,7 +95,8 @@ def key_and_rest(line: str) -> tuple[str, str]:
 
 
 def line_error(path: str, place: Place, cause: object) -> InputError:
-    return InputError(f"{path}, {f'line {place}' if isinstance(place, int) else place}: {cause}")
+    kind = StorageError if isinstance(cause, StorageError) else InputError
+    return kind(f"{path}, {f'line {place}' if isinstance(place, int) else place}: {cause}")
 
 
 def each(path: str, numbered: Iterable[tuple[Place, T]], convert: Callable[[T], U]) -> Iterator[U]:
@@ -217,8 +219,8 @@ def _table_rows(path: str, first: tuple[int, str], lines: Iterator[tuple[int, st
         if twice := next((name for name in names if name and names.count(name) > 1), None):
             raise line_error(path, number, f"it has two columns named {twice}.")
         for values in records:
-            if quoting == csv.QUOTE_NONE:  # but pandas quotes just the fields that hold a quote
-                values = list(map(_unquoted, values))
+            if quoting == csv.QUOTE_NONE:  # but pandas quotes just the fields that hold a quote or a tab
+                values = with_quoted_tabs(values) or list(map(_unquoted, values))
             stripped = [value.strip() for value in values]
             if any(stripped[len(names) :]):
                 cause = f"it has {len(values)} fields, and the header {len(names)}. Quote any that holds {separator!r}."
@@ -230,6 +232,16 @@ def _table_rows(path: str, first: tuple[int, str], lines: Iterator[tuple[int, st
                 yield number, dict(zip_longest(names, stripped[: len(names)]))
     except csv.Error as error:
         raise line_error(path, number, f"its quotes do not pair up, or a field is too long ({error}).") from None
+
+
+def with_quoted_tabs(fields: list[str]) -> list[str] | None:
+    """Split a line's `fields` again, if a pair of quotes holds a tab between them."""
+    if not any(field.startswith('"') for field in fields):
+        return None
+    with suppress(csv.Error):  # its quotes are the text's own
+        quoted = next(csv.reader(["\t".join(fields)], delimiter="\t", strict=True))
+        return quoted if len(quoted) < len(fields) else None
+    return None
 
 
 def _unquoted(field: str) -> str:

@@ -4,7 +4,7 @@ import gzip
 import json
 import tarfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from audiobench.corpus.catalog import Clip, format_of, is_audio
@@ -12,7 +12,7 @@ from audiobench.corpus.decoding import containers
 from audiobench.corpus.formats import columns
 from audiobench.corpus.formats.base import Listing
 from audiobench.corpus.storage import paths
-from audiobench.corpus.storage.tars import TarMember, open_tar
+from audiobench.corpus.storage.tars import TarMember, gunzipped, open_tar
 from audiobench.errors import InputError
 
 MAX_TRANSCRIPT_BYTES = 2**20
@@ -22,10 +22,11 @@ TEXT_FIELDS = ("txt", "text", "transcript", "transcription", "wrd", "lab", "json
 
 
 class _Member(NamedTuple):
-    name: str
-    stem: str  # less its last extension
+    name: str  # less any .gz
+    stem: str  # less its last extension too
     clip: Clip | None = None
     text: str | None = None
+    chosen_text: str | None = None  # if it is the field that data.text_column names, or its JSON has that key
 
     @property
     def key(self) -> str:
@@ -33,37 +34,111 @@ class _Member(NamedTuple):
         folder, slash, base = self.name.rpartition("/")
         return folder + slash + base.partition(".")[0]
 
+    @property
+    def field(self) -> str:
+        """Webdataset's: all that follows the key."""
+        return self.name[len(self.key) + 1 :].lower()
+
+    def is_named(self, chosen: str) -> bool:
+        """Tell whether a user's name for a field means this one, with its extension or without."""
+        return chosen.removesuffix(".gz") in (self.field, self.field.rpartition(".")[0], format_of(self.name))
+
 
 def clips_in(tar: str, listing: Listing) -> list[Clip]:
-    """List a tar's clips. A clip's transcript is the text among its neighbours of the same key."""
-    with open_tar(tar, gzipped=False) as file:
-        gzipped = file.read(2) == GZIP_MAGIC
-        file.seek(0)
-        members = _scan(tar, cast(BinaryIO, gzip.GzipFile(fileobj=file)) if gzipped else file, gzipped, listing)
-    formats = {format_of(member.name) for member in members}
-    stems = Counter(member.stem for member in members if member.clip)
-    if not stems and formats & {"data", "pkl", "pickle"}:
-        raise InputError(f"{tar} holds pickles, as Lhotse's webdataset export does, which are never loaded. Use Shar.")
-    if formats and not stems:
-        raise InputError(f"{tar} holds no audio, only: {', '.join(sorted(formats))[:200]}.")
-    samples = list(_samples(members))
-    # A tar that was not sorted has no neighbours. A text that stands alone goes to the one recording of its name.
-    strays: dict[str, list[_Member]] = {}
-    for member in (member for sample in samples if not any(other.clip for other in sample) for member in sample):
-        strays.setdefault(member.stem, []).append(member)
-    clips = []
-    unclear = list[str]()
-    for sample in samples:
-        for member in (member for member in sample if member.clip):
-            assert member.clip
-            if (text := _text_of(member, sample)) is None and stems[member.stem] == 1:
-                text = _text_of(member, strays.pop(member.stem, []) + strays.pop(member.key, []))
-            unclear += [member.name for member in sample if text is None and member.text is not None]
-            clips.append(member.clip._replace(text=text))
-    alone = (member.name for stray in strays.values() for member in stray if member.text is not None)
-    listing.leave_out("transcript", "no audio of its key stands beside it", (f"{name} in {tar}" for name in alone))
-    listing.leave_out("text", "its name is not a transcript's", (f"{name} in {tar}" for name in dict.fromkeys(unclear)))
-    return clips
+    """List every recording in a tar."""
+    return Shard(tar, listing).recordings()
+
+
+class Shard:
+    """One tar's members. A clip's transcript is the text among its neighbours of the same key."""
+
+    def __init__(self, tar: str, listing: Listing) -> None:
+        self._tar = tar
+        self._listing = listing
+        with open_tar(tar, gzipped=False) as file:
+            gzipped = file.read(2) == GZIP_MAGIC
+            file.seek(0)
+            members = _scan(tar, cast(BinaryIO, gzip.GzipFile(fileobj=file)) if gzipped else file, gzipped, listing)
+        formats = {format_of(member.name) for member in members}
+        self._stems = Counter(member.stem for member in members if member.clip)
+        if not self._stems and formats & {"data", "pkl", "pickle"}:
+            raise InputError(
+                f"{tar} holds pickles, as Lhotse's webdataset export does, which are never loaded. Use Shar."
+            )
+        if formats and not self._stems:
+            raise InputError(f"{tar} holds no audio, only: {', '.join(sorted(formats))[:200]}.")
+        self._samples = list(_samples(members))
+
+    def recordings(self) -> list[Clip]:
+        """List every recording, for a manifest to pick from."""
+        return [member.clip for sample in self._samples for member in sample if member.clip]
+
+    def samples(self) -> list[Clip]:
+        """List the clips of a webdataset, with their transcripts."""
+        samples = self._with_one_recording_each()
+        # A tar that was not sorted has no neighbours. A text that stands alone goes to the one recording of its name.
+        strays: dict[str, list[_Member]] = {}
+        for member in (member for sample in samples if not any(other.clip for other in sample) for member in sample):
+            strays.setdefault(member.stem, []).append(member)
+        chosen = self._listing.wanted.text_column
+        text_of = _chosen_text_of if chosen else _text_of
+        clips = []
+        unclear = list[str]()
+        for sample in samples:
+            for member in (member for member in sample if member.clip):
+                assert member.clip
+                if (text := text_of(member, sample)) is None and self._stems[member.stem] == 1:
+                    text = text_of(member, strays.pop(member.stem, []) + strays.pop(member.key, []))
+                unclear += [member.name for member in sample if text is None and member.text is not None]
+                clips.append(member.clip._replace(text=text))
+        if chosen and clips and all(clip.text is None for clip in clips):
+            raise InputError(f"data.text_column={chosen}, and no sample of {self._tar} has such a field or JSON key.")
+        alone = (member.name for stray in strays.values() for member in stray if member.text is not None)
+        self._leave_out("transcript", "no audio of its key stands beside it", alone)
+        self._leave_out("text", "its name is not a transcript's", dict.fromkeys(unclear))
+        return clips
+
+    def _with_one_recording_each(self) -> list[list[_Member]]:
+        """Leave out a sample's other audio fields. Where ids hold dots, its recordings are clips of their own."""
+        recordings = [own for sample in self._samples if (own := [member for member in sample if member.clip])]
+        chosen = (self._listing.wanted.audio_column or "").strip().lower()
+        if not (chosen or _are_fields(recordings, self._samples)):
+            return self._samples
+        others = set[str]()
+        for own in recordings:
+            usual = [member for member in own if member.stem in (member.key, f"{member.key}.audio")]
+            fitting = [member for member in own if member.is_named(chosen)] if chosen else usual
+            if len(own) > 1 or chosen:
+                if len(fitting) != 1:
+                    fields = " and ".join(member.field for member in own)
+                    raise InputError(
+                        f"The sample {own[0].key} in {self._tar} has audio in {fields}. "
+                        "Name one of those in data.audio_column."
+                    )
+                others.update(member.name for member in own if member is not fitting[0])
+        self._leave_out("audio field", "data.audio_column chooses another", sorted(others))
+        return [[member for member in sample if member.name not in others] for sample in self._samples]
+
+    def _leave_out(self, what: str, why: str, names: Iterable[str]) -> None:
+        self._listing.leave_out(what, why, (f"{name} in {self._tar}" for name in names))
+
+
+def _are_fields(recordings: list[list[_Member]], samples: list[list[_Member]]) -> bool:
+    """Tell whether samples have several audio fields. Those have the same names in each, and no transcripts apart."""
+    names = Counter(frozenset(member.field for member in own) for own in recordings if len(own) > 1)
+    if len(names) != 1 or any(part.isdecimal() for field in next(iter(names)) for part in field.split(".")):
+        return False
+    texts = {member.stem for sample in samples for member in sample if member.text is not None}
+    several = [own for own in recordings if len(own) > 1]
+    has_own_texts = all(member.stem in texts - {member.key} for member in several[0])
+    is_one_name = len({member.stem for member in several[0]}) == 1
+    return not has_own_texts and (len(several) > 1 or several[0][0].key in texts or is_one_name)
+
+
+def _chosen_text_of(recording: _Member, sample: list[_Member]) -> str | None:
+    taken = {member.stem for member in sample if member.clip} - {recording.stem, recording.key}
+    texts = (member.chosen_text for member in sample if member.stem not in taken)
+    return next((text for text in texts if text is not None), None)
 
 
 def _samples(members: list[_Member]) -> Iterator[list[_Member]]:
@@ -94,21 +169,25 @@ def _text_of(recording: _Member, sample: list[_Member]) -> str | None:
 def _scan(tar: str, file: BinaryIO, gzipped: bool, listing: Listing) -> list[_Member]:
     members = []
     recordings = 0
+    chosen = (listing.wanted.text_column or "\0").strip().lower()
     rate_hz = listing.features.frame_rate_hz if listing.features else None
     with tarfile.open(fileobj=file, mode="r:", tarinfo=_StrictInfo) as archive:
         for info in archive:
-            name = paths.readable(info.name).removeprefix("./")
-            kind = format_of(info.name)
+            is_gzipped = info.name.endswith(".gz")  # as webdataset unpacks such a field
+            name = paths.readable(info.name).removeprefix("./").removesuffix(".gz")
+            kind = format_of(name)
             if info.isdir() or name.rpartition("/")[2].startswith("._"):  # macOS leaves one beside each real file
                 continue
             member = _Member(name, name.rpartition(".")[0] if kind else name)
             content = b""
             if info.isreg() and not (is_audio(name) or kind == "npy"):
                 file.seek(info.offset_data)
-                is_text = kind in TEXT_FIELDS and info.size <= MAX_TRANSCRIPT_BYTES
-                content = file.read(info.size if is_text else min(info.size, containers.HEAD_BYTES))
+                is_text = (kind in TEXT_FIELDS or member.is_named(chosen)) and info.size <= MAX_TRANSCRIPT_BYTES
+                content = file.read(info.size if is_text or is_gzipped else min(info.size, containers.HEAD_BYTES))
+                if is_gzipped:
+                    content = gunzipped(content, MAX_TRANSCRIPT_BYTES) or content
                 if is_text:
-                    member = member._replace(text=_transcript(member, content, tar, listing))
+                    member = _with_text(member, content, chosen, tar, listing)
             looks_like_audio = kind not in TEXT_FIELDS and containers.kind_of(content)
             if (rate_hz and kind == "npy") or is_audio(name) or looks_like_audio:
                 if not info.isreg() or info.issparse():
@@ -137,7 +216,7 @@ class _StrictInfo(tarfile.TarInfo):
             raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset}") from None
 
 
-def _transcript(member: _Member, data: bytes, tar: str, listing: Listing) -> str | None:
+def _with_text(member: _Member, data: bytes, chosen: str, tar: str, listing: Listing) -> _Member:
     try:
         if format_of(member.name) == "json":
             facts = json.loads(data)
@@ -145,8 +224,12 @@ def _transcript(member: _Member, data: bytes, tar: str, listing: Listing) -> str
                 listing.note(
                     "Each member is a whole clip, as in webdataset: the start or offset in its JSON is not used."
                 )
-            return columns.transcript_in(facts)
-        return data.decode(json.detect_encoding(data)).strip()
+            text = columns.transcript_in(facts)
+            chosen_text = text if member.is_named(chosen) else columns.transcript_in(facts, chosen)
+            return member._replace(text=text, chosen_text=chosen_text)
+        text = data.decode(json.detect_encoding(data)).strip()
     except (ValueError, RecursionError):
         listing.leave_out("transcript", "not UTF-8 text, or not valid JSON", [f"{member.name} in {tar}"])
-        return None
+        return member
+    is_known = format_of(member.name) in TEXT_FIELDS
+    return member._replace(text=text if is_known else None, chosen_text=text if member.is_named(chosen) else None)

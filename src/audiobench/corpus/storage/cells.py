@@ -71,7 +71,8 @@ class Cell(Source):
     def _linked(self, written: str | None) -> bytes:
         """A row with no bytes may name a file."""
         places = [paths.join(paths.folder_of(self.path), written), written] if written else []
-        return next((paths.read_file(path) for path in places if paths.size_of(path) is not None), b"")
+        found = paths.first_found(places)
+        return paths.read_file(found[0]) if found else b""
 
 
 def _recordings(tables: Iterator[Any], run: list[Cell]) -> Iterator[Transcribed]:

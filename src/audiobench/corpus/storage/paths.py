@@ -1,19 +1,22 @@
 """Files by path or URL, read-only."""
 
+import errno
 import glob
 import os
 import posixpath
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
 from audiobench.corpus.storage import remote
-from audiobench.errors import unspaced
+from audiobench.errors import ForbiddenError, unspaced
 
 THREADS = 16  # for many small requests, which mostly wait
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def is_remote(path: str) -> bool:
@@ -30,16 +33,41 @@ def read_file(path: str) -> bytes:
 
 
 def size_of(path: str) -> int | None:
-    """Give a file's size, or None if there is no such regular file."""
+    """Give a file's size, or None if there is no such regular file. Any other failure is raised."""
+    if "\0" in path:
+        return None
     try:
         if is_remote(path):
             return remote.size_of(path)
         found = os.stat(path)  # noqa: PTH116 - a Path would cost as much again
-    except PermissionError:
-        raise
-    except (OSError, ValueError):  # missing, too long, or not a name that a file can have
+    except UnicodeEncodeError:  # no file can have that name
+        return None
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
         return None
     return found.st_size if stat.S_ISREG(found.st_mode) else None
+
+
+def is_there(guess: str) -> bool:
+    """Tell whether there is a file that no list names. A store that may not be listed forbids what it lacks."""
+    with suppress(ForbiddenError):
+        return size_of(guess) is not None
+    return False
+
+
+def first_found(places: Iterable[str]) -> tuple[str, int] | None:
+    """Find a file that a list names, and its size. If no place has it, and one is forbidden, that is raised."""
+    refusal = None
+    for path in places:
+        try:
+            if (size := size_of(path)) is not None:
+                return path, size
+        except ForbiddenError as error:
+            refusal = refusal or error
+    if refusal:
+        raise refusal
+    return None
 
 
 def sizes_of(paths: Sequence[str]) -> list[int | None]:
@@ -113,7 +141,7 @@ def readable(name: str) -> str:
 
 
 def normal(path: str) -> str:
-    return path if is_remote(path) else os.path.normpath(path)
+    return _without_dots(path) if is_remote(path) else os.path.normpath(path)
 
 
 def name_of(path: str) -> str:
@@ -126,8 +154,17 @@ def folder_of(path: str) -> str:
 
 def join(folder: str, name: str) -> str:
     if name.startswith("/") or is_remote(name):
-        return unspaced(name)
-    return f"{folder.rstrip('/')}/{quote(name) if folder.startswith('http') else name}"
+        return _without_dots(unspaced(name))
+    return _without_dots(f"{folder.rstrip('/')}/{quote(name) if folder.startswith('http') else name}")
+
+
+def _without_dots(path: str) -> str:
+    """An object store takes `./` and `../` for parts of a name. A signed URL must stay as it is."""
+    if "./" not in path or not is_remote(path) or "?" in path:
+        return path
+    scheme, _, rest = path.partition("://")
+    host, slash, name = rest.partition("/")
+    return f"{scheme}://{host}{posixpath.normpath(slash + name)}{'/' * name.endswith('/')}"
 
 
 def _without_query(path: str) -> str:

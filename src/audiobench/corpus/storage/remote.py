@@ -2,7 +2,9 @@
 
 import errno
 import re
+import time
 from collections.abc import Callable, Iterable
+from email.utils import mktime_tz, parsedate_tz
 from itertools import chain
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
@@ -12,12 +14,13 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
 from audiobench import defaults
-from audiobench.errors import InputError
+from audiobench.errors import ForbiddenError, InputError, StorageError
 
 T = TypeVar("T")
 
 ATTEMPTS = 4
 FIRST_PAUSE_SECONDS = 0.25  # it doubles with each attempt
+MOST_PAUSE_SECONDS = 60  # that a server may ask for
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 30
 MAX_DEPTH = 16  # of folders
@@ -158,11 +161,11 @@ def _info(url: str) -> dict[str, Any]:
 
 
 def _retrying(url: str, request: Callable[[Any], T]) -> T:
-    """A missing file raises FileNotFoundError. Any other failure is the storage's, and raises InputError."""
+    """A missing file raises FileNotFoundError. Any other failure is the storage's, and raises StorageError."""
     system = _file_system(url)
     retrying = tenacity.Retrying(
         stop=tenacity.stop_after_attempt(ATTEMPTS),
-        wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS),
+        wait=_pause_seconds,
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and _fault(error)[0] == "passing"),
         reraise=True,
     )
@@ -173,20 +176,41 @@ def _retrying(url: str, request: Callable[[Any], T]) -> T:
         if kind == "missing":
             raise FileNotFoundError(errno.ENOENT, "No such file", url) from None
         attempts = f" in {ATTEMPTS} attempts" if kind == "passing" else ""
-        raise InputError(f"Cannot fetch {url}{attempts} ({why}).") from None
+        failure = ForbiddenError if kind == "forbidden" else StorageError
+        raise failure(f"Cannot fetch {url}{attempts} ({why}).") from None
 
 
-def _fault(error: Exception) -> tuple[Literal["missing", "refused", "passing"], str]:
-    """Name the kind of a failed request, and its cause.
+def _pause_seconds(attempt: tenacity.RetryCallState) -> float:
+    error = attempt.outcome.exception() if attempt.outcome else None
+    return max(FIRST_PAUSE_SECONDS * 2.0 ** (attempt.attempt_number - 1), _asked_pause_seconds(_cause_of(error)))
 
-    fsspec calls any failure to reach an HTTP file a missing file.
-    """
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) and str(error).startswith("http") else error
+
+def _asked_pause_seconds(cause: object) -> float:
+    """Read `Retry-After`, which is a count of seconds or a date."""
+    asked = (getattr(cause, "headers", None) or {}).get("Retry-After", "").strip()
+    if asked.isdecimal():
+        return float(asked)
+    date = parsedate_tz(asked)
+    return mktime_tz(date) - time.time() if date else 0.0
+
+
+def _cause_of(error: BaseException | None) -> BaseException | None:
+    """fsspec calls any failure to reach an HTTP file a missing file."""
+    return error.__cause__ if isinstance(error, FileNotFoundError) and str(error).startswith("http") else error
+
+
+def _fault(error: Exception) -> tuple[Literal["missing", "forbidden", "refused", "passing"], str]:
+    """Name the kind of a failed request, and its cause."""
+    cause = _cause_of(error)
     status = getattr(cause, "status", None)
     why = f"HTTP status {status}" if status else f"{type(cause).__name__}: {cause}".rstrip(": ")
     if status in (404, 410) or (isinstance(error, FileNotFoundError) and cause in (None, error)):
         return "missing", why
-    is_refused = status in (400, 401, 403) or isinstance(error, PermissionError) or "Credentials" in repr(error)
+    if status == 403 or isinstance(error, PermissionError):
+        return "forbidden", why
+    if (pause_seconds := _asked_pause_seconds(cause)) > MOST_PAUSE_SECONDS:
+        return "refused", f"{why}, and it asks for a pause of {pause_seconds:,.0f} s"
+    is_refused = status in (400, 401) or "Credentials" in repr(error)
     return "refused" if is_refused else "passing", why
 
 
@@ -208,7 +232,9 @@ def _file_system(url: str) -> Any:
             system.dircache.use_listings_cache = False
             return system
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
-        return fsspec.filesystem("http", client_kwargs={"timeout": timeout, "trust_env": True})
+        # A signature covers a URL's very spelling, so neither a signed one nor a redirect is quoted again.
+        client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+        return fsspec.filesystem("http", client_kwargs=client, encoded="?" in url and url.isascii())
     except ImportError as error:
         package = "s3fs" if scheme == "s3" else "fsspec aiohttp"
         raise InputError(f"{scheme}:// URLs cannot be read ({error}). Run: pip install {package}") from None

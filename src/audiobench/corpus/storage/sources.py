@@ -1,5 +1,6 @@
 """Sources: where one encoded recording is stored. A new kind of container is one more subclass of `Source`."""
 
+import errno
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -78,6 +79,19 @@ class Source:
     def stored_ranges(cls, sources: Sequence[Any]) -> Iterator[tuple[int, int]]:
         """Give the start and size of each part of their path that `sources` take up, for the page cache."""
         yield 0, TO_THE_END
+
+
+@dataclass(unsafe_hash=True)
+class BadEntry(Source):
+    """Stands for a recording whose entry in a list is unusable, so that it is skipped and reported as any bad clip."""
+
+    cause: str = ""
+
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        raise FileNotFoundError(errno.ENOENT, self.cause)
+
+    def read(self) -> bytes:
+        raise FileNotFoundError(errno.ENOENT, self.cause)
 
 
 @dataclass(unsafe_hash=True)

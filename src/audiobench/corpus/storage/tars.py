@@ -5,17 +5,18 @@ import io
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from typing import Any, BinaryIO
 
 from audiobench.corpus.storage import paths, remote
 from audiobench.corpus.storage.sources import ByteRange, Source, Window
-from audiobench.errors import InputError
+from audiobench.errors import InputError, StorageError
 
 MAX_RUN_MEMBERS = 1024
 STREAM_BUFFER_BYTES = 2**20
+MAX_UNPACKED_BYTES = 2**30  # of one gzipped member
 
 
 @dataclass(unsafe_hash=True)
@@ -66,6 +67,13 @@ def is_tar(path: str) -> bool:
     return paths.name_of(path).lower().endswith((".tar", ".tar.gz", ".tgz"))
 
 
+def gunzipped(data: bytes, most_bytes: int = MAX_UNPACKED_BYTES) -> bytes:
+    """Unpack a gzipped member, as far as `most_bytes`. One that is damaged gives nothing."""
+    with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most_bytes)
+    return b""
+
+
 @contextmanager
 def open_tar(path: str, gzipped: bool, block_bytes: int = remote.SHARD_BLOCK_BYTES) -> Iterator[BinaryIO]:
     """Open a tar's plain bytes. Damage to a shard is never skipped, since it may hide any number of clips."""
@@ -75,7 +83,7 @@ def open_tar(path: str, gzipped: bool, block_bytes: int = remote.SHARD_BLOCK_BYT
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is not a whole tar file: {error}. Copy or write it again.") from None
     except OSError as error:
-        raise InputError(f"Cannot read the shard {path}: {error.strerror or error}.") from None
+        raise StorageError(f"Cannot read the shard {path}: {error.strerror or error}.") from None
 
 
 def runs(members: Iterable[TarMember]) -> Iterator[list[TarMember]]:
