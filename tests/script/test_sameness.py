@@ -135,6 +135,29 @@ def test_a_stream_that_makes_its_own_padded_batches_is_compared_clip_by_clip():
     assert check(DataLoader(Batched(strided, int), batch_size=None), 30, num_workers=3).sameness == "order"
 
 
+@pytest.mark.parametrize(
+    ("change", "is_trusted"),
+    [
+        (lambda clips: clips.shuffle(9).decode().map(dict).to_tuple("wav").batched(4), True),
+        (lambda clips: clips.batched(4, partial=False), False),
+        (lambda clips: clips.slice(100), False),
+        (lambda clips: clips.with_epoch(100), False),
+        (lambda clips: clips.compose(lambda samples: samples), False),
+    ],
+)
+def test_a_long_webdataset_is_trusted_only_if_no_stage_counts_its_clips(change, is_trusted):
+    clips = pytest.importorskip("webdataset").WebDataset("{0..9}.tar", shardshuffle=9)
+    assert traits_of(DataLoader(change(clips), None)).is_split_by_library == is_trusted
+
+
+def test_and_so_is_a_stream_of_datasets():
+    rows = (
+        pytest.importorskip("datasets").Dataset.from_dict({"id": range(8)}).to_iterable_dataset(4).shuffle().map(dict)
+    )
+    streams = [rows, rows.take(4).map(dict), rows.map(dict, batched=True, drop_last_batch=True)]
+    assert [traits_of(DataLoader(stream)).is_split_by_library for stream in streams] == [True, False, False]
+
+
 def test_a_deeper_queue_keeps_the_draws():
     loader = DataLoader(Indexed(lambda dataset, index: torch.rand(8)), 2, num_workers=1)
     assert check(loader, prefetch_factor=4).sameness == "same"

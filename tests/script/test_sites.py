@@ -22,6 +22,7 @@ config = yaml.safe_load(open("c.yaml"))
 data = [1, 2]
 """
 CONFIG = "valid:\n  num_workers: 1\ntrain:\n  num_workers: 1\n  pin_memory: false\n"
+CONFIG += "features:\n  jobs: 1\nloader:\n  jobs: 1\n"
 
 
 @pytest.fixture
@@ -62,6 +63,16 @@ def sites_of(monkeypatch):
             ("call", "train.py", 9, "num_workers=4"),
         ),
         ("loader = DataLoader(data, **config['train'])", ["c.yaml"], ("config", "c.yaml", 4, "num_workers: 4")),
+        (
+            "loader = DataLoader(data, num_workers=config['loader']['jobs'])",
+            ["c.yaml"],
+            ("config", "c.yaml", 9, "jobs: 4"),
+        ),
+        (
+            "own = config['loader']\nloader = DataLoader(data, num_workers=own['jobs'])",
+            ["c.yaml"],
+            ("call", "train.py", 10, "num_workers=4"),
+        ),
         ("loader = DataLoader(data, **config['train'])", [], ("library", "train.py", 9, "num_workers=4")),
         (
             "loader = DataLoader(data, num_workers=config['train'].get('num_workers', 0))",

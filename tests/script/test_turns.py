@@ -15,7 +15,7 @@ from tests.support.helpers import wait_for
 from tests.support.profiling import SCRIPTS
 
 TRAIN = """\
-import argparse, os, pathlib, socket, time, torch
+import argparse, os, pathlib, time, torch
 from torch.utils.data import DataLoader
 
 parser = argparse.ArgumentParser()
@@ -26,15 +26,18 @@ args = parser.parse_args()
 
 
 def slow_part():
-    time.sleep(0.02)
+    time.sleep(0.01)
 
 
 class Clips(torch.utils.data.Dataset):
+    shift = 0
+
     def __len__(self):
         return 60
 
     def __getitem__(self, index):
-        time.sleep(0.01)
+        time.sleep(0.005)
+        index += self.shift
         if args.plant == "slow":
             slow_part()
         clip = torch.full((64,), float(index))
@@ -47,21 +50,18 @@ class Stream(torch.utils.data.IterableDataset):
         return map(Clips().__getitem__, range(60))
 
 
-if args.plant == "port":
-    only_one = socket.socket(socket.AF_UNIX)
-    only_one.bind("\\0" + os.getcwd()[-90:])
 model = torch.nn.Linear(64, 1)
 loader = DataLoader(Stream() if args.plant == "stream" else Clips(), 2, num_workers=args.workers)
 step = 0
 while True:
     for batch in loader:
         model(batch * (2 if args.plant == "loop" else 1)).sum().backward()
-        time.sleep(0.002)
         pathlib.Path("last.pt").write_text("spoiled")
         pathlib.Path(f"new-{os.getpid()}.pt").touch()
         step += 1
         if step == args.steps:
             raise SystemExit
+    Clips.shift += args.plant == "later"
 """
 
 
@@ -75,7 +75,7 @@ def train():
 
 
 def race(jobs, command, *words, status=0, ranks=1, **variables):
-    words = ["-m", "audiobench", command, "measure.seconds=2", "output_dir=out", *map(str, words)]
+    words = ["-m", "audiobench", command, "measure.seconds=1", "output_dir=out", *map(str, words)]
     variables = {name: str(value) for name, value in variables.items()}
     started = jobs.torchrun(*words, variables=variables) if ranks > 1 else [jobs.python(*words, variables=variables)]
     (found,), (output,) = jobs.finish(started)
@@ -104,14 +104,15 @@ def test_tune_proposes_no_workers_that_repeat_a_stream_and_restarts_a_script_tha
 
 
 def test_compare_catches_each_change_and_fails_the_slower_loader(jobs, train):
-    commands = [f"PYTHONPATH=x python train.py --plant={plant}" for plant in ("", "slow", "sample", "loop")]
+    commands = [f"PYTHONPATH=x python train.py --plant={plant}" for plant in ("", "slow", "sample", "loop", "later")]
     result, output = race(jobs, "compare", "diff.max_slowdown=0.2", *commands, status=1)
-    assert [row.same_batches for row in result.rows] == [True, True, False, False], output
-    assert result.rows[1].is_whole_epoch
+    assert [row.same_batches for row in result.rows] == [True, True, False, False, False], output
+    assert (result.rows[1].is_whole_epoch, result.rows[1].has_next_epoch) == (True, True)
+    assert result.rows[4].difference == "they differ from the second epoch on"
     assert result.rows[1].changes[0].name == "slow_part (train.py)"
     assert result.rows[2].difference.startswith("batch 30 differs")
     assert "the models are given other data" in result.rows[3].difference
-    assert (result.outcome, result.starts, result.files.restored) == ("exceeded", 4, [str(Path("last.pt").resolve())])
+    assert (result.outcome, result.starts, result.files.restored) == ("exceeded", 5, [str(Path("last.pt").resolve())])
 
 
 def test_ctrl_c_ends_every_script_and_puts_the_files_back(jobs, train):

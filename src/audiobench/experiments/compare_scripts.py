@@ -12,12 +12,12 @@ from audiobench.analysis.races import TRAINING_START_MARGIN, inverse, loading_st
 from audiobench.analysis.slowdown import outcome_of
 from audiobench.experiments.script_commands import ScriptCommand
 from audiobench.experiments.script_entry import Entry, LoadingTurn, loading_requests
-from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue
+from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue, with_failures
 from audiobench.findings.requirements import slowdown_findings
 from audiobench.report.results import CompareScriptsResult
 from audiobench.result.changes import Outcome
 from audiobench.result.races import CommandRow
-from audiobench.script.turns.sameness import first_difference
+from audiobench.script.turns.sameness import first_difference, first_epoch, is_equal
 from audiobench.timing.race import Entrant, race
 from audiobench.timing.sampling import phase_seconds
 
@@ -53,7 +53,7 @@ def compare_scripts(
     rows[1:] = [_with_ratios(row, rows[0]) for row in rows[1:]]
     outcome = None if max_slowdown is None else _worst_outcome(rows, max_slowdown)
     first = entries[0].greetings[0]
-    return CompareScriptsResult(
+    result = CompareScriptsResult(
         findings=slowdown_findings(outcome, max_slowdown),
         environment=first.environment,
         rows=rows,
@@ -66,6 +66,7 @@ def compare_scripts(
         starts=venue.starts,
         files=venue.files,
     )
+    return with_failures(result, venue)
 
 
 # Timing.
@@ -93,7 +94,9 @@ def _race_together(entries: list[Entry], venue: Venue, say: Say) -> str:
                 _time_loaders(entries, seconds, LOADING_SHARE, say)
             try:
                 _time_training(entries, seconds, TRAINING_TURNS, say)
-            except ScriptEndedError:
+            except ScriptEndedError as error:
+                if not (error.has_finished or any(script.has_overrun() for script in scripts)):
+                    raise
                 if (rounds := _keep_whole_rounds(entries)) < LEAST_ROUNDS and heats < MOST_HEATS:
                     continue
                 if rounds < 2:
@@ -148,8 +151,7 @@ def _time_training(entries: list[Entry], seconds: float, turns: int, say: Say) -
         if len(entries[0].training_turns) >= (turns if time.monotonic() < deadline_s else min(turns, LEAST_ROUNDS)):
             break
     for entry in entries:
-        if entry.pacer.epochs.between_ms is None and entry.pacer.has_short_epochs(entry.training_turns):
-            entry.pacer.end_epoch(entry.script, seconds)
+        entry.end_epoch(seconds)
 
 
 # Concluding.
@@ -179,7 +181,8 @@ def _row(entry: Entry, baseline: Entry, loading_ms: list[float]) -> CommandRow:
         wait_share=None if entry.greetings[0].facts.is_prefetched else epochs.wait_share(turns),
         clips_per_batch=fmean(turn.clips_per_batch for turn in entry.loading_turns),
         same_batches=not difference,
-        compared_batches=sum(map(bool, compared)),
+        compared_batches=len(first_epoch(compared)),
+        has_next_epoch=_may_compare_next_epoch(entry, baseline),
         is_whole_epoch={} in compared,
         difference=difference,
         hotspots=entry.hotspots or [],
@@ -199,7 +202,15 @@ def _difference(entry: Entry, baseline: Entry) -> str:
             return f"its epoch has {our.epoch_batches:,} batches, and not {their.epoch_batches:,}"
         if any(ours != theirs for ours, theirs in zip(our.model_inputs, their.model_inputs, strict=False)):
             return "the loaders give the same, but the models are given other data"
+    if _may_compare_next_epoch(entry, baseline) and not all(map(is_equal, entry.glances[1], baseline.glances[1])):
+        return "they differ from the second epoch on"
     return ""
+
+
+def _may_compare_next_epoch(entry: Entry, baseline: Entry) -> bool:
+    """Each has had its own turns. If that has set their generators apart already, no more can be learnt."""
+    has_both = len(entry.glances) == len(baseline.glances) == 2
+    return has_both and all(map(is_equal, entry.glances[0], baseline.glances[0]))
 
 
 def _with_ratios(row: CommandRow, baseline: CommandRow) -> CommandRow:
@@ -215,7 +226,9 @@ def _with_ratios(row: CommandRow, baseline: CommandRow) -> CommandRow:
         inverse(loading),
         has_same_workers=row.workers == baseline.workers and size_ratio == 1,
     )
-    return replace(row, preprocessing=loading, training=training, changes=changes, size_ratio=size_ratio)
+    return replace(
+        row, preprocessing=loading, training=training, changes=changes if loading.differs else [], size_ratio=size_ratio
+    )
 
 
 def _worst_outcome(rows: Sequence[CommandRow], max_slowdown: float) -> Outcome:

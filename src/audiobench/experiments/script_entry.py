@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from audiobench.experiments.script_pacing import Pacer
 from audiobench.experiments.script_turns import RunningScript, ScriptEndedError
 from audiobench.result.hotspots import Hotspot
 from audiobench.result.races import Turn
-from audiobench.script.turns.messages import Digests, Greeting, Load, Loaded, Sample
+from audiobench.script.turns.messages import Digests, Glance, Greeting, Load, Loaded, Sample
 from audiobench.script.turns.sameness import first_epoch
 from audiobench.timing.loading import MOST_TIMED_BATCHES, READY_SHARE, Pace
 
+GLANCED_BATCHES = 8
+LONG_EPOCH_SHARE = 0.3  # of the time that a short epoch's end is waited for
 PROBE_MS = 400.0  # of a loader's work, in which its pace and its queue are found
 LOADING_TURN_MS = 20.0  # a shared core's speed changes within a second, so only very brief turns cancel that
 ALIKE_RATIO = 2.0  # loaders this close in pace are timed on the same batches
@@ -37,6 +40,7 @@ class Entry:
         self.loading_turns: list[LoadingTurn] = []
         self.training_turns: list[Turn] = []
         self.hotspots: list[Hotspot] | None = None
+        self.glances: list[list[list[Digests]]] = []  # by rank: before the script ended an epoch, and after
 
     def join(self, script: RunningScript, training_turn_ms: float) -> None:
         """Go on with a new start."""
@@ -104,6 +108,16 @@ class Entry:
         if self.hotspots is None:
             self.hotspots = self.script.ask(Sample(None, seconds))[0]
             time.sleep(self.pace.filling_ms / 1e3)
+
+    def end_epoch(self, seconds: float) -> None:
+        """Let the script end an epoch, once, and see what its own work then does to its batches."""
+        if self.glances:
+            return
+        is_short = self.pacer.has_short_epochs(self.training_turns)
+        with suppress(ScriptEndedError):
+            self.glances.append(self.script.ask(Glance(GLANCED_BATCHES)))
+            if self.pacer.end_epoch(self.script, seconds if is_short else LONG_EPOCH_SHARE * seconds):
+                self.glances.append(self.script.ask(Glance(GLANCED_BATCHES)))
 
     def _probe(self) -> None:
         """A thread or a wrapper may hide a queue, so batches that come without a wait count as queued."""

@@ -42,7 +42,7 @@ class Pacer:
         batches = self.epochs.batches or math.inf
         epoch_ms = batches * pace.period_ms
         if epoch_ms < WHOLE_EPOCH_TURNS * self._turn_ms and batches <= self._most_steps:
-            return Train(setting, 0, 0, int(batches), pace.filling_ms, is_whole_epoch=True)
+            return Train(setting, 0, 0, int(batches), pace.filling_ms, is_whole_epoch=True, times_restart=True)
         steps = max(2, int(min(pace.timed_steps(self._turn_ms), self._most_steps, batches / 2)))
         unit = math.lcm(self._batches_per_update, pace.round_batches if steps % pace.round_batches == 0 else 1)
         steps = unit * math.ceil(steps / unit)
@@ -61,7 +61,7 @@ class Pacer:
         turns = [reply.turn for reply in replies if reply.turn]
         if len(turns) < len(replies):
             return None
-        self.epochs.batches = self.epochs.batches or replies[0].epoch_batches
+        self.epochs.batches = replies[0].epoch_batches or self.epochs.batches
         self._batches_per_update = max(1, replies[0].batches_per_update)
         turn = slowest(turns)
         self.step_ms = max(1e-3, turn.period_ms - turn.wait_ms)

@@ -1,5 +1,6 @@
 """Scripts that are alive together, each waiting at its training loader for what it is asked."""
 
+import math
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -33,13 +34,17 @@ from audiobench.experiments.script_processes import (
     noting_signals,
     undo_leftover,
 )
-from audiobench.findings.script import script_findings
+from audiobench.findings.script import failure_finding, script_findings
+from audiobench.report.results import CompareScriptsResult, TuneScriptResult
 from audiobench.result.script import FileChanges
 from audiobench.script.exchange import Exchange, Options
 from audiobench.script.files.jobs import JobJournal
 from audiobench.script.files.strangers import StrangerWatch
-from audiobench.script.turns.messages import Greeting, Request
+from audiobench.script.turns.messages import Greeting, Request, Train
 
+R = TypeVar("R", TuneScriptResult, CompareScriptsResult)
+
+FIRST_STEPS = 8  # the most that a script takes before it greets
 SHOWN_OUTPUT_BYTES = 3000  # of a script that failed
 ROOM_RATIO = 1.25  # of a script's memory must be free, for another to start beside it
 
@@ -59,9 +64,23 @@ class Venue:
     seed: int | None = None
     starts: int = 0
     files: FileChanges = field(default_factory=FileChanges)
+    failures: list[ScriptEndedError] = field(default_factory=list)  # of scripts that were under way
 
     def __post_init__(self) -> None:
         self.find_folder = cache(partial(report_folder, self.settings.output_dir))
+
+
+def with_failures(result: R, venue: Venue) -> R:
+    """Add how often the scripts were started, what became of their files, and any failure that was got past."""
+    said = {str(error).partition(" Its output")[0]: error.traceback for error in venue.failures}
+    findings = [failure_finding(sentence, output) for sentence, output in said.items()]
+    return replace(
+        result,
+        findings=[*findings, *result.findings],
+        tracebacks=list(said.values()),
+        starts=venue.starts,
+        files=venue.files,
+    )
 
 
 def check_place() -> None:
@@ -101,7 +120,7 @@ class Heat:
         exchange.open(replace(options, takes_turns=True, seed=self._venue.seed))
         self._guardians.enter_context(guarded(exchange, settings.output_dir, self._job.locks))
         self._venue.starts += 1
-        script = RunningScript(command, exchange, self._meanwhile)
+        script = RunningScript(command, exchange, self._meanwhile, self._venue.failures)
         self._scripts.append(script)
         script.start(self._job.locks)
         return script
@@ -129,7 +148,15 @@ class Heat:
 class RunningScript:
     """One start of a command, with all its ranks."""
 
-    def __init__(self, command: ScriptCommand, exchange: Exchange, meanwhile: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        command: ScriptCommand,
+        exchange: Exchange,
+        meanwhile: Callable[[], None],
+        failures: list[ScriptEndedError],
+    ) -> None:
+        self.steps = 0  # that it has been asked to take
+        self._failures = failures
         self.command = command
         self.exchange = exchange
         self.greetings: list[Greeting] = []  # by rank
@@ -170,7 +197,18 @@ class RunningScript:
         for connection in self._connections:
             with suppress(OSError):  # it has ended
                 connection.send(request)
-        return [self._receive(connection, deadline_s) for connection in self._connections]
+        if isinstance(request, Train):
+            self.steps += request.settling + request.steps
+        try:
+            return [self._receive(connection, deadline_s) for connection in self._connections]
+        except ScriptEndedError as error:
+            if error.traceback and not error.has_finished:
+                self._failures.append(error)
+            raise
+
+    def has_overrun(self) -> bool:
+        """Tell whether it was given more steps than its epoch has. A schedule of learning rates may then fail."""
+        return self.steps + FIRST_STEPS > (self.greetings[0].epoch_batches or math.inf)
 
     def leaves_room(self) -> bool:
         """Tell whether another script like this one would fit in memory beside it, on the host and on each GPU."""

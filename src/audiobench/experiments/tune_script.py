@@ -14,7 +14,7 @@ from audiobench.distributed.budget import rank_budget
 from audiobench.errors import InputError
 from audiobench.experiments.script_commands import ScriptCommand
 from audiobench.experiments.script_pacing import Pacer
-from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue
+from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue, with_failures
 from audiobench.findings.edits import Outcome, changes_words, edits_of, tuning_findings
 from audiobench.report.results import TuneScriptResult
 from audiobench.result.hotspots import Hotspot
@@ -32,6 +32,7 @@ TURN_SHARE = 1 / 30  # of measure.seconds
 SEARCHING_RATIO = 1.5  # times measure.seconds, after which close settings get only one more turn
 LEAST_CONFIRMING_TURNS = 4
 MOST_CONFIRMING_TURNS = 10  # as far as they fit in measure.seconds
+GLANCED_BATCHES = 16  # before and after an epoch's end
 WORTHWHILE_GAIN = 1.05
 MOST_SPLITS = 2  # of a stream that may fail their check, before no other is tried
 
@@ -40,7 +41,9 @@ def tune_script(words: Sequence[str], venue: Venue, say: Callable[[str], None]) 
     """Tune `python *words`."""
     with closing(_Script(ScriptCommand(shlex.join(words), list(words)), venue, say)) as script:
         result = _Tuning(script, venue.settings.measure.seconds, say).run()
-    return replace(result, starts=venue.starts, files=venue.files)
+    if any(trial.reason for trial in result.trials):  # which has a finding of its own
+        venue.failures.clear()
+    return with_failures(result, venue)
 
 
 class _Script:
@@ -55,7 +58,8 @@ class _Script:
 
     def running(self) -> RunningScript:
         if not self._heat:
-            self._say(f"Starting {self._command.text}")
+            again = " again, since it ended. More steps would spare that" if self._venue.starts else ""
+            self._say(f"Starting {self._command.text}{again}")
             self._heat = Heat(self._venue)
             self._running = self._heat.start(self._command)
             self.is_fresh = True
@@ -105,6 +109,7 @@ class _Tuning:
         self._sameness: dict[LoaderSetting, Sameness] = {}
         self._may_persist = not self._traits.sets_epoch
         self._has_ended_epoch = False
+        self._is_on_trust = False
         self._own_generators: list[str] = []
 
     def run(self) -> TuneScriptResult:
@@ -134,6 +139,7 @@ class _Tuning:
             is_saturated=self._search.is_saturated(kept),
             short_of=self._search.short_of,
             own_generators=self._own_generators,
+            refuses_persistence=self._has_ended_epoch and not self._may_persist,
         )
         result = TuneScriptResult(
             findings=[],
@@ -146,6 +152,7 @@ class _Tuning:
             budget=self._budget,
             epoch_batches=pacer.epochs.batches,
             between_epochs_ms=pacer.epochs.between_ms,
+            is_split_on_trust=is_chosen and self._is_on_trust,
             hotspots=hotspots,
             is_on_gpu=bool(self._greeting.gpu_bytes),
         )
@@ -256,6 +263,7 @@ class _Tuning:
             return False
         self._sameness[setting] = check.sameness
         self._own_generators = check.own_generators
+        self._is_on_trust = check.is_on_trust
         if check.sameness in KEEPS_CLIPS and "persistent_workers" in self._start.changes_to(setting):
             self._may_persist = self._has_same_data_next_epoch(replace(setting, persistent_workers=False))
         return self._is_allowed(setting)
@@ -265,13 +273,16 @@ class _Tuning:
         if self._has_ended_epoch:
             return self._may_persist
         self._has_ended_epoch = True
-        glance = Inspect(setting, math.inf, 2 * setting.num_workers)
+        glance = Inspect(setting, math.inf, max(GLANCED_BATCHES, 2 * setting.num_workers))
         for _ in range(2):  # the first may find the script in its last epoch
             with suppress(ScriptEndedError):
                 before = self._script.ask(glance)
                 if self._pacer.end_epoch(self._script.running(), self._seconds):
                     pairs = zip(before, self._script.ask(glance), strict=True)
-                    is_unchanged = all(is_equal(earlier.batches, later.batches) for earlier, later in pairs)
+                    is_unchanged = all(
+                        is_equal(earlier.batches, later.batches) and earlier.dataset_length == later.dataset_length
+                        for earlier, later in pairs
+                    )
                     return is_unchanged and not self._pacer.has_new_loaders
             self._script.close()
         return False

@@ -48,6 +48,7 @@ class Outcome:
     is_saturated: bool
     short_of: str | None
     own_generators: Sequence[str]  # that the script's dataset draws from
+    refuses_persistence: bool
 
 
 def site_words(site: Site | Edit) -> str:
@@ -108,6 +109,12 @@ def tuning_findings(result: TuneScriptRecord, outcome: Outcome) -> Iterator[Find
             "copied_generator",
             f"Each worker gets a copy of {outcome.own_generators[0]}, so they all draw the same numbers, and again in "
             "every epoch. Seed it in worker_init_fn, from torch.initial_seed().",
+        )
+    if outcome.refuses_persistence:
+        yield Finding(
+            "not_persistent",
+            "persistent_workers=True would be faster. It is not proposed, since the script was not seen to go on to "
+            "another epoch with the same loader and the same data. Kept workers would miss a change.",
         )
     refused = [trial for trial in result.trials if trial.sameness and trial.sameness not in KEEPS_CLIPS]
     if refused := sorted(refused, key=lambda trial: trial.pace_ms or 0.0):

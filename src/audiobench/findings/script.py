@@ -1,5 +1,6 @@
 """What must be said of a profiled script: how it ended, which loader was measured, and advice in its own terms."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -90,6 +91,16 @@ def script_findings(facts: ScriptFacts, *, is_whole: bool) -> Iterator[Finding]:
     if not loader:
         overrides = ["profile.loader=1"] if facts.loaders else []
         yield Finding("no_training_loader", _why_no_loader(facts), overrides, where=OWN_KEYS_PLACE)
+
+
+def failure_finding(sentence: str, output: str) -> Finding:
+    """Say that a script failed in its turns, though enough was timed."""
+    errors = re.findall(r"^\S*(?:Error|Exception)\b.*", output, re.MULTILINE)
+    return Finding(
+        "script_failed",
+        f"{sentence} {' '.join(errors[-1:])} Turns draw its epochs out or cut them short, which may be the cause. "
+        "The report has its output.",
+    )
 
 
 def _why_no_loader(facts: ScriptFacts) -> str:

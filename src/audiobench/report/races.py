@@ -53,7 +53,9 @@ def tune_script_document(result: TuneScriptRecord) -> Document:
         "Failures": [Code(trial.reason.rstrip()) for trial in result.trials if trial.reason],
         "The script's files": files_section(result.files),
     }
-    return Document(title, lead.strip(), summary, sections | closing_sections(result), "green")
+    return Document(
+        title, lead.strip(), summary, sections | closing_sections(result, tracebacks_in_terminal=False), "green"
+    )
 
 
 def _trial_row(name: str, trial: TriedSetting) -> tuple[str, ...]:
@@ -68,6 +70,8 @@ def _tuning_labels(result: TuneScriptRecord) -> Iterator[str]:
     yield script_labels(result.script, None)[0]
     between = _between_epochs(is_counted=result.between_epochs_ms is not None)
     yield f"The script was started {_how_often(result.starts)}. {_LEFT_OUT}{between if result.edits else ''}"
+    if result.is_split_on_trust:
+        yield "The stream's epoch was too long to read. Its start repeats no clip, and its library splits it by shard."
     if result.edits:
         yield "The gain is from new turns of both settings. The other rows have few turns, and are rough."
     yield from files_label(result.files)
@@ -98,13 +102,21 @@ def compare_scripts_document(result: CompareScriptsRecord) -> Document:
         "Method": [Labels(list(_comparing_labels(result)))],
         "The scripts' files": files_section(result.files),
     }
-    return Document(title, lead, summary, sections | closing_sections(result), OUTCOME_COLOURS[result.outcome])
+    return Document(
+        title,
+        lead,
+        summary,
+        sections | closing_sections(result, tracebacks_in_terminal=False),
+        OUTCOME_COLOURS[result.outcome],
+    )
 
 
 def _verdict(row: CommandRow, subject: str) -> str:
     batches = f"other batches: {row.difference}"
     if row.same_batches:
-        batches = "the same batches" if row.is_whole_epoch else f"the same first {count(row.compared_batches, 'batch')}"
+        batches = f"the same first {count(row.compared_batches, 'batch')}"
+        if row.is_whole_epoch:
+            batches = "the same batches" if row.has_next_epoch else "the same batches in the first epoch"
     return f"{subject} is {_speed(row.training)}, with {batches}."
 
 
@@ -116,8 +128,12 @@ def _command_row(number: int, row: CommandRow) -> tuple[object, ...]:
 def _comparing_labels(result: CompareScriptsRecord) -> Iterator[str]:
     for number, row in enumerate(result.rows[1:], 2):
         if row.same_batches:
-            extent = "which hold a whole epoch" if row.is_whole_epoch else "and not the rest of the epoch"
-            yield f"Command {number} gave the same contents in {count(row.compared_batches, 'batch')}, {extent}."
+            extent = "the whole first epoch" if row.is_whole_epoch else "the start of the first epoch"
+            later = "and at the start of the next" if row.has_next_epoch else "and later epochs were not compared"
+            yield (
+                f"Command {number} gave the same contents in {extent} ({count(row.compared_batches, 'batch')}), "
+                f"{later}. What a step does to its labels is not seen."
+            )
         elif len(result.rows) > 2:
             yield f"Command {number} gives other batches: {row.difference}."
         if row.size_ratio != 1:

@@ -92,6 +92,7 @@ class CommandRow:
     same_batches: bool
     compared_batches: int
     is_whole_epoch: bool  # that was compared
+    has_next_epoch: bool = False  # the start of the script's own next epoch was compared too
     difference: str = ""  # between its batches and the first command's
     size_ratio: float = 1.0  # of the clips in its step, over the first command's. The ratios are of clips a second
     preprocessing: Ratio | None = None

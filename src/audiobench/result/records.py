@@ -134,6 +134,7 @@ class TuneScriptRecord(Record):
     epoch_batches: int | None
     between_epochs_ms: float | None  # of the script's own work; None: it was not seen
     is_on_gpu: bool
+    is_split_on_trust: bool = False  # a library splits its stream, whose epoch was too long to check
     starts: int = 0  # of the script
     files: FileChanges = field(default_factory=FileChanges, repr=False)
     hotspots: list[Hotspot] = field(default_factory=list, repr=False)  # under the chosen setting, if it still waits

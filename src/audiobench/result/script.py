@@ -50,8 +50,12 @@ class FileChanges:
     left: list[str] = field(default_factory=list)  # new from start-up, or changed by another program too
 
     def joined(self, later: "FileChanges") -> "FileChanges":
-        """Add the changes of a later start."""
-        return FileChanges(**{fate: sorted({*paths, *getattr(later, fate)}) for fate, paths in vars(self).items()})
+        """Add the changes of a later start. A file that the first one made is no original of the user's."""
+        return FileChanges(
+            restored=sorted({*self.restored, *set(later.restored).difference(self.left)}),
+            moved=sorted({*self.moved, *set(later.moved).difference(self.left)}),
+            left=sorted({*self.left, *later.left}),
+        )
 
 
 @dataclass(frozen=True)

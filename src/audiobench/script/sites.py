@@ -125,6 +125,8 @@ def _site_of(name: str, value: object, build: _Build, call: ast.Call | None, opt
     argument = _argument_of(call, name) if call else None
     is_unpacked = call and not argument and name in build.keywords
     read_name = name if is_unpacked or not call else _name_read_by(argument)
+    unpacked = [keyword.value for keyword in call.keywords if not keyword.arg] if call else []
+    holders = {_name_read_by(node) for value in ([argument] if argument else unpacked) for node in ast.walk(value)}
     if call and argument and sum(read_name == _name_read_by(node) for node in ast.walk(call)) > 1:
         read_name = None  # that option feeds other arguments too
     fitting = [
@@ -134,8 +136,13 @@ def _site_of(name: str, value: object, build: _Build, call: ast.Call | None, opt
         and option.value.lower() in (str(value).lower(), "none" if name.endswith("prefetch_factor") else "\0")
         and not _HELD_OUT.search(option.path.rpartition(".")[0])
     ]
-    if fitting:
-        site = max(fitting, key=lambda option: "train" in option.path).site
+
+    def rank(option: _Option) -> tuple[int, bool]:
+        return len(holders.intersection(option.path.split("."))), "train" in option.path
+
+    likeliest = [option for option in fitting if rank(option) == max(map(rank, fitting))]
+    if len({option.path.replace("-", "_") for option in likeliest}) == 1:
+        site = likeliest[0].site
         return site if site.file else replace(site, file=build.file, line=build.line)
     if not call:
         return None

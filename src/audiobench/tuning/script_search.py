@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from audiobench.analysis.model import TOLERANCE
 from audiobench.analysis.races import Epochs
@@ -160,7 +160,13 @@ class SettingSearch:
 
     def _cheapest(self, settings: list[LoaderSetting]) -> LoaderSetting:
         best_ms = min(map(self._pace_ms, settings))
-        return min((setting for setting in settings if self._pace_ms(setting) <= TOLERANCE * best_ms), key=self._cost)
+        as_good = (setting for setting in settings if self._least_pace_ms(setting) <= TOLERANCE * best_ms)
+        return min(as_good, key=self._cost)
+
+    def _least_pace_ms(self, setting: LoaderSetting) -> float:
+        """A cheaper setting gets the benefit of one standard error."""
+        paces_ms = self._epochs.paces_ms(self.turns[setting][-RUN_OFF_TURNS:])
+        return fmean(paces_ms) - pstdev(paces_ms) / math.sqrt(len(paces_ms))
 
     def _cost(self, setting: LoaderSetting) -> tuple[bool, int, int, int]:
         changes = self.start.changes_to(setting)

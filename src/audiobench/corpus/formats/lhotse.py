@@ -140,7 +140,8 @@ def _cut(cut: Row, locator: Locator, listing: Listing) -> Clip:
         for source in recording["sources"]
     ]
     source, channel = _source_and_channel(cut, sources)
-    return _part_of(str(cut["id"]), locator.find(source["source"]), cut, recording, listing)._replace(channel=channel)
+    clip = _part_of(str(cut["id"]), Source(source["source"]), cut, recording, listing)
+    return clip._replace(source=locator.find(source["source"]), channel=channel)
 
 
 def _part_of(name: str, source: Source, cut: Row, recording: Row, listing: Listing) -> Clip:

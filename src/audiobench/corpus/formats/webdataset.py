@@ -126,7 +126,7 @@ class Shard:
 def _are_fields(recordings: list[list[_Member]], samples: list[list[_Member]]) -> bool:
     """Tell whether samples have several audio fields. Those have the same names in each, and no transcripts apart."""
     names = Counter(frozenset(member.field for member in own) for own in recordings if len(own) > 1)
-    if len(names) != 1 or any(part.isdecimal() for field in next(iter(names)) for part in field.split(".")):
+    if len(names) != 1 or any(part.isdecimal() or not part for field in next(iter(names)) for part in field.split(".")):
         return False
     texts = {member.stem for sample in samples for member in sample if member.text is not None}
     several = [own for own in recordings if len(own) > 1]

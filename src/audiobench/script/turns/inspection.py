@@ -15,6 +15,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch.utils.data import get_worker_info
 
+from audiobench.loader.order import length_of
 from audiobench.script.sources import data_loader_in
 from audiobench.script.turns.digests import digest_of, digests_of, row_digests
 from audiobench.script.turns.messages import Contents, Digest, Digests, Inspect
@@ -73,7 +74,7 @@ class Inspector:
     def inspect(self, request: Inspect) -> Contents:
         """Read the starts of two epochs. A sampler's second has other indices, as far as it has any."""
         is_limited = request.setting.worker_init_fn and not request.setting.num_workers
-        self._seed(int(request.has_other_seed))
+        seed_all(self._loader, int(request.has_other_seed))
         indices = list(self._indices)
         most_batches = request.batches
         if len(indices) > 2 * LATER_BATCHES:
@@ -94,6 +95,7 @@ class Inspector:
             later_clips=[clip for sight in later for clip in sight.clips] if has_new_indices else [],
             is_whole_epoch=has_ended and (self._is_all_listed or not self._sampler_name),
             is_shuffled=self._is_shuffled,
+            dataset_length=length_of(loader.dataset),
             draws=_draws(first),
         )
 
@@ -119,12 +121,14 @@ class Inspector:
             self._is_all_listed = True
         self._is_shuffled = digest_of(opening) != digest_of(self._indices[: len(opening)])
 
-    def _seed(self, seed: int) -> None:
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if self._loader.generator:
-            self._loader.generator.manual_seed(seed)
+
+def seed_all(loader: Any, seed: int) -> None:
+    """Seed the host's global generators, and a DataLoader's own."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if generator := getattr(loader, "generator", None):
+        generator.manual_seed(seed)
 
 
 def _draws(sights: list[_Sight]) -> dict[str, list[Digest]]:

@@ -103,7 +103,15 @@ class Contents:
     later_clips: list[Digests]
     is_whole_epoch: bool
     is_shuffled: bool  # its sampler's order changes from epoch to epoch by itself
+    dataset_length: int | None
     draws: dict[str, list[Digest]] = field(default_factory=dict)  # each generator in use: its state after each batch
+
+
+@dataclass(frozen=True)
+class Glance:
+    """Start the script's latest loader again, from a set seed. The reply is a list of its first batches' digests."""
+
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -117,4 +125,4 @@ class EpochEnded:
     has_new_loader: bool
 
 
-Request = Load | Train | Sample | Inspect | EndEpoch
+Request = Load | Train | Sample | Inspect | Glance | EndEpoch

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -14,11 +15,12 @@ from audiobench.result.hotspots import Hotspot
 from audiobench.result.races import LoaderSetting, Turn
 from audiobench.script.sources import Beneath, ScriptBatches, data_loader_in
 from audiobench.script.turns.digests import COMPARED_STEPS, clips_in, digests_of
-from audiobench.script.turns.inspection import Inspector
+from audiobench.script.turns.inspection import Inspector, seed_all
 from audiobench.script.turns.messages import (
     Digests,
     EndEpoch,
     EpochEnded,
+    Glance,
     Inspect,
     Load,
     Loaded,
@@ -54,7 +56,7 @@ class Player(Iterator[Any]):
         on_hang_up: Callable[[], NoReturn],
     ) -> None:
         self.loader = batches.loader
-        self._has_new_loader = False
+        self._latest_loader = batches.loader
         self._batches = batches
         self._digests = digests
         self._stopwatch = stopwatch
@@ -79,7 +81,7 @@ class Player(Iterator[Any]):
 
     def on_epoch(self, loader: Any) -> None:
         """Note that the script iterates its training loader again."""
-        self._has_new_loader |= loader is not self.loader
+        self._latest_loader = loader
         self._stopwatch.disturb()
 
     def _serve(self) -> Iterator[Any]:
@@ -105,11 +107,13 @@ class Player(Iterator[Any]):
                 self._stop_own_workers()
                 self._inspector = self._inspector or Inspector(self.loader, self._batches.open)
                 return self._inspector.inspect(request)
+            case Glance():
+                return self._glance(request)
             case EndEpoch():
                 start_s = time.perf_counter() - self._stopwatch.aside_s
                 yield _END_OF_EPOCH
                 between_s = time.perf_counter() - self._stopwatch.aside_s - start_s
-                return EpochEnded(1e3 * max(0.0, between_s), self._has_new_loader)
+                return EpochEnded(1e3 * max(0.0, between_s), self._latest_loader is not self.loader)
 
     def _pull_and_digest(self) -> Any:
         epochs = len(self._own.epoch_starts)
@@ -178,12 +182,19 @@ class Player(Iterator[Any]):
         epoch_batches = max(stream.epoch_lengths, default=None) or length_of(self.loader)
         return Trained(replace(turn, batch_bytes=outer_bytes(batch)), epoch_batches, self._stopwatch.batches_per_update)
 
+    def _glance(self, request: Glance) -> list[Digests]:
+        self._own.close()
+        seed_all(data_loader_in(self._latest_loader), 0)
+        batches = islice(Beneath(self._latest_loader, self._batches.open), request.batches)
+        return [{"length": length_of(self._latest_loader) or 0}, *map(digests_of, batches)]
+
     def _sample(self, request: Sample) -> list[Hotspot]:
         setting = request.setting or self._own_setting
         stream = self._stream_for(request.setting, goes_on=True)
         stream.pull()
         self._sampling.run_phase(stream.pull, request.seconds)
-        return self._sampling.hotspots(works_ahead=not setting or setting.num_workers > 0)
+        hotspots = self._sampling.hotspots(works_ahead=not setting or setting.num_workers > 0)
+        return [hotspot for hotspot in hotspots if not hotspot.function.startswith(("BatchStream.", "Beneath."))]
 
     def _stream_for(self, setting: LoaderSetting | None, *, goes_on: bool) -> BatchStream:
         if setting is None:

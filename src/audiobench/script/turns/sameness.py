@@ -28,6 +28,7 @@ class Check:
 
     sameness: Sameness
     own_generators: list[str]  # that the dataset holds, and draws from
+    is_on_trust: bool = False  # a library splits the stream, and its epoch was too long to read
 
 
 def check_setting(
@@ -52,7 +53,7 @@ def check_setting(
     if is_split_anew:
         sameness = _check_split(inspect, start, setting, new, own, seconds, has_draws=has_draws)
         if sameness == "unproven" and traits.is_split_by_library:
-            sameness = "draws" if has_draws else "order"
+            return Check("draws" if has_draws else "order", own_generators, is_on_trust=True)
     elif _repeated_share(new) > _repeated_share(own) + CHANCE_REPEATS * has_draws:
         sameness = "repeats"
     elif _has_same_start(own, new):
@@ -158,7 +159,7 @@ def first_difference(ours: Sequence[Digests], theirs: Sequence[Digests]) -> str:
     if ours[at] in first_epoch(theirs[at:]) and theirs[at] in first_epoch(ours[at:]):
         return f"they come in another order, from {place}"
     fields = [name for name in ours[at] | theirs[at] if ours[at].get(name) != theirs[at].get(name)]
-    return f"{place} differs in {', '.join(fields[:3])}"
+    return f"{place} differs" if fields == ["batch"] else f"{place} differs in {', '.join(fields[:3])}"
 
 
 def first_epoch(batches: Sequence[Digests]) -> list[Digests]:

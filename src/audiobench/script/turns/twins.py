@@ -1,6 +1,7 @@
 """Copies of a script's loader, with other settings. The loader itself is left as it is."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +15,14 @@ from audiobench.script.sources import data_loader_in
 from audiobench.script.turns.messages import LoaderTraits
 
 STUCK_SECONDS = 300  # after which workers that the script did not ask for are taken to hang, as a fork can make them
+# Of webdataset, and then of datasets.
+_SPLITTERS = {"split_by_worker", "ResampledShards", "ResampledShardList"}
+_PLAIN_STAGES = {
+    "SimpleShardList", "single_node_only", "split_by_node", "shuffle", "detshuffle", "StreamingOpen", "FileCache",
+    "url_opener", "tar_file_expander", "group_by_keys", "tarfile_samples", "check_empty", "decode", "map", "map_dict",
+    "map_tuple", "rename", "select", "to_tuple", "batched",
+}  # fmt: skip
+_COUNTING_STAGES = re.compile("Take|Skip|Step|MultiSources")
 
 
 def setting_of(loader: Any) -> LoaderSetting | None:
@@ -92,11 +101,20 @@ def traits_of(loader: Any) -> LoaderTraits:
 
 
 def _is_split_by_library(dataset: Any) -> bool:
+    """A stage that counts clips, or drops a short batch, would do so in each worker by itself."""
     if type(dataset).__module__ == "datasets.iterable_dataset":
-        return True
-    stages = {getattr(stage, "__name__", type(stage).__name__) for stage in getattr(dataset, "pipeline", ())}
-    is_cut_short = getattr(dataset, "nsamples", -1) > 0  # which each worker counts by itself
-    return not is_cut_short and not stages.isdisjoint({"split_by_worker", "ResampledShards", "ResampledShardList"})
+        return _keeps_each_row(dataset._ex_iterable)
+    stages = getattr(dataset, "pipeline", ())
+    names = {getattr(getattr(stage, "f", stage), "__name__", type(stage).__name__).lstrip("_") for stage in stages}
+    drops_batches = any(getattr(stage, "kw", {}).get("partial") is False for stage in stages)
+    is_cut_short = drops_batches or getattr(dataset, "nsamples", -1) > 0
+    return not is_cut_short and names <= _SPLITTERS | _PLAIN_STAGES and not names.isdisjoint(_SPLITTERS)
+
+
+def _keeps_each_row(stage: Any) -> bool:
+    if _COUNTING_STAGES.search(type(stage).__name__) or getattr(stage, "drop_last_batch", False):
+        return False
+    return not hasattr(stage, "ex_iterable") or _keeps_each_row(stage.ex_iterable)
 
 
 def gpu_bytes(gpu: Any) -> tuple[int, int] | None:
