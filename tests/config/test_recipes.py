@@ -115,7 +115,7 @@ def test_weights_give_each_input_its_share(data):
     inputs = [tarred("short", weight=3), {"type": "group", "weight": 1, "input_cfg": [tarred("long")]}]
     for written in (inputs, put("inputs.yaml", yaml.safe_dump(inputs))):
         came = Counter(name[:4] for batch in epoch(recipe("lhotse", input_cfg=written)) for name in batch.ids)
-        assert came == {"shor": 15, "long": 5}
+        assert came == {"shor": 12, "long": 5}  # 3 to 1 before the filter, which takes one short clip in six
 
 
 @pytest.mark.slow
@@ -177,7 +177,8 @@ def test_the_command_line_wins():
             + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)),
             "over the limit",
         ),
-        ("defaults: [base]", "no model.train_ds"),
+        ("defaults: [base]", "Could not load 'base'"),
+        ("{defaults: [base], hydra: {searchpath: ['pkg://this']}}", "has a search path"),
     ],
 )
 def test_a_recipe_that_cannot_serve_is_refused_with_its_cause_and_never_run(content, message):

@@ -97,7 +97,7 @@ def test_tune_gives_lightnings_ranks_more_workers_on_the_line_that_makes_the_loa
 
 
 def test_tune_proposes_no_workers_that_repeat_a_stream_and_restarts_a_script_that_ends(jobs, train):
-    result, output = race(jobs, "tune", "train.py", "--plant", "stream", "--steps", 25)
+    result, output = race(jobs, "tune", "train.py", "--plant", "stream", "--steps", 70)
     assert not [edit for edit in result.edits if edit.keyword == "num_workers" and edit.value > 1], output
     assert "its workers repeat clips" in output
     assert result.starts > 1

@@ -36,13 +36,14 @@ from audiobench.experiments.script_processes import (
 )
 from audiobench.findings.script import failure_finding, script_findings
 from audiobench.report.results import CompareScriptsResult, TuneScriptResult
+from audiobench.result.answer import Finding
 from audiobench.result.script import FileChanges
 from audiobench.script.exchange import Exchange, Options
 from audiobench.script.files.jobs import JobJournal
 from audiobench.script.files.strangers import StrangerWatch
 from audiobench.script.turns.messages import Greeting, Request, Train
 
-R = TypeVar("R", TuneScriptResult, CompareScriptsResult)
+R = TypeVar("R", bound=TuneScriptResult | CompareScriptsResult)
 
 FIRST_STEPS = 8  # the most that a script takes before it greets
 SHOWN_OUTPUT_BYTES = 3000  # of a script that failed
@@ -73,7 +74,7 @@ class Venue:
 def with_failures(result: R, venue: Venue) -> R:
     """Add how often the scripts were started, what became of their files, and any failure that was got past."""
     said = {str(error).partition(" Its output")[0]: error.traceback for error in venue.failures}
-    findings = [failure_finding(sentence, output) for sentence, output in said.items()]
+    findings: list[Finding] = [failure_finding(sentence, output) for sentence, output in said.items()]
     return replace(
         result,
         findings=[*findings, *result.findings],

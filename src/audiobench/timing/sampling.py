@@ -28,6 +28,7 @@ T = TypeVar("T")
 SAVE_EVERY_SECONDS = 0.25  # a worker may be killed, so it cannot leave saving to its end
 PHASE_SHARE = 0.07  # of a measurement's budget
 MOST_PHASE_SECONDS = 10.0  # some thousands of samples a worker, which is plenty
+LEAST_PHASE_SECONDS = 2 * SAVE_EVERY_SECONDS  # for a phase in which workers have yet to save anything
 LEAST_BATCHES = 8  # towards which a slow loader's phase is drawn out
 MOST_PHASES = 3
 SLOW_SAMPLER_MS = 2.0  # for a batch, beyond which the training process is sampled for waiting too

@@ -36,7 +36,7 @@ from audiobench.corpus.catalog import Clip, Clips
 from audiobench.corpus.decoding import spans
 from audiobench.corpus.storage import paths
 from audiobench.debug import log
-from audiobench.errors import InputError, SetupWarning, redact
+from audiobench.errors import InputError, SetupWarning, WorkerError, redact
 from audiobench.host.compatibility import dali_warnings
 from audiobench.pipeline.pipeline import AUDIO_STAGES
 from audiobench.pipeline.stages.acoustic import MixNoise
@@ -168,6 +168,8 @@ class DaliBackend(Backend):
                     try:
                         shared = watch.call(graph.pipeline.share_outputs) if watch else graph.pipeline.share_outputs()
                         outputs = Outputs.of(shared, has_sums=sums)
+                    except WorkerError:
+                        raise
                     except RuntimeError as error:
                         _raise_our_own(error)
                         _name_bad_clip(self._suspects(plan, number, clips, delivered, is_fed))

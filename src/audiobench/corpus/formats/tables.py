@@ -100,7 +100,7 @@ class _Reader:
         channel = SIDES.get(row["channel"]) if known.has_sides else None
         if channel is not None:
             name = f"{name}-{row['channel']}"
-        if known.bounds.cuts:
+        if known.bounds.cuts and (offset or seconds):
             return Clip(segment_id(name, offset), source, offset, seconds or None, seconds, channel, text)
         return Clip(name, source, seconds=seconds or self._durations.get(written, 0.0), channel=channel, text=text)
 

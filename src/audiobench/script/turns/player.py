@@ -32,7 +32,7 @@ from audiobench.script.turns.messages import (
 from audiobench.script.turns.stopwatch import Stopwatch
 from audiobench.script.turns.twins import Onward, sampler_name, setting_of, with_setting
 from audiobench.timing.clock import Clock
-from audiobench.timing.sampling import LoaderSampling
+from audiobench.timing.sampling import LEAST_PHASE_SECONDS, LoaderSampling
 from audiobench.timing.scripted import await_full_queue
 from audiobench.timing.stream import BatchStream
 
@@ -192,7 +192,7 @@ class Player(Iterator[Any]):
         setting = request.setting or self._own_setting
         stream = self._stream_for(request.setting, goes_on=True)
         stream.pull()
-        self._sampling.run_phase(stream.pull, request.seconds)
+        self._sampling.run_phase(stream.pull, max(LEAST_PHASE_SECONDS, request.seconds))
         hotspots = self._sampling.hotspots(works_ahead=not setting or setting.num_workers > 0)
         return [hotspot for hotspot in hotspots if not hotspot.function.startswith(("BatchStream.", "Beneath."))]
 
