@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
@@ -84,6 +85,9 @@ def configs(folder: Path) -> dict[str, dict[str, Any]]:
             "batch_duration": 120,
             "use_bucketing": True,
             "num_buckets": 3,
+            # Until NeMo's buffers have filled with long clips, it favours short ones.
+            "bucket_buffer_size": 200,
+            "shuffle_buffer_size": 200,
             "bucket_duration_bins": [4.0, EDGE_SECONDS],
         },
         "weighted": {"use_lhotse": True, "input_cfg": [inputs[0] | {"weight": 1}, inputs[1] | {"weight": 3}]},
@@ -124,13 +128,15 @@ def compare(recipe: Path, nemo: "subprocess.Popen[str]") -> dict[str, Any]:
     }
 
 
-def main() -> dict[str, Any]:
+def main(names: Sequence[str] = ()) -> dict[str, Any]:
     cases = {}
     words = [str(own_python()), str(HERE / "nemo_loader.py"), str(MOST_BATCHES)]
     pipe = subprocess.PIPE
     with TemporaryDirectory() as scratch, subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True) as nemo:
         write_corpus(folder := Path(scratch))
         for name, keys in configs(folder).items():
+            if names and name not in names:
+                continue
             train_ds = {"sample_rate": RATE_HZ, "batch_size": 16, "shuffle": True, "num_workers": 2} | keys
             recipe = folder / f"{name}.yaml"
             recipe.write_text(json.dumps({"model": {"train_ds": train_ds, "preprocessor": {"features": 80}}}))

@@ -1,6 +1,7 @@
 """Builds NeMo's own loader for each recipe whose path comes on standard input, and prints what it gives and costs."""
 
 import json
+import os
 import sys
 import time
 from itertools import islice
@@ -30,3 +31,4 @@ if __name__ == "__main__":
     for line in sys.stdin:
         loader = model._setup_dataloader_from_config(OmegaConf.load(line.strip()).model.train_ds)
         print("\nRESULT", json.dumps(observe(loader)), flush=True)
+    os._exit(0)  # Lhotse's bucketing threads would keep it alive

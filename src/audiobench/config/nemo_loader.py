@@ -56,6 +56,7 @@ class Loading:
             if not self._is_given(name, ours) and 0 < (seconds := self._get(name, float, fills=ours) or 0) < math.inf:
                 self._take(name, {ours: seconds})
         if self.is_lhotse:
+            self._recipe.doubts.append("its Lhotse loader spends more on each clip, which tells where clips are short")
             self._lhotse_cuts()
             self._lhotse_batches()
         else:
