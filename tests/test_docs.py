@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from audiobench.cli.arguments import parse_arguments
+from audiobench.cli.arguments import COMMANDS, parse_arguments
 from audiobench.cli.main import main
 from tests.support.helpers import write_audio, write_manifest
 
@@ -26,6 +26,10 @@ audiobench() {
     case $1 in
         diff | report | pack) python -m audiobench "$@" ;;
         profile) shift; python -m audiobench profile measure.seconds=2 "${@/measure.seconds=60/measure.seconds=2}" ;;
+        tune | compare) case "$*" in
+            *.py*) python -m audiobench "$1" measure.seconds=1 "${@:2}" ;;
+            *) python -m audiobench "$@" measure.seconds=0.4 compare.repeats=2 tune.batch=false loader.batch_size=2 ;;
+        esac ;;
         *) python -m audiobench "$@" measure.seconds=0.4 compare.repeats=2 tune.batch=false loader.batch_size=2 ;;
     esac || [ $? = 3 ]
 }
@@ -62,6 +66,8 @@ def readers_files():
             cut = {"id": str(at), "start": 0, "duration": seconds, "channel": 0, "recording": recording}
             print(json.dumps(cut | {"supervisions": [], "type": "MonoCut"}), file=file)
     Path("package").mkdir()
+    Path("faster").mkdir()
+    Path("faster/train.py").symlink_to(ROOT / "examples/train.py")
     for name, target in {"examples": "examples", "train.py": "examples/train.py"}.items():
         Path(name).symlink_to(ROOT / target)
     Path("package/train.py").symlink_to(ROOT / "examples/train.py")
@@ -75,7 +81,7 @@ def test_each_commands_keys_exist(block, monkeypatch):
         words = shlex.split(line, comments=True)
         arguments = parse_arguments(words := words[words.index("audiobench") + 1 :])
         reads_results = arguments.command in ("diff", "report") or any("=" not in one for one in arguments.words)
-        assert arguments.command == "profile" or reads_results or main([*words, "--cfg", "job"]) == 0
+        assert arguments.script or reads_results or main([*words, "--cfg", "job"]) == 0
 
 
 def test_each_link_leads_to_a_file_and_a_heading():
@@ -106,3 +112,12 @@ def test_each_command_runs(block, readers_files, jobs):
 def test_each_snippet_runs(block, jobs):
     statuses, outputs = jobs.finish([jobs.python("-c", re.sub(r"seconds=\d+", "seconds=2", block))])
     assert statuses == [0], outputs[0]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_its_own_help_whose_examples_parse(command, capsys):
+    assert main([command, "--help"]) == 0
+    title, *lines = capsys.readouterr().out.splitlines()
+    assert title.startswith(f"audiobench {command}: ")
+    examples = [shlex.split(line)[1:] for line in lines if line.startswith("  audiobench ")]
+    assert {parse_arguments(words).command for words in examples} == {command}

@@ -177,3 +177,32 @@ def test_a_command_that_could_not_be_kept_safe_is_refused(text, said):
     Path("a.py").touch()
     with pytest.raises(InputError, match=said):
         parse_command(text)
+
+
+ON_A_GPU = """\
+import time, torch
+
+class Clips(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10**5
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return torch.full((2**18,), float(index))
+
+model = torch.nn.Linear(2**18, 1).cuda()
+for batch in torch.utils.data.DataLoader(Clips(), 4, num_workers=1):
+    torch.cuda._sleep(3 * 10**7)
+    model(batch.cuda(non_blocking=True)).sum().backward()
+"""
+
+
+@pytest.mark.gpu
+def test_scripts_take_turns_on_a_gpu(jobs):
+    Path("train.py").write_text(ON_A_GPU)
+    tuned, output = race(jobs, "tune", "train.py")
+    assert (tuned.is_on_gpu, tuned.edits[0].keyword, tuned.edits[0].same_batches) == (True, "num_workers", True), output
+    assert any(trial.setting.pin_memory for trial in tuned.trials)
+    Path("out").rename("tuned")
+    compared, output = race(jobs, "compare", "python train.py", "python train.py")
+    assert (compared.rows[1].same_batches, compared.apart_because) == (True, ""), output

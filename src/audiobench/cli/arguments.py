@@ -1,4 +1,4 @@
-"""The words of a command line, and `--help`."""
+"""The words of a command line."""
 
 import argparse
 import math
@@ -94,19 +94,16 @@ def _names_a_script(argv: Sequence[str]) -> bool:
 def _is_command(word: str) -> bool:
     """A command may start with a variable, whose name is in capitals where a key's is not."""
     is_key = re.match(r"-|[+~]*[a-z_][\w.@/]*\s*=", word)
-    return not is_key and (
-        word.endswith(".py") or bool(re.search(r"(\.py|python[\d.]*|torchrun|\.sh|launch)(\s|$)", word))
-    )
+    return not is_key and bool(re.search(r"(\.py|\.sh|python[\d.]*|torchrun|launch)(\s|$)", word))
 
 
 def _commands_arguments(argv: Sequence[str]) -> Arguments:
-    words = [word for word in argv if not _is_command(word) and _KEY.match(word) and " " not in word.partition("=")[0]]
+    words = [word for word in argv if _KEY.match(word) and word[0].islower()]
     commands = [word for word in argv if word not in words and word not in ("-h", "--help")]
     _check_keys(words, COMPARE_KEYS, "compare on commands, whose own go inside their quotes")
     show_help = len(words) + len(commands) < len(argv)
-    if not show_help and (
-        len(commands) < 2 or not all(" " in word or _is_command(word) for word in commands) or "python" in commands
-    ):
+    are_whole = all(" " in command or command.endswith(".py") for command in commands)
+    if not (show_help or (are_whole and len(commands) > 1)):
         raise InputError("compare takes two or more commands, each in quotes: compare 'python a.py' 'python b.py'")
     return Arguments("compare", words, None, show_help, False, commands)
 
@@ -164,48 +161,6 @@ def saved_results(words: Sequence[str], number: int, usage: str) -> tuple[list[s
     if len(paths) != number:
         raise InputError(usage)
     return paths, next(reversed(folders), None)
-
-
-def help_text(config_dir: Path | None) -> str:
-    from audiobench.config.compose import CONFIG_ROOT, group_options
-
-    commands = "\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items())
-    groups = "\n".join(f"  {group}={'|'.join(options)}" for group, options in group_options(config_dir).items())
-    keys = (CONFIG_ROOT / "config.yaml").read_text().partition("\n\n")[2]
-    keys = "\n".join(f"  {line}" for line in keys.splitlines() if line)
-    return f"""\
-Is data loading the bottleneck of your speech training, why, and what should change?
-
-usage: audiobench [command] [key=value ...] [-m] [--cfg job] [--config-dir FOLDER] [--config-name NAME]
-
-  audiobench profile train.py --lr 1e-4
-  audiobench tune train.py --lr 1e-4
-  audiobench compare 'python train.py' 'python faster/train.py'
-  audiobench backend=dali data=tarred
-  audiobench data.path=train.json model=emulated model.step_ms=120 loader.workers=4
-  audiobench compare data.path=train.json
-  torchrun --nproc-per-node 8 -m audiobench backend=dali data=tarred
-
-Commands:
-{commands}
-
-Groups (defaults: torch, auto, logmel, auto):
-{groups}
-
-Keys, written as data.path=...:
-{keys}
-
-profile takes {", ".join(PROFILE_KEYS)}, before the script or -m module.
-tune on a script takes {", ".join(TUNE_KEYS)}, and so does compare on commands.
-plan and report take these what_if keys: step_ms, workers, ranks, hosts, cores, memory_gb, hours,
-  storage_mb_per_second, latency_ms and gpu_hour_cost.
-diff, and compare on commands, take diff.max_slowdown, a share.
--m is compare.
---cfg job prints the whole config, with the keys of the chosen backend, pipeline and model.
---config-dir adds your own options to the groups, and --config-name lays a file of it over the whole config.
-AUDIOBENCH_DEBUG=1 logs the decisions: which loader, layout and reader it took, and why it stopped.
-Exit status: 0 measured, whatever the verdict; 1 a check or a limit failed, or the run broke; 2 bad input;
-  3 too noisy to tell whether a limit holds."""
 
 
 def repeating_command(arguments: Arguments, place: Place) -> str:

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from audiobench.cli.arguments import help_text, parse_arguments
+from audiobench.cli.arguments import parse_arguments
+from audiobench.cli.help import command_help, help_text
 from audiobench.cli.progress import print_error
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import EXPLAINED, JobError, SetupWarning, exit_status
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     arguments = parse_arguments(argv)
     if arguments.show_help:
-        print(help_text(arguments.config_dir))
+        print(command_help(arguments.command) if arguments.command in argv[:1] else help_text(arguments.config_dir))
         return 0
     if (here := str(Path.cwd())) not in sys.path:  # for a _target_, as under python -m
         sys.path.append(here)

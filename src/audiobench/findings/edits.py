@@ -84,7 +84,10 @@ def edits_of(start: LoaderSetting, kept: LoaderSetting, facts: ScriptFacts, same
     for keyword, value in start.changes_to(kept).items():
         site = site_of(keyword, facts)
         text = site.text(value)
-        shown = text.partition("=")[2] if keyword == "worker_init_fn" else value
+        shown: int | bool | str = value
+        if keyword == "worker_init_fn":  # its site holds the whole edit
+            text = site.form
+            shown = text.partition("=")[2]
         edits.append(Edit(site.file, site.line, keyword, shown, text, sameness == "same", site.where))
     return edits
 

@@ -98,7 +98,7 @@ class SiteFinder:
                  for keyword in KEYWORDS}  # fmt: skip
         sites["num_workers"] = sites["num_workers"] or Site("library", build.file, build.line, "num_workers={}")
         can_add_function = call and not prefix and not loader.multiprocessing_context
-        sites["worker_init_fn"] = _thread_site(build, call if can_add_function else None)
+        sites["worker_init_fn"] = _thread_site(build, call if can_add_function else None, bool(loader.worker_init_fn))
         return {keyword: site for keyword, site in sites.items() if site}
 
     def _flags_of(self, parser: ArgumentParser, values: Namespace) -> Iterator[_Option]:
@@ -149,9 +149,10 @@ def _site_of(name: str, value: object, build: _Build, call: ast.Call | None, opt
     return Site("library" if is_unpacked else "call", build.file, build.line, f"{name}={{}}")
 
 
-def _thread_site(build: _Build, call: ast.Call | None) -> Site:
-    own = _argument_of(call, "worker_init_fn") if call else None
-    if not call or (not own and "worker_init_fn" in build.keywords):
+def _thread_site(build: _Build, call: ast.Call | None, has_function: bool) -> Site:
+    """A function that the loader has must still be called. If the call does not show it, a variable serves."""
+    own = _argument_of(call, "worker_init_fn") if call and has_function else None
+    if not call or (has_function and not own):
         return Site("environment", build.file, build.line, "OPENBLAS_NUM_THREADS=1")
     body = f"(({ast.unparse(own)})(worker), {ONE_THREAD})" if own else ONE_THREAD
     return Site("call", build.file, build.line, f"worker_init_fn=lambda worker: {body}")
