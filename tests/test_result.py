@@ -34,7 +34,7 @@ def test_the_fields_that_other_programs_read(saved):
     data = json.loads(saved.read_text())
     assert (data["format_version"], data["kind"], data["summary"]["verdict"]) == (1, "run", "data_bound")
     assert data["summary"]["stall_interval"] == pytest.approx([1 - 60 / 97] * 2)
-    assert set(data["findings"][0]) == {"code", "message", "overrides", "share"}
+    assert set(data["findings"][0]) == {"code", "message", "overrides", "share", "where"}
     assert set(data["summary"]) >= {
         *("loader_ms", "step_ms", "end_to_end_ms", "stall_share", "preprocess_ms", "stage_ms"),
         *("audio_seconds_per_second", "padding_share", "world_size", "slowest_rank"),

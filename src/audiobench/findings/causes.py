@@ -13,7 +13,7 @@ from audiobench.findings.checks import bad_clip_findings, placement_findings
 from audiobench.findings.crowding import crowding_finding
 from audiobench.findings.doubts import find_doubts, interruption
 from audiobench.findings.edits import in_scripts_terms
-from audiobench.findings.limits import costly_hand_over, describe_whole_tars
+from audiobench.findings.limits import costly_hand_over, idle_workers_finding
 from audiobench.findings.script import other_loaders, reads_costlier_loader
 from audiobench.findings.units import count, ms, percent, predicted, times
 from audiobench.findings.waiting import explain_waiting
@@ -60,7 +60,7 @@ def run_findings(
     if analysis.crowding:
         findings.insert(len(findings) if summary.verdict == "data_bound" else 0, crowding_finding(analysis.crowding))
     if setup and setup.idle_workers and not any(cause.code == "too_few_shards" for cause in causes):
-        findings.append(Finding("too_few_shards", f"{describe_whole_tars(setup)} It was timed without those."))
+        findings.append(idle_workers_finding(setup))
     findings += find_warnings(analysis)
     if is_padding_free:
         findings += [Finding(cause.code, cause.message, cause.overrides) for cause in padding]

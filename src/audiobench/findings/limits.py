@@ -88,6 +88,11 @@ def describe_whole_tars(setup: Setup) -> str:
     return f"NeMo gives each worker whole tars, and a rank has {count(setup.whole_tars or 0, 'tar')}{idle}."
 
 
+def idle_workers_finding(setup: Setup) -> Finding:
+    """Say that some of a recipe's workers would have no tar."""
+    return Finding("too_few_shards", f"{describe_whole_tars(setup)} It was timed without those.")
+
+
 def why_slower(model: Model, setup: Setup, ranks: int) -> str:
     """Explain why a loader was measured to be faster with fewer workers."""
     load = model.load
