@@ -200,11 +200,7 @@ def odd(encoded):
 def test_dali_gives_the_samples_of_torch_and_says_what_was_decoded_for_it(odd, layout):
     path = write_tar("odd.tar", {f"{name}.wav": data for name, data in odd.items()}) if layout == "tar" else "odd"
     if layout == "segments":
-        rows = [
-            {"audio_filepath": f"odd/{name}.wav", "offset": at, "duration": 2.5 - at / 2}
-            for name in odd
-            for at in (0, 2)
-        ]
+        rows = [{"audio_filepath": f"odd/{name}.wav", "offset": at, "duration": 2.5} for name in odd for at in (0, 2)]
         path = write_manifest(Path("m.json"), rows)
     ours, fast, theirs = (features_by_id(one, path, "pipeline=waveform") for one in ("torch", "torch_fast", "dali"))
     assert len(ours) == len(odd) * (2 if layout == "segments" else 1)

@@ -120,6 +120,8 @@ def header(clip: Clip, encoded: bytes | None) -> Header:
 
 def is_far_too_short(clip: Clip, seconds: float) -> bool:
     """Tell whether so much of its recording is far less than its list says. Lists round, and may be a little off."""
+    if clip.offset_seconds:  # the last of a recording's windows often runs past its end
+        return False
     stated = min(clip.seconds * clip.speed, clip.duration_seconds or math.inf)
     return stated - seconds > max(MISSING_SECONDS, MISSING_SHARE * stated)
 
