@@ -130,7 +130,9 @@ def tuning_findings(result: TuneScriptRecord, outcome: Outcome) -> Iterator[Find
         )
     if failed := next((trial for trial in result.trials if trial.pace_ms is None), None):
         cause = failed.reason.strip().rpartition("\n")[2]
-        yield Finding("trial_failed", f"The script failed with {changes_words(start.setting, failed.setting)}: {cause}")
+        yield Finding(
+            "setting_failed", f"The script failed with {changes_words(start.setting, failed.setting)}: {cause}"
+        )
 
 
 def _limit(result: TuneScriptRecord, kept: TriedSetting, outcome: Outcome) -> Finding:
