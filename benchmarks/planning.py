@@ -31,12 +31,14 @@ class Workload:
     is_told: bool = True  # if not, the plan is given the server's URL, and no figure
 
 
-# The predictions were not fitted to these, though the interval was. If they are changed because of them, replace them.
+# Neither the predictions nor the interval were fitted to these. If either is changed because of them, replace them.
 WORKLOADS = {
-    "MP3, Kaldi's features": Workload("16 kHz MP3", ("pipeline=fbank", "loader.batch_size=6"), 30),
-    "FLAC, log-mel, on a server": Workload("16 kHz FLAC", ("loader.batch_size=10",), 90, (20, 8)),
-    "WAV, Whisper's features, by URL": Workload(
-        "16 kHz WAV", ("pipeline=whisper", "loader.batch_size=3"), 55, (30, 25), False
+    "44.1 kHz WAV, MFCC": Workload("44.1 kHz WAV", ("pipeline=mfcc", "loader.batch_size=8"), 35),
+    "FLAC, augmented, on a described link": Workload(
+        "16 kHz FLAC", ("pipeline=augmented", "loader.batch_size=7"), 75, (24, 15)
+    ),
+    "WAV, Kaldi's features, by URL": Workload(
+        "16 kHz WAV", ("pipeline=fbank", "loader.batch_size=5"), 65, (40, 35), False
     ),
 }
 

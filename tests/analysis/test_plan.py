@@ -1,6 +1,7 @@
 """Plans from known costs, whose right answers can be worked out by hand."""
 
 import heapq
+import math
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +9,24 @@ from pathlib import Path
 import pytest
 
 import audiobench
+from audiobench.analysis.plan import Plan
 from audiobench.analysis.storage import shared_pace_ms
 from audiobench.cli.main import main
 from audiobench.report.results import conclude_plan
 from audiobench.result.answer import Traits
-from audiobench.result.plans import Conditions, Cost, Evidence, Kept, Recorded, Storage, Survey
-from audiobench.result.timings import Lap
+from audiobench.result.plans import (
+    Conditions,
+    Cost,
+    Evidence,
+    Kept,
+    RankShare,
+    Recorded,
+    Storage,
+    Stretch,
+    Survey,
+    TimedOption,
+)
+from audiobench.result.timings import Lap, Usage
 from tests.support.results import SETUP, example_result
 from tests.support.simulation import ENVIRONMENT
 
@@ -79,7 +92,7 @@ def test_costs_are_brought_to_one_speed_of_the_machine():
     ("given", "change"),
     [
         ({}, []),
-        ({"cores": 20}, ["backend=torch_fast"]),
+        ({"cores": 16}, ["backend=torch_fast"]),
         ({"latency_ms": 250}, ["data=tarred"]),
         ({"storage_mb_per_second": 100}, ["data=tarred", "data.store=opus"]),
         ({"storage_mb_per_second": 100, "memory_gb": 2000}, []),
@@ -113,7 +126,7 @@ def test_measured_storage_stands_in_only_for_what_is_not_given_and_only_if_it_wa
 
 
 def test_features_that_rule_out_augmentation_are_never_recommended():
-    given = CLUSTER | {"cores": 9}
+    given = CLUSTER | {"cores": 8}
     assert "data.store=features" in planned(["dither"], **given).recommended
     result = planned(["reverb"], **given)
     assert "data.store=features" not in result.recommended
@@ -122,7 +135,7 @@ def test_features_that_rule_out_augmentation_are_never_recommended():
 
 
 def test_stages_that_are_ruled_out_already_bar_no_option():
-    result = planned(["reverb"], replace(SURVEY, setup=replace(SETUP, ruled_out=["reverb"])), **CLUSTER | {"cores": 9})
+    result = planned(["reverb"], replace(SURVEY, setup=replace(SETUP, ruled_out=["reverb"])), **CLUSTER | {"cores": 8})
     assert "data.store=features" in result.recommended
 
 
@@ -138,13 +151,93 @@ def test_noise_alone_does_not_recommend_shards(ratio, is_rewritten):
     assert ("data=tarred" in result.recommended) == is_rewritten
 
 
-@pytest.mark.parametrize(("step_cpu_share", "changes_backend"), [(None, False), (0, True)])
-def test_a_hand_over_that_was_timed_on_a_cpu_moves_no_gpu_to_another_backend(step_cpu_share, changes_backend):
-    costs = [replace(cost("torch", "auto", False), handover_ms=7), cost("dali", "auto", False)]
+@pytest.mark.parametrize("step_cpu_share", [None, 0])
+def test_a_hand_over_that_was_timed_on_a_cpu_moves_no_gpu_to_another_backend(step_cpu_share):
+    costs = [replace(cost("torch", "auto", False), handover_ms=20), cost("dali", "auto", False)]
     evidence = Evidence(SURVEY, costs, None, 8, step_cpu_share, 2, 2**34)
-    assert (
-        "backend=dali" in conclude_plan(evidence, Conditions(**CLUSTER), [], ENVIRONMENT).recommended
-    ) == changes_backend
+    result = conclude_plan(evidence, Conditions(**CLUSTER), [], ENVIRONMENT)
+    assert options(result)["dali"].end_to_end_ms < 0.9 * result.options[0].end_to_end_ms
+    assert "backend=dali" not in result.recommended
+
+
+def test_a_gain_that_is_not_sure_is_named_and_not_recommended():
+    result = planned(**CLUSTER | {"cores": 20})
+    assert result.recommended[:-1] == ["data.store=auto"]
+    assert "torch_fast may be 1.2x as fast as that, but not surely" in result.document().lead
+
+
+def test_columns_that_tell_nothing_are_left_out():
+    def header(hours):
+        return planned(**CLUSTER | {"hours": hours}).document().sections["Predicted: each option"][0].header
+
+    assert set(header(20_000)) - set(header(0.01)) == {
+        "Hours an epoch",
+        "GPU-hours lost",
+        "TB",
+        "Core-hours to convert",
+    }
+
+
+def timed(paces_ms, link_paces_ms=None, other_cores=0.0, **given):
+    """The option `shards`, with one worker, whose stretches took so long a step under a step of 200 ms."""
+    result = planned(**given | {"step_ms": 200, "workers": 1})
+    evidence = replace(result.evidence, step_cpu_share=0)
+    wanted = next(option for option in Plan(evidence, result.conditions).untimed_options if option.cost == 1)
+    stretches = []
+    for pace_ms, link_pace_ms in zip(paces_ms, link_paces_ms or [math.inf] * len(paces_ms), strict=True):
+        usage = Usage(wall_ms=10 * pace_ms, host_cpu_ms=other_cores * 10 * pace_ms)
+        stretches.append(Stretch(10, 200, pace_ms - 200, 0.5, 4.045e7 * pace_ms / link_pace_ms, usage))
+    evidence = replace(evidence, timed=[replace(wanted, stretches=stretches)])
+    assert wanted not in Plan(evidence, result.conditions).untimed_options
+    return conclude_plan(evidence, result.conditions, [], ENVIRONMENT)
+
+
+def interval_ms(option):
+    return [option.step_ms / (1 - end) for end in option.stall_interval]
+
+
+@pytest.mark.parametrize("pace_ms", [200.5, 230, 400])
+@pytest.mark.parametrize("given", [{}, {"latency_ms": 20, "storage_mb_per_second": 100}])
+def test_on_this_machine_an_option_takes_what_it_was_timed_at(pace_ms, given):
+    quiet = replace(SURVEY, storage=Storage(0, 1e6, False, 0, 0)) if given else SURVEY  # a client that costs nothing
+    option = options(timed([pace_ms] * 4, [pace_ms] * 4 if given else None, survey=quiet, **given))["shards"]
+    assert (option.timed_ms, option.end_to_end_ms) == pytest.approx((pace_ms, pace_ms), rel=0.01)
+    low_ms, high_ms = interval_ms(option)
+    assert pace_ms / 1.3 <= low_ms <= pace_ms <= high_ms <= 1.3 * pace_ms
+
+
+def test_too_few_cores_here_are_not_charged_to_a_machine_that_has_them():
+    result = planned(step_ms=50, ranks=8, cores=128)
+    wanted = Plan(result.evidence, result.conditions).untimed_options[1]
+    crowded = [Stretch(10, 70, 40, 30, 0, Usage(wall_ms=1100))] * 4
+    evidence = replace(result.evidence, timed=[replace(wanted, stretches=crowded)])
+    option = conclude_plan(evidence, result.conditions, [], ENVIRONMENT).options[1]
+    assert (option.timed_ms, option.limit, option.end_to_end_ms) == (110, "model", 50.5)
+
+
+def test_a_full_link_is_timed_where_it_is_steady_and_never_beaten():
+    bursts_ms = [210, 900, 210, 900]
+    assert options(timed(bursts_ms, [420] * 4, storage_mb_per_second=10))["shards"].timed_ms == pytest.approx(420, 0.01)
+    from_buffers = options(timed([300] * 4, storage_mb_per_second=10))["shards"]
+    assert from_buffers.end_to_end_ms >= 404
+
+
+def test_a_timing_counts_only_on_idle_cores_and_for_its_own_step_and_storage():
+    assert options(timed([400] * 4, other_cores=1.0))["shards"].timed_ms is None
+    result = timed([400] * 4)
+    for changes, timed_ms in [({"cores": 8}, 400), ({"step_ms": 100}, None), ({"latency_ms": 5}, None)]:
+        again = conclude_plan(result.evidence, replace(result.conditions, **changes), [], ENVIRONMENT)
+        assert options(again)["shards"].timed_ms == timed_ms
+
+
+def test_drift_between_two_timings_does_not_recommend_shards():
+    costs = [cost("torch", "auto", False), cost("torch", "auto", True)]
+    steady = [[Stretch(10, 5, wait_ms, wait_ms, 0, Usage(wall_ms=1000))] * 4 for wait_ms in (190, 160)]
+    timings = [TimedOption(at, 1, RankShare(5), stretches) for at, stretches in enumerate(steady)]
+    evidence = Evidence(SURVEY, costs, None, 1, 0, 2, 2**34, timed=timings)
+    result = conclude_plan(evidence, Conditions(step_ms=5, workers=1), [], ENVIRONMENT)
+    assert options(result)["shards"].end_to_end_ms == pytest.approx(165)
+    assert "data=tarred" not in result.recommended
 
 
 def test_a_recorded_step_and_loader_are_used():

@@ -17,6 +17,7 @@ from tests.support.helpers import QUICK
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 BRIEF = ["device=cpu", "measure.seconds=0.2", "output_dir=out"]
+ON_A_LINK = ["what_if.latency_ms=5", "what_if.workers=1"]
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +29,11 @@ def recorded(files, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_plan_from_a_saved_run_measures_every_store_and_backend(recorded, files):
+def test_a_plan_from_a_saved_run_measures_every_store_and_backend(recorded, files, monkeypatch):
     pytest.importorskip("nvidia.dali")
+    monkeypatch.setattr("audiobench.experiments.options.MOST_TURNS", 1)
     before = sorted(files.iterdir())
-    assert main(["plan", str(recorded), *BRIEF, "what_if.ranks=8", "what_if.cores=64", "what_if.latency_ms=5"]) == 0
+    assert main(["plan", str(recorded), *BRIEF, "what_if.ranks=8", "what_if.cores=64", *ON_A_LINK]) == 0
     result, run = audiobench.load_result("out"), audiobench.load_result(recorded)
     assert {one.step_ms for one in result.options} == {run.summary.step_ms}
     words = {word for one in result.options for word in one.overrides}
@@ -40,11 +42,13 @@ def test_a_plan_from_a_saved_run_measures_every_store_and_backend(recorded, file
     assert {one.setup.pipeline for one in result.evidence.costs if one.setup} == {"fbank"}
     assert result.evidence.survey.hours == pytest.approx(6.05 / 3600, rel=0.001)
     assert result.recommended in [one.overrides for one in result.options]
+    timed = {result.evidence.costs[option.cost].store: option for option in result.evidence.timed}
+    assert all(option.stretches and option.share.latency_ms == 5 for option in timed.values())
+    assert (timed.keys() >= {"auto", "opus", "features"}, result.tracebacks) == (True, [])
     assert sorted(files.iterdir()) == before
     assert Path("out/report.html").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_on_a_gpu_that_takes_one_process_backends_go_one_at_a_time(recorded, monkeypatch):
     groups, run_in_turns = [], Runner.run_in_turns
@@ -56,6 +60,7 @@ def test_on_a_gpu_that_takes_one_process_backends_go_one_at_a_time(recorded, mon
     monkeypatch.setattr("audiobench.experiments.runner.wants_gpu", lambda device: True)
     monkeypatch.setattr("audiobench.host.gpus.is_exclusive", lambda: True)
     monkeypatch.setattr(Runner, "run_in_turns", counted)
+    monkeypatch.setattr("audiobench.experiments.options.MOST_RACES", 0)
     assert main(["plan", str(recorded), *BRIEF]) == 0
     assert groups == [1, 1, 1]
     assert {"torch", "torch_fast"} <= {
@@ -116,7 +121,7 @@ def test_a_profile_alone_plans_workers_and_cores():
 def test_the_probe_meets_a_servers_latency(files):
     with served(files, 40) as url:
         storage = probe_storage(open_corpus(settings_from(compose([f"data.path={url}"]))), 0.2)
-    assert storage.latency_ms >= 40
+    assert storage.latency_ms + storage.request_cpu_ms >= 40
     assert storage.megabytes_per_second > 0
 
 

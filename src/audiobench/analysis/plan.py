@@ -7,29 +7,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.predict import (
-    ADDED_MARGIN,
-    CLOSE_RATIO,
-    STEP_MARGIN,
-    Machine,
-    Way,
-    machine_like,
-    predict,
-    way_of,
-)
+from audiobench.analysis.predict import Machine, Way, machine_like, predict, way_of
 from audiobench.analysis.stall import STALL_LIMIT
-from audiobench.analysis.ways import measured_ways, scaled
+from audiobench.analysis.timed_options import correction_of, rank_share
+from audiobench.analysis.ways import PROCESS_MARGIN, measured_ways, scaled
 from audiobench.defaults import usual_workers
-from audiobench.result.plans import Conditions, Cost, Evidence, Option, Prediction
+from audiobench.result.plans import Conditions, Cost, Evidence, Option, Prediction, TimedOption
 
 AS_GOOD_RATIO = 1.035  # of an option's pace over the best's, so that it is within 5% when both are really run
 MOST_CORES_RATIO = 64
 ROUNDING_SHARE = 0.01
+EXTERNAL_READER = " backend.reader=external"  # with which DALI's threads wait for storage side by side
 HARMLESS_STAGES = {"dither"}  # which stored features may rule out
 # What each change asks of a team: other code; rewriting the corpus; and doing that with a loss, or for one pipeline.
 WORKERS_EFFORT = 0.1
 BACKEND_EFFORT = 1.0
 STORE_EFFORTS = {"auto": 2.0, "flac": 2.4, "wav": 2.5, "opus": 4.0, "features": 4.5}
+# The least gain in speed for which a team would change its backend, and for which it would rewrite its corpus.
+BACKEND_GAIN = 1.05
+STORE_GAIN = 1.10
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,7 @@ class Choice:
     convert_ms: float | None = None  # of CPU time, for a second of audio
     other_work: tuple[str, ...] = ()
     is_combined: bool = False  # it changes both the backend and the store
+    cost: int | None = None  # its index among the costs; None for a recorded loader
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,7 @@ class Plan:
             machine = Machine(
                 given.step_ms, given.ranks or 1, given.hosts or 1, given.cores or evidence.cores, given, given.hours
             )
-        is_storage_given = given.storage_mb_per_second is not None or given.latency_ms is not None
-        memory_bytes: float | None = None if is_storage_given else evidence.memory_bytes
+        memory_bytes: float | None = None if given.has_storage else evidence.memory_bytes
         if given.memory_gb:
             memory_bytes = 1e9 * given.memory_gb
         machine = replace(
@@ -86,7 +82,23 @@ class Plan:
 
     @cached_property
     def measured(self) -> list[tuple[Cost, Way]]:
-        return measured_ways(self.evidence, self.machine.step_ms or 0.0)
+        ways = measured_ways(self.evidence, self.machine.step_ms or 0.0)
+        return [(cost, self._corrected(cost, way)) for cost, way in ways]
+
+    @property
+    def untimed_options(self) -> list[TimedOption]:
+        """The options that are shown, and that have not been timed for this step and this storage."""
+        recorded = self.evidence.recorded
+        if recorded and recorded.gives_loader and not recorded.setup:  # its batches are of another size than ours
+            return []
+        untimed: list[TimedOption] = []
+        known = [replace(timed, stretches=[]) for timed in self.evidence.timed]
+        for choice, option in self._shown:
+            if choice.cost is not None:
+                wanted = TimedOption(choice.cost, option.workers, rank_share(choice.way, self.machine))
+                if wanted not in known + untimed:
+                    untimed.append(wanted)
+        return untimed
 
     @cached_property
     def host_ratio(self) -> float | None:
@@ -123,9 +135,8 @@ class Plan:
 
     @cached_property
     def options(self) -> list[Option]:
-        """Of those that change two things, only one that is recommended."""
         first = self.choices[0]
-        options = [option for choice, option in self._predicted if not choice.is_combined or option is self.recommended]
+        options = [option for _, option in self._shown]
         cores = self.cores_needed(first.way) or 0
         cores = cores if cores > self.machine.cores else 2 * self.machine.cores
         larger = self._option(first, self.given.workers, replace(self.machine, cores=cores))
@@ -133,17 +144,43 @@ class Plan:
 
     @cached_property
     def recommended(self) -> Option:
-        """It is one for the machine as it was given.
+        """The option for the machine as it was given. More work is taken on only where it surely pays."""
+        best = least_change([(choice.effort, option) for choice, option in self._predicted[:2]])
+        best_way = self.choices[0].way
+        for choice, option in sorted(self._predicted[2:], key=lambda pair: pair[0].effort):
+            if _is_worth(choice, option, best) and self._is_sure(choice.way, option, best_way, best):
+                best = option
+                best_way = choice.way
+        return best
 
-        What a loader adds to a GPU's step cannot be told from a CPU. So for such a step, one that surely keeps up and
-        adds little is not given up for another that only seems to add less.
+    def _is_sure(self, way: Way, option: Option, other_way: Way, other: Option) -> bool:
+        """Tell whether `option` surely beats `other`.
+
+        Slower cores slow both, so their intervals may overlap. It must then win at each end of them. It must also win
+        by more than the noise of the costs, which were timed in brief turns, where the options were timed apart.
         """
-        evidence = self.evidence
-        is_gpu_step = evidence.step_cpu_share is None or bool(evidence.recorded and evidence.recorded.gpu)
-        keeping_up = [pair for pair in self._predicted if _keeps_up(pair[1]) and not pair[1].other_work]
-        if is_gpu_step and keeping_up:
-            return min(keeping_up, key=lambda pair: pair[0].effort)[1]
-        return least_change([(choice.effort, option) for choice, option in self._predicted])
+        busy = replace(self.machine, is_step_known=True)  # a GPU's training thread seldom sleeps
+        ours = predict(way, busy, option.workers)
+        theirs = predict(other_way, busy, other.workers)
+        if _at_worst(ours) < _at_best(theirs):
+            return True
+        wins_at_ends = _at_best(ours) + ROUNDING_SHARE < _at_best(theirs) and _at_worst(ours) < _at_worst(theirs)
+        by_costs = predict(replace(way, corrections={}), self.machine, option.workers)
+        other_by_costs = predict(replace(other_way, corrections={}), self.machine, other.workers)
+        noise = math.hypot(way.noise, other_way.noise, PROCESS_MARGIN)
+        return wins_at_ends and other_by_costs.end_to_end_ms > (1 + noise) * by_costs.end_to_end_ms
+
+    @property
+    def unproved(self) -> Option | None:
+        """The least work that seems to pay beside the recommended option, though not surely."""
+        by_effort = sorted(self._predicted[2:], key=lambda pair: pair[0].effort)
+        return next((option for choice, option in by_effort if _is_worth(choice, option, self.recommended)), None)
+
+    @cached_property
+    def _shown(self) -> list[tuple[Choice, Option]]:
+        """Of the options that change two things, only those that the report names."""
+        named = (self.recommended, self.unproved)
+        return [(choice, option) for choice, option in self._predicted if not choice.is_combined or option in named]
 
     @cached_property
     def _predicted(self) -> list[tuple[Choice, Option]]:
@@ -179,13 +216,23 @@ class Plan:
             workers = 1
         prediction = predict(choice.way, machine or self.machine, workers)
         hours = self.machine.hours
+        correction = choice.way.corrections.get(prediction.workers)
         return Option(
             **vars(prediction),
             name=choice.name,
             overrides=[*choice.overrides, f"loader.workers={prediction.workers}"],
             convert_core_hours=choice.convert_ms * hours / 1e3 if choice.convert_ms and hours else None,
             other_work=list(choice.other_work),
+            timed_ms=correction.timed_ms if correction else None,
         )
+
+    def _corrected(self, cost: Cost, way: Way) -> Way:
+        corrections = {}
+        wanted = (self.evidence.costs.index(cost), rank_share(way, self.machine))
+        for timed in self.evidence.timed:
+            if (timed.cost, timed.share) == wanted and (correction := correction_of(way, timed, self.evidence.cores)):
+                corrections[timed.workers] = correction
+        return replace(way, corrections=corrections)
 
     def _choice(self, cost: Cost, way: Way, backend: str) -> Choice:
         survey = self.evidence.survey
@@ -195,7 +242,7 @@ class Plan:
         effort = 0.0
         convert_ms = None
         if cost.backend != backend:
-            changes.append(cost.backend)
+            changes.append(cost.backend.removesuffix(EXTERNAL_READER))
             overrides += f"backend={cost.backend}".split()
             effort += BACKEND_EFFORT
         if cost.is_packed:
@@ -212,6 +259,7 @@ class Plan:
             convert_ms=convert_ms,
             other_work=tuple(name for name in cost.setup.ruled_out if name not in harmless),
             is_combined=len(changes) == 2 and cost.backend != self.evidence.costs[0].backend,
+            cost=self.evidence.costs.index(cost),
         )
 
 
@@ -219,14 +267,23 @@ def _at_worst(prediction: Prediction) -> float:
     return prediction.stall_interval[1] if prediction.stall_interval else prediction.stall_share
 
 
-def _keeps_up(prediction: Prediction) -> bool:
-    """Tell even at worst, it loses only what it adds to the step."""
-    most = (1 + ADDED_MARGIN) * prediction.stall_share + STEP_MARGIN + CLOSE_RATIO - 1
-    return prediction.limit == "model" and prediction.stall_share <= STALL_LIMIT and _at_worst(prediction) <= most
+def _at_best(prediction: Prediction) -> float:
+    return prediction.stall_interval[0] if prediction.stall_interval else prediction.stall_share
+
+
+def _is_worth(choice: Choice, option: Option, instead_of: Option) -> bool:
+    """Tell whether the expected gain pays for the work.
+
+    A loader that keeps up only adds its hand-over to the step. What that costs a GPU's host cannot be told from here.
+    """
+    if option.other_work or instead_of.limit == "model":
+        return False
+    least_gain = BACKEND_GAIN if choice.effort == BACKEND_EFFORT else STORE_GAIN
+    return instead_of.end_to_end_ms >= least_gain * option.end_to_end_ms
 
 
 def least_change(options: Sequence[tuple[float, Option]]) -> Option:
-    """Find of those as good as the best, one that is surely fed if any is; and then the least effort."""
+    """Choose among the options that are as good as the best: one that is surely fed, and then the least effort."""
     allowed = [(effort, option) for effort, option in options if not option.other_work]
     best_ms = min(option.end_to_end_ms for _, option in allowed)
     good = [(effort, option) for effort, option in allowed if option.end_to_end_ms <= AS_GOOD_RATIO * best_ms]

@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.model import MAX_WORKERS, Model
@@ -23,6 +25,20 @@ ADDED_MARGIN = 1.0  # of what loading adds to a step
 STEP_MARGIN = 0.015  # of the step, for what that may be besides
 CLIENT_REQUEST_MS = 3.0  # of CPU time: the most that is allowed for a storage client that was not measured
 CLIENT_MEGABYTE_MS = 2.0
+# Timing an option removes those margins, but not the share by which its work or its storage changes within minutes.
+DRIFTS = {"work": 0.2, "storage": 0.08}
+SIDES = (-1, 0, 1)  # costs at their least, as expected, and at their most
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What timing a way with some number of workers showed."""
+
+    timed_ms: float
+    added_ms: float
+    contention: float
+    factors: Mapping[int, Mapping[str, float]]  # of the model's bounds, by side and by `group_of`
+    late_ms: Mapping[int, float]  # by side: a pace that the storage set, where the model saw no such limit
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Way:
     ranks: int = 1
     read_ms: float = 0.0  # of the model's `worker_ms`, in which it waited for the storage that it was measured on
     client_ms: float | None = None  # CPU time that reading from the target's storage adds; None if it is not known
+    corrections: Mapping[int, Correction] = field(default_factory=dict)  # by the workers that it was timed with
 
 
 @dataclass(frozen=True)
@@ -137,28 +154,19 @@ def machine_like(analysis: Analysis, given: Conditions) -> Machine:
 
 
 def predict(way: Way, machine: Machine, workers: int | None = None) -> Prediction:
-    """Predict, with no caveats yet.
-
-    With no `workers`, it takes the fewest that do as well as any number, even at worst.
-    """
-    best, model, worst = (_placed(way, machine, side) for side in (-1, 0, 1))
+    """Predict, with no caveats yet. With no `workers`, it takes the fewest that do as well as any, even at worst."""
+    model = placed(way, machine, 0)
     step_ms = machine.step_ms or model.step_ms
     cores = machine.rank_cores
-
-    def pace_ms(placed: Model, workers: int) -> float:
-        return max(placed.bounds(workers, machine.step_ms, cores).values())
-
-    def fewest(placed: Model) -> int:
-        most = min(MAX_WORKERS, max(LEAST_MOST_WORKERS, round(WORKERS_PER_CORE * cores)))
-        enough_ms = CLOSE_RATIO * pace_ms(placed, most)
-        return 1 + bisect_left(range(1, most), True, key=lambda workers: pace_ms(placed, workers) <= enough_ms)
-
     if workers is None:
-        workers = max(fewest(model), fewest(worst))
-    bounds = model.bounds(workers, machine.step_ms, cores)
+        workers = max(_fewest_workers(model, machine), _fewest_workers(placed(way, machine, 1), machine))
+    by_side = [_bounds(way, machine, workers, side) for side in SIDES]
+    bounds = by_side[1]
     limit = max(bounds, key=bounds.__getitem__)
     end_to_end_ms = bounds[limit]
-    ends_ms = min(end_to_end_ms, pace_ms(best, workers)), max(end_to_end_ms, pace_ms(worst, workers))
+    paces_ms = [max(side_bounds.values()) for side_bounds in by_side]
+    if workers in way.corrections:
+        paces_ms += [_drifted_ms(bounds, -1), _drifted_ms(bounds, 1)]
     rate = 1e3 * way.audio_seconds * machine.ranks / end_to_end_ms
     stall = 1 - step_ms / end_to_end_ms
     epoch_hours = machine.hours / rate if machine.hours and rate else None
@@ -176,7 +184,7 @@ def predict(way: Way, machine: Machine, workers: int | None = None) -> Predictio
         audio_seconds_per_second=rate or None,
         limit=limit,
         beyond_measured=[],
-        stall_interval=(1 - step_ms / ends_ms[0], 1 - step_ms / ends_ms[1]),
+        stall_interval=(1 - step_ms / max(step_ms, min(paces_ms)), 1 - step_ms / max(paces_ms)),
         epoch_hours=epoch_hours,
         gpu_hours_lost=lost_hours,
         money_lost=None if price is None or lost_hours is None else price * lost_hours,
@@ -185,7 +193,50 @@ def predict(way: Way, machine: Machine, workers: int | None = None) -> Predictio
     )
 
 
-def _placed(way: Way, machine: Machine, side: int) -> Model:
+def group_of(limit: str) -> str:
+    """Name what a limit is one of: the model, the storage, or the loader's own work."""
+    if limit in ("latency", "storage", "reader"):
+        return "storage"
+    return "model" if limit == "model" else "work"
+
+
+def grouped(bounds: Mapping[str, float]) -> dict[str, float]:
+    """Give the largest bound of each group."""
+    return {group_of(limit): bounds[limit] for limit in sorted(bounds, key=bounds.__getitem__)}
+
+
+def _fewest_workers(model: Model, machine: Machine) -> int:
+    def pace_ms(workers: int) -> float:
+        return max(model.bounds(workers, machine.step_ms, machine.rank_cores).values())
+
+    most = min(MAX_WORKERS, max(LEAST_MOST_WORKERS, round(WORKERS_PER_CORE * machine.rank_cores)))
+    enough_ms = CLOSE_RATIO * pace_ms(most)
+    return 1 + bisect_left(range(1, most), True, key=lambda workers: pace_ms(workers) <= enough_ms)
+
+
+def _bounds(way: Way, machine: Machine, workers: int, side: int) -> dict[Any, float]:
+    """Give the least time for a step that each limit allows, as corrected by any timing of these workers."""
+    if not (correction := way.corrections.get(workers)):
+        return placed(way, machine, side).bounds(workers, machine.step_ms, machine.rank_cores)
+    timed = replace(way.model, added_ms=correction.added_ms, contention=correction.contention)
+    model = placed(replace(way, model=timed), machine, side)
+    bounds = {
+        limit: bound_ms * correction.factors[side].get(group_of(limit), 1.0)
+        for limit, bound_ms in model.bounds(workers, machine.step_ms, machine.rank_cores).items()
+    }
+    if side in correction.late_ms:
+        bounds["latency"] = max(bounds.get("latency", 0.0), correction.late_ms[side])
+    if model.reads and machine.megabytes_per_second:  # a brief timing can beat the link, on what its workers held
+        link_ms = way.size_bytes * machine.ranks / machine.megabytes_per_second / 1e3
+        bounds["storage"] = max(bounds.get("storage", 0.0), link_ms)
+    return bounds
+
+
+def _drifted_ms(bounds: Mapping[str, float], side: int) -> float:
+    return max(bound_ms * (1 + DRIFTS.get(group, 0.0)) ** side for group, bound_ms in grouped(bounds).items())
+
+
+def placed(way: Way, machine: Machine, side: int) -> Model:
     """Put the model on that machine's storage, with its costs at their least (-1), as expected (0) or at most (1)."""
     model = _without_measured_storage(way, machine)
     if model.limit == "storage":  # all ranks share it

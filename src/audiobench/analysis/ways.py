@@ -19,6 +19,7 @@ from audiobench.result.timings import Lap
 
 SAME_AUDIO_SHARE = 0.15  # within which the timed batches are only a draw from the corpus, and were not cropped
 PROCESS_MARGIN = 0.05  # by which two processes of one loader may differ
+PACKED_CLIP_BYTES = 2816  # that `pack` adds to a clip: three tar headers, its two small fields, and padding
 
 
 def measured_ways(evidence: Evidence, step_ms: float) -> list[tuple[Cost, Way]]:
@@ -80,6 +81,8 @@ def _way(evidence: Evidence, cost: Cost, laps: list[Lap], conditions: Values, st
     kept = next(kept_store for kept_store in survey.kept if kept_store.store == cost.store)
     is_native = setup.traits.native_threads
     size_bytes = kept.audio_second_bytes * survey.batch_seconds
+    if cost.is_packed:
+        size_bytes += PACKED_CLIP_BYTES * survey.batch_clips
     step_share = evidence.step_cpu_share
     in_shards = cost.is_packed or survey.setup.corpus.layout != "local"
     requests = requests_for(survey.batch_clips, size_bytes, in_shards=in_shards, has_segments=survey.has_segments)

@@ -1,4 +1,4 @@
-"""`audiobench plan`: measure each cost once on a sample, and predict each option on another machine."""
+"""`audiobench plan`: measure each cost on a sample, time one rank of each option, and predict the whole machine."""
 
 import time
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.plan import EXTERNAL_READER
 from audiobench.backends.registry import backend_class
 from audiobench.config.settings import BackendSettings, ModelSettings, Settings
 from audiobench.distributed.devices import wants_gpu
@@ -13,6 +14,7 @@ from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError, JobError, redact
 from audiobench.experiments.child import Outcome
 from audiobench.experiments.costs import Wanted, time_costs
+from audiobench.experiments.options import time_options
 from audiobench.experiments.runner import Runner
 from audiobench.experiments.starting_point import StartingPoint
 from audiobench.experiments.survey import Surveyed, survey_corpus
@@ -20,14 +22,12 @@ from audiobench.experiments.tasks import time_block
 from audiobench.host.environment import environment
 from audiobench.report.results import conclude_plan
 from audiobench.result.answer import CorpusFacts
-from audiobench.result.plans import Cost, Evidence, Recorded
+from audiobench.result.plans import Conditions, Cost, Evidence, Recorded
 
-BUDGETS = 4.5  # of measure.seconds, for all the costs
+BUDGETS = 2.0  # of measure.seconds, for all the costs
 STEP_SHARE = 0.2  # and for the step
 LEAST_TURNS = 2
 MOST_TURNS = 12
-OTHER_BACKENDS = (BackendSettings(name="torch_fast"), BackendSettings(name="dali"))
-GPU_BACKENDS = (BackendSettings(name="torch_fast", features="device"),)
 
 
 def plan(runner: Runner, start: StartingPoint) -> None:
@@ -67,6 +67,8 @@ def plan(runner: Runner, start: StartingPoint) -> None:
         evidence = Evidence(
             survey, costs, recorded, workers, step_cpu_share, host["cores"], host["memory_bytes"], unread
         )
+        if found:
+            evidence = time_options(runner, evidence, given, _built_by(settings, found, costs, given))
         runner.save(conclude_plan(evidence, given, list(map(redact, start.loader_words)), host))
 
 
@@ -77,20 +79,19 @@ def _costs_if_readable(
     if not start.has_data:
         return None, [], ""
     try:
-        return *_measure_costs(runner, settings, start.recorded), ""
+        return *_measure_costs(runner, settings, start), ""
     except JobError as error:
         if error.status == 2 and start.is_data_saved and start.recorded and start.recorded.gives_loader:
             return None, [], f"The recorded data cannot be read here: {error}"
         raise
 
 
-def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None) -> tuple[Surveyed, list[Cost]]:
+def _measure_costs(runner: Runner, settings: Settings, start: StartingPoint) -> tuple[Surveyed, list[Cost]]:
     """Each backend has a process, so that one which crashes takes no other with it."""
     start_s = time.monotonic()
-    has_gpu = wants_gpu(settings.device)
-    is_recorded = bool(recorded and recorded.gives_loader)
+    is_recorded = bool(start.recorded and start.recorded.gives_loader)
     kind = backend_class(settings.backend)
-    if not (kind.has_cpu_form or has_gpu or settings.recipe_reading):
+    if not (kind.has_cpu_form or wants_gpu(settings.device) or settings.recipe_reading):
         if not is_recorded:
             raise InputError(
                 f"backend={settings.backend.label} computes its features on a GPU, and there is none here.\n"
@@ -100,11 +101,9 @@ def _measure_costs(runner: Runner, settings: Settings, recorded: Recorded | None
     settings = settings.changed({"model": ModelSettings(name="emulated"), "loader.workers": 1})
     runner.progress("Converting a sample to each store", 0.0)
     found: Surveyed = runner.run(survey_corpus, settings).unwrap()
-    backends = {settings.backend.label: settings.backend}
-    for other in OTHER_BACKENDS + GPU_BACKENDS if has_gpu else OTHER_BACKENDS:
-        backends.setdefault(other.label, other)
     wanted = {
-        label: list(_wanted(settings.changed({"backend": backend}), found)) for label, backend in backends.items()
+        label: list(_wanted(settings.changed({"backend": backend}), label, found))
+        for label, backend in _backends(settings, found, start.given).items()
     }
 
     def goes_on(end_share: float, turns: int, spent_s: float) -> bool:
@@ -134,11 +133,50 @@ def _is_same(first: CorpusFacts, second: CorpusFacts) -> bool:
     return (first.layout, first.clips, first.formats) == (second.layout, second.clips, second.formats)
 
 
-def _wanted(settings: Settings, found: Surveyed) -> Iterator[Wanted]:
+def _has_link(found: Surveyed, given: Conditions) -> bool:
+    """Tell whether any option may read from storage that was described or probed."""
+    return given.has_storage or found.survey.storage is not None
+
+
+def _backends(settings: Settings, found: Surveyed, given: Conditions) -> dict[str, BackendSettings]:
+    """Give the user's backend and then the others, by what follows `backend=` in the overrides that choose them."""
+    others = {"torch_fast": BackendSettings(name="torch_fast")}
+    if _has_link(found, given):
+        others[f"dali{EXTERNAL_READER}"] = BackendSettings(name="dali", reader="external")
+    else:
+        others["dali"] = BackendSettings(name="dali")
+    if wants_gpu(settings.device):
+        on_device = BackendSettings(name="torch_fast", features="device")
+        others[on_device.label] = on_device
+    own = {settings.backend.label: settings.backend}
+    return own | {
+        label: backend for label, backend in others.items() if label not in own and backend != settings.backend
+    }
+
+
+def _built_by(settings: Settings, found: Surveyed, costs: list[Cost], given: Conditions) -> list[Settings | None]:
+    """Give the settings with which each cost's options are timed, or None where a link cannot stand for the storage."""
+    backends = _backends(settings, found, given)
+    built_by: list[Settings | None] = []
+    for cost in costs:
+        changes = found.packed.get(cost.store) if cost.is_packed else found.as_it_is
+        backend = backends.get(cost.backend)
+        if _has_link(found, given) and cost.setup:
+            if not cost.is_packed:
+                changes = found.sample_as_it_is
+            if cost.setup.traits.native_threads and backend and backend.reader != "external":
+                changes = None  # DALI's own readers open their files in native code
+        if backend and changes is not None:
+            built_by.append(settings.changed(changes | {"backend": backend, "data.cache": "warm"}))
+        else:
+            built_by.append(None)
+    return built_by
+
+
+def _wanted(settings: Settings, backend: str, found: Surveyed) -> Iterator[Wanted]:
     """Give the corpus as it is, and then the sample in each store."""
     corpus = found.survey.setup.corpus
     warm = {"data.cache": "warm"}
-    backend = settings.backend.label
     yield Cost(backend, "auto", False), settings.changed(found.as_it_is | warm)
     for store, changes in found.packed.items():
         if store != "auto" or corpus.layout != "tarred" or corpus.gzipped:

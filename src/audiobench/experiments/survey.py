@@ -41,6 +41,7 @@ PROBE_SHARE = 0.1  # of measure.seconds
 class Surveyed:
     survey: Survey
     as_it_is: dict[str, object]  # changes to the settings, with which the corpus is read from this machine's memory
+    sample_as_it_is: dict[str, object] | None  # and the sample, if it makes the same requests as the corpus
     packed: dict[str, dict[str, object]]  # and the sample's shards, by store
     reasons: dict[str, str]  # for each store that cannot be made
     environment: dict[str, Any]
@@ -102,7 +103,10 @@ def survey_corpus(settings: Settings) -> Surveyed:
     as_it_is = rig.sample.changes if rig.sample else {}
     if source.is_remote:
         as_it_is, _ = convert(sample, source.layout, size)
-    return Surveyed(survey, as_it_is, packed, reasons, environment())
+    sample_as_it_is = None
+    if not (survey.has_segments or source.has_row_groups or source.is_sequential):
+        sample_as_it_is, _ = convert(sample, source.layout, size)
+    return Surveyed(survey, as_it_is, sample_as_it_is, packed, reasons, environment())
 
 
 def _sample_size(catalog: Catalog, most: int) -> int:

@@ -13,15 +13,15 @@ from audiobench.findings.units import amount, count, ms, percent, size, times
 from audiobench.report import shared
 from audiobench.report.document import Code, Document, Findings, Labels, Part, Plot, Table
 from audiobench.report.plots import plot_cores
-from audiobench.report.prediction import describe_epoch, describe_limit, describe_waiting, options_table
+from audiobench.report.prediction import LEAST_SHOWN, describe_epoch, describe_limit, describe_waiting, options_table
 from audiobench.result.plans import Cost, Option
 from audiobench.result.records import PlanRecord
 
 SHARDS_FOLDER = "shards/"
 KEY = (
-    "Every figure in this table is predicted. Workers are for each GPU. The range of the waiting allows for noise and "
-    "for the model's error, on cores like those that were measured. What is lost is for "
-    "one epoch; converting is paid once."
+    '"Timed here" is the ms a step of one rank of the option, on this machine\'s cores and its share of the storage. '
+    "The other figures are predicted from that, or from the costs alone where it is blank. Workers are for each GPU. "
+    "The range of the waiting is for cores like those that were measured. Losses are for one epoch."
 )
 
 
@@ -36,7 +36,7 @@ def plan_document(result: PlanRecord) -> Document:
             *([Findings(result.findings)] if result.findings else []),
             Plot("Waiting against cores, for each option", "report-cores.png", partial(plot_cores, plan)),
         ],
-        "Assumed": [Labels(list(_assumed(plan)), "Assumed")],
+        "Assumed": [Labels([_describe_machine(plan), *_assumed(plan)], "Assumed")],
         "Not known here": [Labels(list(_unknown(plan)), "Not known here")],
         "Measured": _measured(plan),
         **shared.closing_sections(result),
@@ -54,12 +54,31 @@ def _title(plan: Plan, best: Option) -> str:
         change = f"use {count(best.workers, 'worker')} a GPU, and change nothing else"
     else:
         change = f"use {best.name}, with {count(best.workers, 'worker')} a GPU"
-    if best.stall_share <= STALL_LIMIT:
+    if best.stall_share <= STALL_LIMIT or plan.unproved:
         return f"{change[0].upper()}{change[1:]}: {waits}."
     return f"No option keeps these GPUs fed. At best, {change}: {waits}."
 
 
 def _lead(plan: Plan, first: Option, best: Option) -> str:
+    """Say in a sentence or two what the change gains, and what it costs or what may gain more."""
+    said = []
+    if best.overrides != first.overrides:
+        said.append(
+            f"That is {times(first.end_to_end_ms / best.end_to_end_ms)} as fast as today's loader, with which they "
+            f"wait {describe_waiting(first)}, held back by {describe_limit(first)}."
+        )
+    if other := plan.unproved:
+        gain = times(best.end_to_end_ms / other.end_to_end_ms)
+        said.append(f"{other.name} may be {gain} as fast as that, but not surely: try it on that machine first.")
+    elif (best.convert_core_hours or 0.0) >= LEAST_SHOWN:
+        room = f", and {amount(best.terabytes)} TB" if best.terabytes and best.terabytes >= LEAST_SHOWN else ""
+        said.append(f"Converting takes {amount(best.convert_core_hours or 0.0)} core-hours once{room}.")
+    else:
+        said.append(describe_epoch(best))
+    return " ".join(said).strip()
+
+
+def _describe_machine(plan: Plan) -> str:
     machine = plan.machine
     hosts = "" if machine.hosts == 1 else f" on each of {machine.hosts} hosts"
     corpus = f", over {amount(machine.hours)} hours of audio" if machine.hours else ""
@@ -69,22 +88,10 @@ def _lead(plan: Plan, first: Option, best: Option) -> str:
     if machine.latency_ms is not None:
         figures.append(f"{ms(machine.latency_ms)} ms a request")
     storage = f" on storage of {' and '.join(figures)}" if figures else ""
-    said = [
-        f"This is for {count(machine.ranks, 'GPU')} with a {ms(first.step_ms)} ms step, and "
+    return (
+        f"This is for {count(machine.ranks, 'GPU')} with a {ms(plan.recommended.step_ms)} ms step, and "
         f"{count(round(machine.cores, 1), 'core')}{hosts}{corpus}{storage}."
-    ]
-    if best.overrides == first.overrides:
-        return " ".join([*said, describe_epoch(first)]).strip()
-    said += [
-        f"As it is, they wait {describe_waiting(first)}, held back by {describe_limit(first)}.",
-        describe_epoch(first),
-        f"The change makes training {times(first.end_to_end_ms / best.end_to_end_ms)} as fast.",
-    ]
-    if best.convert_core_hours:
-        said.append(
-            f"It takes {amount(best.convert_core_hours)} core-hours once, and {amount(best.terabytes or 0)} TB."
-        )
-    return " ".join(filter(None, said))
+    )
 
 
 def _commands(result: PlanRecord, best: Option) -> str:
@@ -194,7 +201,7 @@ def _unknown(plan: Plan) -> Iterator[str]:
     for name, setup in setups.items():
         if setup.traits.native_threads and setup.features_on == "cpu" and not setup.left_to_gpu:
             yield (
-                f"What DALI's GPU operators would save. There is no GPU here, so {name} is "
+                f"What DALI's GPU operators would save. There is no GPU here, so {name.split()[0]} is "
                 "predicted with its features on "
                 "the CPU. On a GPU it would need fewer cores, and would take some of the GPU's time."
             )

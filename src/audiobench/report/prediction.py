@@ -21,6 +21,7 @@ LIMITS = {
 }
 _SHORT_LIMITS = {"cpu": "cores", "gil": "GIL", "hand_over": "hand-over", "storage": "bandwidth", "reader": "one reader"}
 NOTABLE_ADDED_SHARE = 0.03
+LEAST_SHOWN = 0.01  # hours, terabytes or money: less decides nothing
 REACH = "Where this reaches past what was measured"
 
 
@@ -55,7 +56,7 @@ def describe_limit(prediction: Prediction) -> str:
 
 
 def describe_epoch(prediction: Prediction) -> str:
-    if prediction.epoch_hours is None or prediction.gpu_hours_lost is None:
+    if prediction.epoch_hours is None or prediction.gpu_hours_lost is None or prediction.epoch_hours < LEAST_SHOWN:
         return ""
     money = "" if prediction.money_lost is None else f", which cost {amount(prediction.money_lost)} at your price"
     return (
@@ -65,10 +66,13 @@ def describe_epoch(prediction: Prediction) -> str:
 
 
 def options_table(options: Sequence[Option], chosen: Option | None = None) -> Table:
-    """A column that no option has a figure for is left out."""
+    """A column is left out if no option has a figure worth reading in it."""
 
     def figures(name: str) -> list[str]:
-        return ["" if (value := getattr(option, name)) is None else amount(value) for option in options]
+        values = [getattr(option, name) for option in options]
+        if all((value or 0.0) < LEAST_SHOWN for value in values):
+            return []
+        return ["" if value is None else amount(value) for value in values]
 
     has_cores = len({option.cores for option in options}) > 1
     columns = {
@@ -77,6 +81,8 @@ def options_table(options: Sequence[Option], chosen: Option | None = None) -> Ta
         "Workers": [str(option.workers) for option in options],
         "GPUs wait": [percent(option.stall_share) + _interval(option) for option in options],
         "Limit": [_SHORT_LIMITS.get(option.limit, option.limit) for option in options],
+        "ms a step": [ms(option.end_to_end_ms) for option in options],
+        "Timed here": [ms(option.timed_ms) if option.timed_ms else "" for option in options],
         "Hours an epoch": figures("epoch_hours"),
         "GPU-hours lost": figures("gpu_hours_lost"),
         "Money lost": figures("money_lost"),

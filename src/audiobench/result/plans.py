@@ -5,7 +5,7 @@ from typing import Literal
 
 from audiobench.result.answer import Setup
 from audiobench.result.checks import Parity
-from audiobench.result.timings import Count, Lap, Positive, Timings
+from audiobench.result.timings import Count, Lap, Positive, Timings, Usage
 
 PredictedLimit = Literal["model", "workers", "latency", "cpu", "gil", "hand_over", "storage", "shards", "reader"]
 
@@ -24,6 +24,10 @@ class Conditions:
     storage_mb_per_second: float | None = None  # for all ranks together
     latency_ms: float | None = None  # of each request
     gpu_hour_cost: float | None = None
+
+    @property
+    def has_storage(self) -> bool:
+        return self.storage_mb_per_second is not None or self.latency_ms is not None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Option(Prediction):
     overrides: list[str]
     convert_core_hours: float | None = None  # once, for the whole corpus
     other_work: list[str] = field(default_factory=list)  # stages that it leaves out, for which it is not recommended
+    timed_ms: float | None = None  # of a step, where one rank of it ran on the machine that made the plan
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,41 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class RankShare:
+    """One rank's step, and its part of the storage. None is no limit."""
+
+    step_ms: Positive
+    latency_ms: float | None = None
+    megabytes_per_second: float | None = None
+
+    @property
+    def has_link(self) -> bool:
+        return self.latency_ms is not None or self.megabytes_per_second is not None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A second or so of a plain training loop. Times are of one step."""
+
+    steps: Positive
+    step_ms: Positive
+    wait_ms: float
+    median_wait_ms: float
+    link_bytes: float  # that came over the link meanwhile
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class TimedOption:
+    """One rank of an option, as it ran here."""
+
+    cost: Count  # the index of its backend and store among the costs
+    workers: Count
+    share: RankShare
+    stretches: list[Stretch] = field(default_factory=list, repr=False)  # none if it failed
+
+
+@dataclass(frozen=True)
 class Recorded:
     """The measurement that gave the step."""
 
@@ -129,3 +169,4 @@ class Evidence:
     cores: float
     memory_bytes: int
     unread: str = ""  # why the recorded data could not be read here
+    timed: list[TimedOption] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """The latency and the bandwidth of the storage that holds a corpus, as this machine reads it."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +15,7 @@ from audiobench.result.plans import Storage
 LATENCY_REQUESTS = 9
 MOST_REQUESTS = 2048
 STREAMS = 32
+CONNECTING_SECONDS = 5
 MOST_BYTES = 2**20  # in one request
 CROWDED_RATIO = 2  # of a request's time among many over its time alone, that shows that the storage is full
 BUSY_SHARE = 0.7  # of a core: a client that uses more is itself the limit
@@ -37,13 +39,21 @@ def probe_storage(catalog: Catalog, seconds: float) -> Storage | None:
     request_cpu_s = (time.process_time() - cpu_s) / requests
     is_cold()
     alone_s = fmean(_request(clip, MOST_BYTES)[1] for clip in some[:3])
-    start_s = time.monotonic()
-    cpu_s = time.process_time()
+    all_connected = threading.Barrier(STREAMS, timeout=CONNECTING_SECONDS)
+
+    def connect(_: int) -> None:
+        _request(clips[0], 1)
+        with suppress(threading.BrokenBarrierError):
+            all_connected.wait()
 
     def in_time(number: int) -> tuple[int, float] | None:
         return _request(clips[number % len(clips)], MOST_BYTES) if time.monotonic() < start_s + seconds else None
 
-    with ThreadPoolExecutor(STREAMS) as pool:  # a local file that is read again comes from memory
+    with ThreadPoolExecutor(STREAMS) as pool:
+        list(pool.map(connect, range(STREAMS)))  # each thread makes a client of its own, which is slow
+        start_s = time.monotonic()
+        cpu_s = time.process_time()
+        # A local file that is read again comes from memory.
         done = list(filter(None, pool.map(in_time, range(MOST_REQUESTS if catalog.is_remote else len(clips)))))
     spent_s = time.monotonic() - start_s
     cpu_s = time.process_time() - cpu_s
@@ -51,6 +61,7 @@ def probe_storage(catalog: Catalog, seconds: float) -> Storage | None:
     is_crowded = fmean([own_s for _, own_s in done] or [0.0]) > CROWDED_RATIO * alone_s
     megabyte_cpu_s = max(0.0, cpu_s - len(done) * request_cpu_s) / megabytes
     is_saturated = is_crowded and cpu_s < BUSY_SHARE * spent_s
+    latency_s = max(0.0, latency_s - request_cpu_s)  # which the model adds by itself
     return Storage(1e3 * latency_s, megabytes / spent_s, is_saturated, 1e3 * request_cpu_s, 1e3 * megabyte_cpu_s)
 
 

@@ -1,6 +1,7 @@
 """URLs, through fsspec, with bounded retries and timeouts."""
 
 import errno
+import random
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
 from audiobench import defaults
+from audiobench.corpus.storage import link
 from audiobench.errors import ForbiddenError, InputError, StorageError
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ SILENCE_SECONDS = 30
 MAX_DEPTH = 16  # of folders
 FILE_BLOCK_BYTES = 2**18  # that are read ahead when seeking
 SHARD_BLOCK_BYTES = defaults.SHARD_BLOCK_BYTES  # and when reading in order
+BLOCK_JITTER = 0.5  # the share by which each block after the first may be shorter or longer
+_JITTER = random.SystemRandom()  # which forked workers do not share, and which leaves a user's generators alone
 
 
 def is_http(url: str) -> bool:
@@ -151,6 +155,8 @@ class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
                 raise ConnectionError(f"{len(block):,} bytes came in place of {end - start:,}")
             return block
 
+        # With blocks of one size, workers that start together would all fetch at once, for the whole epoch.
+        self.cache.blocksize = round(self.blocksize * _JITTER.uniform(1 - BLOCK_JITTER, 1 + BLOCK_JITTER))
         block = self._whole or _retrying(self.path, whole_range)
         self._whole = block if len(block) == self.size else None
         return block[start:end] if self._whole else block
@@ -217,6 +223,8 @@ def _fault(error: Exception) -> tuple[Literal["missing", "forbidden", "refused",
 def _file_system(url: str) -> Any:
     """fsspec keeps one for each process and thread."""
     scheme, _, rest = url.partition("://")
+    if scheme == link.SCHEME:
+        return link.ThrottledFileSystem()
     if scheme not in ("http", "https", "s3"):
         return _other_file_system(scheme, url)
     if scheme == "s3" and "@" in rest.partition("/")[0]:

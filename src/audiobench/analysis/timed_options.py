@@ -1,0 +1,117 @@
+"""What the timing of an option corrects in its model, so that only the step to more ranks and cores is predicted."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from audiobench.analysis.intervals import Values, margin_of
+from audiobench.analysis.model import TOLERANCE
+from audiobench.analysis.predict import SIDES, Correction, Machine, Way, grouped, placed
+from audiobench.defaults import SHARD_BLOCK_BYTES
+from audiobench.result.plans import Conditions, RankShare, Stretch, TimedOption
+
+ALPHA = 0.05
+LEAST_STRETCHES = 3
+SETTLED_WAIT_SHARE = 0.15  # of the step: an even wait of less than that is the hand-over
+LEAST_NOISE = 0.02  # by which two starts of one loader differ, however steady each is
+MOST_OTHER_SHARE = 0.15  # of the cores, that other programs may keep busy during a timing that counts
+HANDOVER_RATIO = 3  # of a ready batch's cost in training over its cost alone. A longer wait is for the workers
+HANDOVER_SLACK_MS = 1.0
+SEEN_BLOCKS = 2  # of a shard, that each worker must have fetched to show what fetching costs
+
+
+def rank_share(way: Way, machine: Machine) -> RankShare:
+    """Give the step and the part of the storage that one of the machine's ranks has."""
+    assert machine.step_ms
+    if machine.caches(way):
+        return RankShare(machine.step_ms)
+    rate = machine.megabytes_per_second
+    return RankShare(machine.step_ms, machine.latency_ms, rate and rate / machine.ranks)
+
+
+def is_settled(stretches: list[Stretch], step_ms: float) -> bool:
+    """Tell whether the loader kept up in every stretch, so that a longer look would show the same."""
+    is_even = all(stretch.wait_ms - stretch.median_wait_ms < (TOLERANCE - 1) * step_ms for stretch in stretches)
+    return is_even and all(stretch.wait_ms < SETTLED_WAIT_SHARE * step_ms for stretch in stretches)
+
+
+def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | None:
+    """Fit the way to the option as it ran on this machine's `cores`. Give None if other programs disturbed that."""
+    stretches = option.stretches
+    if len(stretches) < LEAST_STRETCHES or fmean(map(_other_cores, stretches)) > MOST_OTHER_SHARE * cores:
+        return None
+    share = option.share
+    storage = Conditions(latency_ms=share.latency_ms, storage_mb_per_second=share.megabytes_per_second)
+    here = Machine(share.step_ms, 1, 1, cores, storage)
+    sleeping = replace(way.model, load=replace(way.model.load, step_cpu_share=0.0))
+    way = replace(way, model=sleeping, client_ms=0.0)  # as it ran: neither the step nor the link took CPU time
+    timed_ms, noise = _pace(stretches, way)
+
+    def bounds(side: int) -> dict[str, float]:
+        return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
+
+    expected = bounds(0)
+    should_keep_up = max(expected, key=expected.__getitem__) == "model"
+    if should_keep_up:
+        way = _with_added_costs(way, stretches, share.step_ms)
+    unseen = () if _saw_storage(way, option, stretches) else ("storage",)
+    is_fed = timed_ms <= TOLERANCE * bounds(0).get("model", 0.0)
+    is_late = should_keep_up and share.has_link and not is_fed
+    paces_ms = {side: timed_ms * (1 + noise) ** side for side in SIDES}
+    factors = {side: _factors(bounds(side), paces_ms[side], is_fed or is_late, unseen) for side in SIDES}
+    return Correction(timed_ms, way.model.added_ms, way.model.contention, factors, paces_ms if is_late else {})
+
+
+def _other_cores(stretch: Stretch) -> float:
+    usage = stretch.usage
+    return (usage.host_cpu_ms - usage.thread_cpu_ms - usage.helpers_cpu_ms) / max(1e-9, usage.wall_ms)
+
+
+def _pace(stretches: list[Stretch], way: Way) -> tuple[float, float]:
+    """Give the time of a step, and half its interval as a share.
+
+    Batches pass the link as fast as they pass the step. Where the link is full they pass it evenly, and reach the step
+    in bursts. So the pace is taken from the steadier of the two counts.
+    """
+    steps = np.array([float(stretch.steps) for stretch in stretches])
+    totals_ms = steps * [stretch.step_ms + stretch.wait_ms for stretch in stretches]
+    paces = [_ratio(totals_ms, steps)]
+    fetched = np.array([stretch.link_bytes for stretch in stretches]) / max(1.0, way.size_bytes)
+    if fetched.all():
+        paces.append(_ratio(totals_ms, fetched))
+    return min(paces, key=lambda pace: pace[1])
+
+
+def _ratio(totals_ms: Values, batches: Values) -> tuple[float, float]:
+    pace_ms = float(totals_ms.sum() / batches.sum())
+    weights = np.full(len(batches), 1 / len(batches))
+    margin_ms, _ = margin_of(totals_ms, batches, weights, ALPHA, None)
+    return pace_ms, math.hypot(margin_ms / pace_ms, LEAST_NOISE)
+
+
+def _with_added_costs(way: Way, stretches: list[Stretch], step_ms: float) -> Way:
+    """Take the hand-over and the contention from training, where the loader was expected to keep up."""
+    steps = [stretch.steps for stretch in stretches]
+    handover_ms = np.average([stretch.median_wait_ms for stretch in stretches], weights=steps)
+    timed_step_ms = np.average([stretch.step_ms for stretch in stretches], weights=steps)
+    added_ms = min(float(handover_ms), HANDOVER_RATIO * way.model.added_ms + HANDOVER_SLACK_MS)
+    contention = max(0.0, float(timed_step_ms) / step_ms - 1)
+    return replace(way, model=replace(way.model, added_ms=added_ms, contention=contention))
+
+
+def _saw_storage(way: Way, option: TimedOption, stretches: list[Stretch]) -> bool:
+    fetched_bytes = sum(stretch.link_bytes for stretch in stretches)
+    return way.requests >= 1 or fetched_bytes >= SEEN_BLOCKS * max(1, option.workers) * SHARD_BLOCK_BYTES
+
+
+def _factors(bounds: dict[str, float], timed_ms: float, is_explained: bool, unseen: Sequence[str]) -> dict[str, float]:
+    """Scale the loader's bounds: none may exceed the timed pace. If nothing else explains that, the largest does."""
+    loader = {group: ms for group, ms in bounds.items() if group != "model"}
+    factors = {group: min(1.0, timed_ms / ms) for group, ms in loader.items() if group not in unseen}
+    largest = max(loader, key=loader.__getitem__)
+    if not is_explained and loader[largest] < timed_ms:
+        factors[largest] = timed_ms / loader[largest]
+    return factors
