@@ -122,6 +122,14 @@ def test_any_sequence_of_deeds_is_undone(journal, seed, capfd):
     assert state() == before, deeds
 
 
+def test_a_file_that_is_too_large_to_copy_is_not_edited(journal, monkeypatch):
+    monkeypatch.setattr(journals, "MOST_EDITED_BYTES", 5)
+    before = state()
+    with pytest.raises(SystemExit, match=r"last\.pt, which could not be kept.*mode 'r'"):
+        run(journal, "with open('run/last.pt', 'r+') as file: file.write('new')")
+    assert (undo(journal, Path("report")).left, state()) == ([], before)
+
+
 def test_a_log_that_is_truncated_after_it_is_opened_for_appending(journal):
     before = state()
     run(journal, "with open('run/log.txt', 'a') as log: log.truncate(0)")

@@ -1,5 +1,6 @@
 """The record of every path that a script changes, with its original. All of a job's processes share one, on disk."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -23,7 +24,7 @@ Kind = Literal["absent", "file", "folder", "temporary"]
 
 SHELF_PREFIX = ".audiobench-originals-"
 MOST_OVERWRITTEN_BYTES = 2**26  # of a file that is always copied; a larger one is set aside, or only its length kept
-MOST_EDITED_BYTES = 2**31  # of a file that is copied before it is edited; a larger one is most likely a dataset
+MOST_EDITED_BYTES = 2**31  # of a file that is copied before it is edited; the script may not edit a larger one
 
 
 @dataclass(frozen=True)
@@ -213,11 +214,13 @@ class Journal:
         if not kept.exists() or kept.with_suffix(".backup").exists():
             return
         is_large = status.st_size > MOST_OVERWRITTEN_BYTES
+        if change == "edit" and status.st_size > MOST_EDITED_BYTES:
+            raise OSError(errno.EFBIG, "it is over 2 GB. If the script only reads it, open it with mode 'r'")
         if change == "overwrite" and is_large and os.access(path.parent, os.W_OK):
             path.unlink()
             path.touch(stat.S_IMODE(status.st_mode))
         # A file that is opened for appending can be truncated unseen, so a small one is copied too.
-        elif change == "overwrite" or not is_large or (change == "edit" and status.st_size <= MOST_EDITED_BYTES):
+        elif change != "append" or not is_large:
             shutil.copy2(path, kept.with_suffix(".partial"))
             kept.with_suffix(".partial").replace(kept.with_suffix(".backup"))
 
