@@ -77,7 +77,7 @@ class Entry:
         """Time training."""
         if not self.pacer.first_turn:
             self.pacer.warm_up(self.script.ask, None)
-            time.sleep(self.pace.filling_ms / 1e3)
+            self._let_queue_fill()
         request = self.pacer.request(replace(self.pace, step_ms=self.pacer.step_ms), self.training_turns)
         try:
             turn = self.pacer.read(self.script.ask(request))
@@ -101,13 +101,13 @@ class Entry:
             if {} in self.batches[0] or time.monotonic() > deadline_s:
                 break
             self.load(Load(0, size))
-        time.sleep(self.pace.filling_ms / 1e3)
+        self._let_queue_fill()
 
     def sample(self, seconds: float) -> None:
         """Find the loader's hotspots, once."""
         if self.hotspots is None:
             self.hotspots = self.script.ask(Sample(None, seconds))[0]
-            time.sleep(self.pace.filling_ms / 1e3)
+            self._let_queue_fill()
 
     def end_epoch(self, seconds: float) -> None:
         """Let the script end an epoch, once, and see what its own work then does to its batches."""
@@ -133,6 +133,10 @@ class Entry:
         ready = next((at for at, pull_ms in enumerate(pulls_ms) if pull_ms > READY_SHARE * loader_ms), 0)
         self.pace = Pace(loader_ms, self.pacer.step_ms, burst, max(capacity, ready))
         self.is_paced_by_making = MAKING_SHARE < self._making_ms(loaded, burst) / loader_ms < 1 / MAKING_SHARE
+        self._let_queue_fill()
+
+    def _let_queue_fill(self) -> None:
+        """Wait until the workers are idle, or they would slow the script whose turn is next."""
         time.sleep(self.pace.filling_ms / 1e3)
 
     def _making_ms(self, loaded: Loaded, workers: int = 0) -> float:

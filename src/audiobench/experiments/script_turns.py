@@ -272,6 +272,44 @@ class RunningScript:
         return error
 
 
+class RestartingScript:
+    """A script that is started again whenever it runs out of steps."""
+
+    def __init__(self, command: ScriptCommand, venue: Venue, say: Callable[[str], None]) -> None:
+        self._is_fresh = True
+        self._command = command
+        self._venue = venue
+        self._say = say
+        self._heat: Heat | None = None
+
+    def running(self) -> RunningScript:
+        if not self._heat:
+            again = " again, since it ended. More steps would spare that" if self._venue.starts else ""
+            self._say(f"Starting {self._command.text}{again}")
+            self._heat = Heat(self._venue)
+            self._running = self._heat.start(self._command)
+            self._is_fresh = True
+        return self._running
+
+    def ask(self, request: Request) -> list[Any]:
+        """It raises ScriptEndedError only if a fresh start ends too."""
+        while True:
+            try:
+                replies: list[Any] = self.running().ask(request)
+            except ScriptEndedError:
+                self.close()
+                if self._is_fresh:
+                    raise
+            else:
+                self._is_fresh = False
+                return replies
+
+    def close(self) -> None:
+        if self._heat:
+            self._heat.close()
+            self._heat = None
+
+
 def _variables_of_ranks(command: ScriptCommand) -> list[dict[str, str]]:
     """Each start meets on a port of its own, whatever launches its ranks."""
     with socket.socket() as probe:

@@ -1,28 +1,26 @@
 """`audiobench tune train.py`: search, check the batches, confirm, and say what to edit."""
 
-import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from audiobench.analysis.races import TRAINING_START_MARGIN, speed_ratio
 from audiobench.distributed.budget import rank_budget
 from audiobench.errors import InputError
+from audiobench.experiments.script_checks import BatchChecks
 from audiobench.experiments.script_commands import ScriptCommand
 from audiobench.experiments.script_pacing import Pacer
-from audiobench.experiments.script_turns import Heat, RunningScript, ScriptEndedError, Venue, with_failures
+from audiobench.experiments.script_turns import RestartingScript, ScriptEndedError, Venue, with_failures
 from audiobench.findings.edits import Outcome, changes_words, edits_of, tuning_findings
 from audiobench.report.results import TuneScriptResult
 from audiobench.result.hotspots import Hotspot
-from audiobench.result.races import KEEPS_CLIPS, LoaderSetting, Sameness, TriedSetting, Turn
+from audiobench.result.races import LoaderSetting, TriedSetting, Turn
 from audiobench.result.rows import Ratio
 from audiobench.result.tuning import Budget
-from audiobench.script.turns.messages import Inspect, Request, Sample
-from audiobench.script.turns.sameness import check_setting, is_equal
+from audiobench.script.turns.messages import Sample
 from audiobench.timing.loading import Pace
 from audiobench.timing.race import Entrant, race
 from audiobench.timing.sampling import phase_seconds
@@ -32,61 +30,20 @@ TURN_SHARE = 1 / 30  # of measure.seconds
 SEARCHING_RATIO = 1.5  # times measure.seconds, after which close settings get only one more turn
 LEAST_CONFIRMING_TURNS = 4
 MOST_CONFIRMING_TURNS = 10  # as far as they fit in measure.seconds
-GLANCED_BATCHES = 16  # before and after an epoch's end
 WORTHWHILE_GAIN = 1.05
-MOST_SPLITS = 2  # of a stream that may fail their check, before no other is tried
 
 
 def tune_script(words: Sequence[str], venue: Venue, say: Callable[[str], None]) -> TuneScriptResult:
     """Tune `python *words`."""
-    with closing(_Script(ScriptCommand(shlex.join(words), list(words)), venue, say)) as script:
+    with closing(RestartingScript(ScriptCommand(shlex.join(words), list(words)), venue, say)) as script:
         result = _Tuning(script, venue.settings.measure.seconds, say).run()
-    if any(trial.reason for trial in result.trials):  # which has a finding of its own
-        venue.failures.clear()
+    reasons = {trial.reason for trial in result.trials}  # each of which has a finding of its own
+    venue.failures[:] = [failure for failure in venue.failures if failure.traceback not in reasons]
     return with_failures(result, venue)
 
 
-class _Script:
-    """A script that is started again whenever it runs out of steps."""
-
-    def __init__(self, command: ScriptCommand, venue: Venue, say: Callable[[str], None]) -> None:
-        self.is_fresh = True
-        self._command = command
-        self._venue = venue
-        self._say = say
-        self._heat: Heat | None = None
-
-    def running(self) -> RunningScript:
-        if not self._heat:
-            again = " again, since it ended. More steps would spare that" if self._venue.starts else ""
-            self._say(f"Starting {self._command.text}{again}")
-            self._heat = Heat(self._venue)
-            self._running = self._heat.start(self._command)
-            self.is_fresh = True
-        return self._running
-
-    def ask(self, request: Request) -> list[Any]:
-        """It raises ScriptEndedError only if a fresh start ends too."""
-        while True:
-            try:
-                replies: list[Any] = self.running().ask(request)
-            except ScriptEndedError:
-                self.close()
-                if self.is_fresh:
-                    raise
-                self.is_fresh = True
-            else:
-                self.is_fresh = False
-                return replies
-
-    def close(self) -> None:
-        if self._heat:
-            self._heat.close()
-            self._heat = None
-
-
 class _Tuning:
-    def __init__(self, script: _Script, seconds: float, say: Callable[[str], None]) -> None:
+    def __init__(self, script: RestartingScript, seconds: float, say: Callable[[str], None]) -> None:
         self._script = script
         self._seconds = seconds
         self._say = say
@@ -97,20 +54,15 @@ class _Tuning:
                 "To prove a change of your own, use audiobench compare."
             )
         self._start = greeting.setting
-        self._traits = greeting.traits
         self._budget = _budget_of_rank(greeting.facts.world_size)
         self._pacer = Pacer(greeting, 1e3 * TURN_SHARE * seconds)
         keywords = greeting.facts.sites.keys() | {"num_workers"}
         if not greeting.gpu_bytes:
             keywords.discard("pin_memory")
         self._search = SettingSearch(self._start, keywords, self._budget, self._pacer.epochs, self._take_turn)
-        self._search.is_allowed = self._is_allowed
+        self._checks = BatchChecks(script, self._pacer, self._start, greeting.traits, seconds)
+        self._search.is_allowed = self._checks.is_allowed
         self._failures: dict[LoaderSetting, str] = {}
-        self._sameness: dict[LoaderSetting, Sameness] = {}
-        self._may_persist = not self._traits.sets_epoch
-        self._has_ended_epoch = False
-        self._is_on_trust = False
-        self._own_generators: list[str] = []
 
     def run(self) -> TuneScriptResult:
         try:
@@ -128,7 +80,7 @@ class _Tuning:
         is_chosen = bool(rounds) and _is_worthwhile(self._gain(rounds, chosen))
         kept = chosen if is_chosen else self._start
         hotspots = self._sample(kept)
-        if is_chosen and not self._has_ended_epoch and pacer.has_short_epochs(rounds[chosen]):
+        if is_chosen and not self._checks.has_ended_epoch and pacer.has_short_epochs(rounds[chosen]):
             pacer.end_epoch(self._script.running(), self._seconds)
 
         for setting, turns in rounds.items():
@@ -138,27 +90,25 @@ class _Tuning:
             kept=kept,
             is_saturated=self._search.is_saturated(kept),
             short_of=self._search.short_of,
-            own_generators=self._own_generators,
-            refuses_persistence=self._has_ended_epoch and not self._may_persist,
+            own_generators=self._checks.own_generators,
+            refuses_persistence=self._checks.has_ended_epoch and not self._checks.may_persist,
         )
         result = TuneScriptResult(
             findings=[],
             environment=self._greeting.environment,
             script=self._greeting.facts,
-            edits=edits_of(self._start, kept, self._greeting.facts, self._sameness.get(kept)),
+            edits=edits_of(self._start, kept, self._greeting.facts, self._checks.sameness.get(kept)),
             gain=gain,
             trials=list(map(self._tried, self._search.turns)),
             chosen=list(self._search.turns).index(kept),
             budget=self._budget,
             epoch_batches=pacer.epochs.batches,
             between_epochs_ms=pacer.epochs.between_ms,
-            is_split_on_trust=is_chosen and self._is_on_trust,
+            is_split_on_trust=is_chosen and self._checks.is_on_trust,
             hotspots=hotspots,
             is_on_gpu=bool(self._greeting.gpu_bytes),
         )
         return replace(result, findings=list(tuning_findings(result, outcome)))
-
-    # Timing.
 
     def _take_turn(self, setting: LoaderSetting, earlier: Sequence[Turn] | None = None) -> Turn | None:
         if earlier is None:
@@ -235,57 +185,19 @@ class _Tuning:
             pace_ms=epochs.pace_ms(turns),
             wait_share=None if self._greeting.facts.is_prefetched else epochs.wait_share(turns),
             memory_bytes=self._search.memory_bytes(setting),
-            sameness=self._sameness.get(setting),
+            sameness=self._checks.sameness.get(setting),
             turns=turns,
         )
-
-    # What a setting does to the batches.
-
-    def _is_allowed(self, setting: LoaderSetting) -> bool:
-        if not setting.num_workers and self._traits.needs_workers:
-            return False
-        if setting.persistent_workers and not (self._may_persist or self._start.persistent_workers):
-            return False
-        refused = {known: sameness for known, sameness in self._sameness.items() if sameness not in KEEPS_CLIPS}
-        splits = {known.num_workers for known in refused if not known.persistent_workers} - {self._start.num_workers}
-        is_given_up = len(splits) >= MOST_SPLITS or "unproven" in refused.values()
-        if is_given_up and max(1, setting.num_workers) != max(1, self._start.num_workers):
-            return False
-        return setting not in refused and setting.num_workers not in splits
 
     def _is_safe(self, setting: LoaderSetting) -> bool:
         self._say(f"Checking the batches of {changes_words(self._start, setting)}")
         try:
-            check = check_setting(self._script.ask, self._start, setting, self._traits, self._seconds)
+            self._checks.check(setting)
         except ScriptEndedError as error:
             self._failures[setting] = error.traceback or str(error)
             self._search.turns[setting] = []
             return False
-        self._sameness[setting] = check.sameness
-        self._own_generators = check.own_generators
-        self._is_on_trust = check.is_on_trust
-        if check.sameness in KEEPS_CLIPS and "persistent_workers" in self._start.changes_to(setting):
-            self._may_persist = self._has_same_data_next_epoch(replace(setting, persistent_workers=False))
-        return self._is_allowed(setting)
-
-    def _has_same_data_next_epoch(self, setting: LoaderSetting) -> bool:
-        """Kept workers never see what a script does to its dataset between epochs, and a new loader has new ones."""
-        if self._has_ended_epoch:
-            return self._may_persist
-        self._has_ended_epoch = True
-        glance = Inspect(setting, math.inf, max(GLANCED_BATCHES, 2 * setting.num_workers))
-        for _ in range(2):  # the first may find the script in its last epoch
-            with suppress(ScriptEndedError):
-                before = self._script.ask(glance)
-                if self._pacer.end_epoch(self._script.running(), self._seconds):
-                    pairs = zip(before, self._script.ask(glance), strict=True)
-                    is_unchanged = all(
-                        is_equal(earlier.batches, later.batches) and earlier.dataset_length == later.dataset_length
-                        for earlier, later in pairs
-                    )
-                    return is_unchanged and not self._pacer.has_new_loaders
-            self._script.close()
-        return False
+        return self._checks.is_allowed(setting)
 
 
 def _is_worthwhile(gain: Ratio) -> bool:
