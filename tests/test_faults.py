@@ -30,7 +30,16 @@ from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.result import damage
 from audiobench.result.files import to_json
 from tests.support.codecs import by_ffmpeg, by_libsndfile, tones
-from tests.support.helpers import features_by_id, noise, wait_for, wav_bytes, write_audio, write_manifest, write_tar
+from tests.support.helpers import (
+    QUICK,
+    features_by_id,
+    noise,
+    wait_for,
+    wav_bytes,
+    write_audio,
+    write_manifest,
+    write_tar,
+)
 from tests.support.results import example_result
 from tests.test_promises import STORED, leaves
 
@@ -98,6 +107,22 @@ def test_a_full_folder_leaves_each_file_whole_or_absent(monkeypatch, failing, le
         example_result().save("out")
     assert [one.name for one in Path("out").iterdir()] == left
     assert audiobench.load_result(example_result().save("out")) == example_result()
+
+
+@pytest.mark.parametrize("command", ["run", "report"])
+def test_a_verdict_that_cannot_be_saved_is_still_printed(monkeypatch, capsys, files, command):
+    def full(*arguments, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    words = [*QUICK, f"data.path={files}", "loader.workers=0"]
+    if command == "report":
+        words = [str(example_result().save("saved"))]
+    mkdir = Path.mkdir
+    monkeypatch.setattr(Path, "mkdir", lambda path, **keys: (full if "outputs" in path.parts else mkdir)(path, **keys))
+    assert main([command, *words]) == 2
+    printed = capsys.readouterr()
+    assert ("model alone" in printed.out, "Report:" in printed.out) == (True, False)
+    assert "No space left" in printed.err
 
 
 def test_the_next_pack_removes_what_a_killed_one_left(jobs, files, capsys):

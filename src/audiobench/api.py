@@ -115,6 +115,9 @@ def build_loader(
     `rank` and `world_size` default to the process group's when an iteration starts, so the loader may be built before
     the group is. With no group they are the launcher's, and a SetupWarning says so.
     """
+    from audiobench.host.compatibility import require_loader_packages
+
+    require_loader_packages()
     from audiobench.config.compose import compose
     from audiobench.config.settings import settings_from
     from audiobench.loader.building import following_loader

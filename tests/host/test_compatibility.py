@@ -160,7 +160,62 @@ def test_a_login_node_keeps_the_torch_that_a_gpu_host_chose(card, installer):
     ],
 )
 def test_the_installer_leaves_an_existing_torch_and_dali_alone(installer, installed, added):
-    wanted = [one.partition(";")[0] for one in installer.missing(metadata.requires("audiobench-harness"), installed)]
+    wanted = [one.partition(";")[0] for one in installer.missing(installer.dependencies(), installed)]
     assert sorted(one for one in wanted if one.startswith(("torch", "nvidia-dali", "nvidia-cufft"))) == added
     assert "soundfile>=0.12" in wanted
     assert "pytest" not in wanted
+
+
+def test_the_installer_reads_the_dependencies_that_pip_would(installer):
+    built = [one for one in metadata.requires("audiobench-harness") if "extra ==" not in one]
+    assert sorted(map(installer.name_of, installer.dependencies())) == sorted(map(installer.name_of, built))
+    assert set(installer.LIGHT) < set(map(installer.name_of, built))
+
+
+@pytest.mark.parametrize(
+    ("installed", "said"),
+    [
+        ({"pydantic": "1.10.13"}, "pydantic 1.10.13 is installed, and audiobench needs pydantic>=2.5"),
+        ({"hydra-core": "1.4.0.dev1"}, "hydra-core 1.4.0.dev1 is installed"),
+        ({"torch": "2.1.0a0+b5021ba"}, "needs torch>=2.4"),
+    ],
+)
+def test_the_installer_refuses_before_it_downloads(installer, installed, said):
+    installer.check_environment({"pydantic": "2.5", "hydra-core": "1.3.2", "torch": "2.10.0+cpu"})
+    with pytest.raises(SystemExit, match=said):
+        installer.check_environment(installed)
+
+
+# Hides each package that only the whole install brings, from every Python that starts.
+LIGHT_ONLY = """
+import sys
+names = "aiohttp av braceexpand miniaudio numba pyarrow scipy soundfile soxr tenacity torchaudio webdataset xopen"
+for name in names.split():
+    sys.modules[name] = None
+"""
+LIGHT_SCRIPT = """
+import time, torch
+for batch in torch.utils.data.DataLoader(range(10**6), collate_fn=lambda rows: time.sleep(0.01) or torch.ones(1)):
+    torch.nn.Linear(1, 1)(batch).sum().backward()
+"""
+LIGHT_USE = """
+import audiobench, importlib, time
+from audiobench.cli.main import main
+for name in "tune_script compare_scripts compare_own suggest".split():
+    importlib.import_module(f"audiobench.experiments.{name}")
+importlib.import_module("audiobench.script.contender")
+audiobench.measure(range(10**9), lambda batch: time.sleep(0.002), seconds=0.2).save("measured")
+commands = "profile measure.seconds=0.5 output_dir=out train.py", "diff measured measured", "report out", "run"
+print([main(words.split()) for words in commands])
+"""
+
+
+def test_what_the_light_install_offers_runs_without_the_other_packages(jobs):
+    Path("light").mkdir()
+    Path("light/sitecustomize.py").write_text(LIGHT_ONLY)
+    Path("train.py").write_text(LIGHT_SCRIPT)
+    path = os.pathsep.join([str(Path("light").resolve()), *sys.path])
+    _, (output,) = jobs.finish([jobs.python("-c", LIGHT_USE, variables={"PYTHONPATH": path})])
+    assert "[0, 0, 0, 2]" in output, output
+    assert "need braceexpand, scipy, soundfile" in output
+    assert "python scripts/install.py" in output

@@ -5,11 +5,11 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-import scipy
 
 from audiobench.analysis.analysis import Analysis, pooled
 from audiobench.analysis.intervals import Values
 from audiobench.analysis.model import TOLERANCE
+from audiobench.analysis.quantiles import student_quantile
 from audiobench.analysis.steady import steady_pulls
 from audiobench.analysis.throughput import PacedBy, counts_audio, loading_rate
 from audiobench.result.rows import Ratio, Row
@@ -55,7 +55,7 @@ def paired_ratio(rates: Sequence[float], baseline: Sequence[float], turns: Seque
         expected = fmean(turn_logs.var(ddof=1) / len(turn_logs) for turn_logs in several) + 2 * PROCESS_SPREAD**2
         variance = max(variance, (freedom * variance + more * expected) / (freedom + more))
         freedom += more
-    margin = scipy.special.stdtrit(freedom, 1 - RATIO_ALPHA / 2) * np.sqrt(variance / len(logs))
+    margin = student_quantile(freedom, 1 - RATIO_ALPHA / 2) * np.sqrt(variance / len(logs))
     margin = np.clip(margin, LEAST_MARGIN, 50)
     value, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
     return Ratio(value, (low, high))

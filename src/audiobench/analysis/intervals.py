@@ -3,8 +3,9 @@
 from itertools import accumulate
 
 import numpy as np
-import scipy  # it loads scipy.special, which takes a third of a second, only when that is used
 from numpy.typing import NDArray
+
+from audiobench.analysis.quantiles import student_quantile
 
 Values = NDArray[np.float64]  # one for each block
 
@@ -54,7 +55,7 @@ def _residuals(numerator: Values, denominator: Values, weights: Values) -> Value
 
 
 def _student(alpha: float, freedom: float, variance: float | np.floating) -> float:
-    return float(scipy.special.stdtrit(freedom, 1 - alpha / 2) * np.sqrt(variance))
+    return student_quantile(freedom, 1 - alpha / 2) * float(np.sqrt(variance))
 
 
 def _local_variances(positions: Values, values: Values) -> Values:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median, median_low
 
-import scipy
-
+from audiobench.analysis.quantiles import gamma_quantile
 from audiobench.result.timings import Block, RankTimings, Series, Timings
 
 SLOW_RATIO = 3  # a slow step takes this many times as long as usual on its batch
@@ -55,7 +54,8 @@ class Recurring:
             short_ms = sorted(costs_ms)[count // 4]  # one that came just after the loader had been idle costs less
             return cls(count, every, longest_ms, short_ms / every, total_ms / count / every, longest_ms / every)
         effective = total_ms**2 / sum(ms**2 for ms in costs_ms)  # fewer, if a few of them make most of the cost
-        low, high = scipy.special.gammaincinv([effective, effective + 1], [RATE_ALPHA / 2, 1 - RATE_ALPHA / 2]).tolist()
+        low = gamma_quantile(effective, RATE_ALPHA / 2)
+        high = gamma_quantile(effective + 1, 1 - RATE_ALPHA / 2)
         mean_ms = total_ms / steps
         return cls(count, steps / count, longest_ms, mean_ms * low / effective, mean_ms, mean_ms * high / effective)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
 
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.delivery import steady_stretches_ms
 from audiobench.analysis.intervals import Values
 from audiobench.analysis.laps import LEAST_LAPS, Level, conditions_of, lap_level, mean_of
+from audiobench.analysis.quantiles import student_quantile
 from audiobench.analysis.steady import steady_indices
 from audiobench.result.changes import Basis, Outcome
 from audiobench.result.rows import Ratio
@@ -104,6 +104,6 @@ def _ratio(*levels: Level) -> Ratio:
     """Set the second level against the first, with Welch's degrees of freedom."""
     variance = sum(level.variance + level.unseen_variance for level in levels)
     freedom = variance**2 / max(1e-30, sum(level.variance**2 / level.freedom for level in levels))
-    margin = min(20.0, float(scipy.special.stdtrit(min(freedom, 1e6), 1 - TAIL)) * math.sqrt(variance))
+    margin = min(20.0, student_quantile(min(max(freedom, 1), 1e6), 1 - TAIL) * math.sqrt(variance))
     value = max(1e-9, levels[1].ms) / max(1e-9, levels[0].ms)
     return Ratio(value, (value * math.exp(-margin), value * math.exp(margin)))

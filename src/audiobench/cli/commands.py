@@ -25,14 +25,13 @@ from audiobench.distributed.budget import rank_budget
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError
 from audiobench.experiments.child import start_server
-from audiobench.experiments.output import check_output_dir, save_new
+from audiobench.experiments.output import UnsavedError, check_output_dir, report_folder, save_new
 from audiobench.experiments.starting_point import starting_point
 from audiobench.experiments.what_if import WhatIf, with_prediction
 from audiobench.findings.requirements import stall_findings, stall_outcome
 from audiobench.findings.units import count
 from audiobench.host.signals import signal_behind
 from audiobench.masking import masked
-from audiobench.pipeline.pipeline import pipeline_from
 from audiobench.report.escaping import printable
 from audiobench.report.results import (
     AnyResult,
@@ -60,6 +59,15 @@ IN_TURNS = "training is real, and is thrown away. Afterwards, every file that it
 WATCHING = "the script is only watched. It trains and saves as usual, to its end."
 
 
+def with_verdict_shown(command: Callable[[Arguments], int], arguments: Arguments) -> int:
+    """Run the command. A result that it cannot save is still printed."""
+    try:
+        return command(arguments)
+    except UnsavedError as error:
+        _show(error.result, None)
+        raise
+
+
 def run(arguments: Arguments) -> int:
     with _runner(arguments, arguments.words) as runner:
         from audiobench.experiments.run import run
@@ -81,7 +89,7 @@ def profile(arguments: Arguments) -> int:
     if place.rank == 0:
         findings = [*stall_findings(result.summary, settings.require.max_stall), *result.findings]
         result = replace(result, findings=findings, command=repeating_command(arguments, place))
-        folder = save_new(result, str(find_folder()))
+        folder = save_new(result, find_folder)
         print(file=sys.stderr)  # the script may have left a progress bar's line open
         _show(result, folder)
     has_failed = result.script.ending == "failed" or (place.rank == 0 and not result.script.picked)
@@ -143,7 +151,7 @@ def _in_turns(
     with open_venue(settings, seed) as venue, Status() as status:
         result = race(venue, lambda doing: status.say(masked(doing)))
     result = replace(result, command=repeating_command(arguments, place))
-    _show(result, save_new(result, str(venue.find_folder())))
+    _show(result, save_new(result, venue.find_folder))
     return result
 
 
@@ -193,7 +201,7 @@ def diff(arguments: Arguments) -> int:
     with blaming_damage(before, after):
         result = replace(diff(before, after, settings), command=repeating_command(arguments, find_place()))
         result.document()
-    _show(result, save_new(result, output_dir))
+    _show(result, save_new(result, partial(report_folder, output_dir)))
     return STATUSES[result.outcome or "met"]
 
 
@@ -207,7 +215,7 @@ def report(arguments: Arguments) -> int:
         if what_if.model_fields_set:
             result = with_prediction(result, what_if)
         result.save(scratch)  # first there, so that a damaged result leaves nothing behind
-    _show(result, save_new(result, output_dir))
+    _show(result, save_new(result, partial(report_folder, output_dir)))
     return 0
 
 
@@ -253,6 +261,8 @@ def _required(result: AnyResult, settings: Settings) -> int:
 
 
 def _checked(settings: Settings) -> Settings:
+    from audiobench.pipeline.pipeline import pipeline_from  # which the light install cannot import
+
     pipeline_from(settings.pipeline)
     return settings
 
@@ -306,7 +316,8 @@ def _announce(runner: "Runner") -> int:
     return int(result.summary is None)
 
 
-def _show(result: AnyResult, folder: Path) -> None:
+def _show(result: AnyResult, folder: Path | None) -> None:
     console = Console(width=min(Console().width, 120))
     show(masked(result, result.command or "").document(), console)
-    console.print(Text(printable(f"Report: {folder / REPORT_FILE}")), soft_wrap=True)
+    if folder:
+        console.print(Text(printable(f"Report: {folder / REPORT_FILE}")), soft_wrap=True)

@@ -42,6 +42,9 @@ def _dispatch(argv: Sequence[str]) -> int:
     if (here := str(Path.cwd())) not in sys.path:  # for a _target_, as under python -m
         sys.path.append(here)
     from audiobench.cli import commands
+    from audiobench.host.compatibility import require_loader_packages
 
+    if not (arguments.script or arguments.command in ("profile", "diff", "report")):
+        require_loader_packages()
     command = commands.print_config if arguments.show_config else getattr(commands, arguments.command)
-    return int(command(arguments))
+    return commands.with_verdict_shown(command, arguments)

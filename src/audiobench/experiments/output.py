@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -11,9 +11,26 @@ from pathlib import Path
 from audiobench.errors import InputError
 from audiobench.report.escaping import printable
 from audiobench.report.results import AnyResult
-from audiobench.result.files import refuse_used_folder
+from audiobench.result.files import refuse_used_folder, saving_in
 
 DEFAULT_PARENT = Path("outputs")
+
+
+class UnsavedError(InputError):
+    """A result could not be saved. The error carries it, so that its verdict can still be shown."""
+
+    def __init__(self, message: str, result: AnyResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+@contextmanager
+def saving(result: AnyResult) -> Iterator[None]:
+    """Turn a failure to save into an error that carries the result."""
+    try:
+        yield
+    except InputError as error:
+        raise UnsavedError(str(error), result) from None
 
 
 def check_output_dir(output_dir: str | None, data_path: str | Sequence[str] | None = None) -> None:
@@ -33,17 +50,16 @@ def report_folder(output_dir: str | None) -> Path:
     return Path(output_dir).expanduser() if output_dir else _new_folder()
 
 
-def save_new(result: AnyResult, output_dir: str | None) -> Path:
-    """Save the result in `output_dir` or in a new folder, and return the folder."""
-    folder = report_folder(output_dir)
-    try:
-        result.save(folder)
-    except InputError as error:  # another run took the folder meanwhile; this measurement must not be lost
-        if not output_dir:
-            raise
-        print(printable(str(error)), file=sys.stderr)
-        folder = _new_folder()
-        result.save(folder)
+def save_new(result: AnyResult, find_folder: Callable[[], Path]) -> Path:
+    """Save the result in the folder that is found for it, or failing that in a new one. Return the folder."""
+    with saving(result):
+        folder = find_folder()
+        try:
+            result.save(folder)
+        except InputError as error:  # it is full, or another run took it meanwhile
+            print(printable(str(error)), file=sys.stderr)
+            folder = _new_folder()
+            result.save(folder)
     return folder
 
 
@@ -51,7 +67,7 @@ def _new_folder() -> Path:
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     folder = DEFAULT_PARENT / stamp
     for number in count(2):
-        with suppress(FileExistsError):
+        with saving_in(folder), suppress(FileExistsError):
             folder.mkdir(parents=True)
             break
         folder = DEFAULT_PARENT / f"{stamp}_{number}"

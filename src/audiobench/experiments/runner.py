@@ -16,7 +16,7 @@ from audiobench.distributed.job import joined_job
 from audiobench.distributed.launcher import find_place
 from audiobench.errors import InputError, redact
 from audiobench.experiments.child import Outcome
-from audiobench.experiments.output import check_output_dir, save_new
+from audiobench.experiments.output import check_output_dir, report_folder, save_new, saving
 from audiobench.experiments.processes import FreshJob, first_failure, run_fresh, started
 from audiobench.experiments.rig import Progress, silent
 from audiobench.host import gpus
@@ -115,7 +115,9 @@ class Runner:
                 yield
         finally:
             if self.saved:
-                self.saved[0].save(self.saved[1])
+                result, folder = self.saved
+                with saving(result):
+                    result.save(folder)
 
     def run(self, task: Callable[..., Any], settings: Settings) -> Outcome:
         """Give what `task(settings)` gives on rank 0 of a fresh job, or why it failed."""
@@ -180,7 +182,8 @@ class Runner:
         result = masked(replace(result, command=self.command, config=self.config, tracebacks=tracebacks), self.command)
         if self.saved:
             folder = self.saved[1]
-            write_record(result, folder, replaces=True)
+            with saving(result):
+                write_record(result, folder, replaces=True)
         else:
-            folder = save_new(result, self.settings.output_dir)
+            folder = save_new(result, partial(report_folder, self.settings.output_dir))
         self.saved = (result, folder)

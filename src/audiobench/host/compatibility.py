@@ -4,11 +4,23 @@ import os
 import re
 import sys
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
+from audiobench.errors import InputError
 from audiobench.host.drivers import LEAST_DRIVER, Card, find_cards, fitting_build
 
 DALI_DISTRIBUTIONS = ("nvidia-dali-cuda120", "nvidia-dali-cuda130")
+# What every built-in loader imports, and the light install leaves out.
+LOADER_PACKAGES = ("braceexpand", "filelock", "fsspec", "scipy", "soundfile", "soxr", "tenacity", "torch", "xopen")
+
+
+def require_loader_packages() -> None:
+    if absent := [name for name in LOADER_PACKAGES if not find_spec(name)]:
+        raise InputError(
+            f"audiobench's own loaders need {', '.join(absent)} and more, which the light install leaves out.\n"
+            "In audiobench's checkout, run: python scripts/install.py"
+        )
 
 
 def unusable_gpu() -> str | None:

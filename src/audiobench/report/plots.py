@@ -99,7 +99,7 @@ def plot_waiting(analysis: Analysis, path: Path) -> None:
     axes.set(xlim=(0, steps), ylim=(0, 1.08 * axes.get_ylim()[1]), ylabel="ms")
     whose = f" of rank {analysis.straggler.rank}" if len(analysis.ranks) > 1 else ""
     whose += ", in the epoch's order" if analysis.span else ""
-    axes.set_xlabel(f"timed steps{whose} (grey lines part the blocks" + (f"; means of {group})" if group > 1 else ")"))
+    axes.set_xlabel(f"timed steps{whose} (grey lines part the windows" + (f"; means of {group})" if group > 1 else ")"))
     _legend(figure, 3)
     figure.savefig(path)
 
@@ -277,7 +277,7 @@ def _plain(text: str) -> str:
 
 def preload() -> None:
     """Import what plots need. A caller that has only to wait then gets its report sooner."""
-    for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "scipy.special"):
+    for name in ("matplotlib.figure", "matplotlib.backends.backend_agg"):
         import_module(name)
 
 
