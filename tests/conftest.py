@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.helpers import write_audio
 from tests.support.jobs import Jobs
+from tests.support.startup.blank_plots import save_blank
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
@@ -81,6 +82,14 @@ def own_folders(tmp_path, tmp_path_factory, monkeypatch):
 def no_other_programs(monkeypatch):
     """The test that runs beside this one has no say in its verdict. `support/startup` does the same for jobs."""
     monkeypatch.setattr("audiobench.timing.clock.busy_ms", lambda cpus: 0.0)
+
+
+@pytest.fixture(autouse=True)
+def blank_plots(request, monkeypatch):
+    """Rendering is most of a report's time. So figures are built in full, and rendered only where a test asks."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setenv("BLANK_PLOTS", "1")  # for `support/startup`
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", save_blank)
 
 
 @pytest.fixture(params=["torch", "dali"])

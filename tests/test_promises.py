@@ -19,6 +19,8 @@ from audiobench.cli.main import main
 from audiobench.config.compose import compose
 from tests.support.helpers import noise
 
+pytestmark = pytest.mark.plots
+
 STORED = Path(__file__).with_name("stored")
 KEYS = json.loads((STORED / "keys.json").read_text())
 RESULTS = sorted(str(file.relative_to(STORED)) for file in STORED.glob("*/*.json") if not file.match("state-*"))

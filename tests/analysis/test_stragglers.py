@@ -47,6 +47,7 @@ def rank_findings(result):
 
 
 @pytest.mark.parametrize("synchronised", [True, False])
+@pytest.mark.plots
 def test_one_starved_rank_is_not_a_slow_model(synchronised, tmp_path):
     result = measure_job([World(10, 20, 2), World(100, 20, 2), World(10, 20, 2)], synchronised=synchronised)
     summary = result.summary

@@ -22,6 +22,7 @@ def tune(path, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_a_trial_that_crashes_is_a_row(files, capsys):
     result = tune(files, *QUICK, "loader.workers=3", "+pipeline.bad._target_=tests.own_code.crash_in_a_third_worker")
     assert [trial.status for trial in result.trials] == ["failed", "measured"]

@@ -9,6 +9,7 @@ import torch
 import audiobench
 from audiobench.cli.main import main
 from tests.support.helpers import QUICK, write_audio
+from tests.support.profiling import is_starved
 
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
 LONG = [*QUICK, "measure.seconds=100", "timeout_seconds=5"]
@@ -45,7 +46,7 @@ def test_a_slow_loader_on_rank_1_alone(jobs, group):
     statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "slow_loader", group))
     assert statuses == [0], outputs[0]
     result = audiobench.load_result("rank0")
-    assert (result.summary.verdict, result.summary.slowest_rank) == ("data_bound", 1)
+    assert (is_starved(result), result.summary.slowest_rank) == (True, 1)
     assert audiobench.load_result("rank1") == result
 
 
@@ -53,7 +54,7 @@ def test_a_loader_whose_ranks_meet_gets_a_verdict_and_is_not_run_alone(jobs):
     statuses, outputs = jobs.finish(jobs.torchrun(PROGRAMS, "meeting_loader"))
     assert statuses == [0], outputs[0]
     result = audiobench.load_result("rank0")
-    assert result.summary.verdict == "data_bound"
+    assert is_starved(result)
     assert "not timed alone" in str(result)
 
 

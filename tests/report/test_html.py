@@ -9,6 +9,8 @@ import audiobench
 from audiobench.result.answer import Finding
 from tests.support.results import CORPUS, example_result
 
+pytestmark = pytest.mark.plots
+
 HOSTILE = '"><script>alert(1)</script><img src=x onerror=y> &amp; é'
 
 

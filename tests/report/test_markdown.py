@@ -2,6 +2,7 @@ import io
 import re
 from dataclasses import replace
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -10,6 +11,8 @@ from rich.console import Console
 from audiobench.report.escaping import code_block, printable, table
 from audiobench.report.terminal import show
 from tests.support.results import CORPUS, example_result
+
+pytestmark = pytest.mark.plots
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 HOSTILE = "a|b `c` <img src=x> *d* _e_ [f](g) &amp; ~~h~~ \\"

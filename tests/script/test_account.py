@@ -14,7 +14,7 @@ from audiobench.script.account.ledger import Ledger, Moment
 from audiobench.script.account.looks import DEFAULT_SWITCH_SECONDS, Look, StackWatch, trail_of
 from audiobench.script.account.trace import EntryTrace
 from audiobench.timing.clock import Clock
-from tests.support.profiling import codes, profile
+from tests.support.profiling import codes, is_starved, profile
 from tests.support.simulation import SimulatedClock
 
 
@@ -305,6 +305,7 @@ def test_looks_leave_pythons_switching_as_it_was():
     assert watch.looks[0].trail[-1].frame.function == "test_looks_leave_pythons_switching_as_it_was"
 
 
+@pytest.mark.plots
 def test_a_script_gets_a_row_and_a_line_for_each_planted_cost(jobs):
     costs = "--wrapper=5 --before=30 --after=20 --held-out=100 --writing=100 --cycle=5 --start=300 --leak-mb=2"
     result, output = profile(jobs, f"accounted.py {costs}", "measure.seconds=6")
@@ -314,7 +315,7 @@ def test_a_script_gets_a_row_and_a_line_for_each_planted_cost(jobs):
     assert {"preparing", "host_work", "validation", "saving", "memory_growth"} <= set(codes(result))
     shares = [finding.share for finding in result.findings if finding.share]
     assert shares == sorted(shares, reverse=True)
-    assert result.summary.verdict == "data_bound"
+    assert is_starved(result)
     assert (rows["validation"].every_steps, rows["validation"].loading_share > 0) == (5, True)
     assert result.memory[0].bytes_per_step == pytest.approx(2e6, rel=0.25)
     assert "work" in [hotspot.function for hotspot in result.startup.hotspots]

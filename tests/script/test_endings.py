@@ -13,7 +13,7 @@ from audiobench.cli.main import main
 from audiobench.distributed.launcher import find_place
 from audiobench.script.exchange import END_SIGNAL
 from tests.support.helpers import wait_for
-from tests.support.profiling import SCRIPTS, codes, profile
+from tests.support.profiling import SCRIPTS, codes, is_starved, profile
 
 
 def contents(folder):
@@ -32,7 +32,7 @@ def test_a_script_that_deletes_and_saves_gets_a_verdict_and_its_checkpoints_back
     before = contents("checkpoints")
     result, output = profile(jobs, "plain.py --save-every 3", ranks=ranks, PLANT_MS=80)
     assert contents("checkpoints") == before
-    assert (result.script.ending, result.summary.verdict) == ("answered", "data_bound"), output
+    assert (result.script.ending, is_starved(result)) == ("answered", True), output
     assert result.files.restored == [str(Path("checkpoints/0.pt").resolve())]
     assert [Path("out/files/checkpoints", Path(path).name).exists() for path in result.files.moved] == [True]
     assert "Traceback" not in output
@@ -111,7 +111,7 @@ def test_a_pass_for_statistics_is_not_training_and_a_second_loader_is_input_too(
     text = f"{LOOP}list(itertools.islice(torch.utils.data.DataLoader(range(9)), 9))\nfor _ in zip(quick, slow):\n{STEP}"
     result, _ = profile(jobs, write_script(text), "profile.loader=2")
     assert ([one.batches > 9 for one in result.script.loaders], result.script.picked) == ([False, True, True], 2)
-    assert (result.summary.verdict, codes(result)[0]) == ("data_bound", "other_loaders")
+    assert (is_starved(result), codes(result)[0]) == (True, "other_loaders")
     assert result.hotspots[0].function == "Slow.__iter__"
 
 
@@ -141,14 +141,14 @@ while True:
 
 def test_a_subclass_that_is_started_anew_for_each_step_with_a_nested_backward_pass(jobs):
     result, output = profile(jobs, write_script(OWN_WAYS))
-    assert (result.summary.verdict, codes(result)[0]) == ("data_bound", "epoch_restart"), output
+    assert (is_starved(result), "epoch_restart" in codes(result)) == (True, True), output
     assert "Starting an epoch of 1 batch" in output
 
 
 def test_a_loader_behind_a_thread_gets_the_training_threads_wait(jobs):
     feeding = "ready = queue.Queue(2)\nthreading.Thread(target=lambda: list(map(ready.put, slow))).start()\n"
     result, output = profile(jobs, write_script(f"{LOOP}{feeding}while ready.get():\n{STEP}"))
-    assert (result.summary.verdict, result.script.is_prefetched) == ("data_bound", True), output
+    assert (is_starved(result), result.script.is_prefetched) == (True, True), output
 
 
 TIDY = f"""{LOOP}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.helpers import wait_for
-from tests.support.profiling import SCRIPTS, codes, profile
+from tests.support.profiling import SCRIPTS, codes, is_starved, profile
 
 # The script; its ranks under torchrun; the library that it needs; and what the report must say of it.
 CASES = {
@@ -31,7 +31,7 @@ def test_the_planted_line_is_blamed(jobs, case):
         pytest.skip(f"needs {library}")
     result, output = profile(jobs, script, ranks=ranks, PLANT_MS=80, STEP_MS=20)
     first = result.hotspots[0]
-    assert (result.script.ending, result.summary.verdict) == ("answered", "data_bound"), output
+    assert (result.script.ending, is_starved(result)) == ("answered", True), output
     assert (first.function, Path(first.file), first.source) == (
         "sleep",
         SCRIPTS / "planted.py",

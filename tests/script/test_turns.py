@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import audiobench
 from audiobench.cli.arguments import parse_arguments
 from audiobench.errors import InputError
 from audiobench.experiments.script_commands import parse_command
 from tests.support.helpers import wait_for
-from tests.support.profiling import SCRIPTS
+from tests.support.profiling import SCRIPTS, run_command
 
 TRAIN = """\
 import argparse, os, pathlib, time, torch
@@ -74,15 +73,11 @@ def train():
     assert {path.name for path in Path().iterdir()} <= {"train.py", "last.pt", "out"}
 
 
-def race(jobs, command, *words, status=0, ranks=1, **variables):
-    words = ["-m", "audiobench", command, "measure.seconds=1", "output_dir=out", *map(str, words)]
-    variables = {name: str(value) for name, value in variables.items()}
-    started = jobs.torchrun(*words, variables=variables) if ranks > 1 else [jobs.python(*words, variables=variables)]
-    (found,), (output,) = jobs.finish(started)
-    assert found == status, output
-    return audiobench.load_result("out"), output
+def race(jobs, command, *words, **options):
+    return run_command(jobs, command, "measure.seconds=1", *words, **options)
 
 
+@pytest.mark.plots
 def test_tune_gives_lightnings_ranks_more_workers_on_the_line_that_makes_the_loader(jobs):
     pytest.importorskip("lightning")
     script = SCRIPTS / "with_lightning.py"
