@@ -26,7 +26,7 @@ data:
 
 loader:
   workers: auto       # per rank: DataLoader workers, or DALI threads; auto: the rank's cores less one, from 1 to 8
-  batch_size: 16
+  batch_size: 16      # clips in a batch
   batch_seconds: null # fill each batch with this much padded audio, in place of batch_size
   buckets: null       # batch clips of like length, from this many buckets
   bucket_bins: null   # the buckets' longest durations, in place of buckets; entries: those of each entry of data.path
@@ -36,7 +36,7 @@ loader:
   min_seconds: null   # leave out shorter clips
   max_seconds: null   # leave out longer clips
   prefetch: 2         # batches queued per DataLoader worker, or by DALI in all
-  shuffle: true
+  shuffle: true       # files fully; shards in a shuffled order, and their clips in a buffer
   shuffle_clips: null # among which a worker shuffles the clips of shards; null: 256, or half a row group
   pin_memory: true    # on a GPU
   uneven: pad         # when ranks' shares differ: pad, drop or exact
@@ -54,7 +54,7 @@ require:
   max_stall: null     # a share: run and profile exit 1 if training surely waits more, and 3 if it is too noisy to tell
 
 compare:
-  repeats: auto       # rounds of fresh processes, each setup for an eighth of measure.seconds; auto: 3 to 20, as time allows
+  repeats: auto       # how often each setup runs afresh, each time for an eighth of measure.seconds; auto: 3 to 20, as time allows
 
 tune:
   batch: true         # false: keep the batch size, and tune only the loader
@@ -68,5 +68,5 @@ pack:
 device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun
 timeout_seconds: 120  # how long one rank may keep the others waiting, or a worker do nothing, before the job ends
-seed: 0
-output_dir: null      # null: a new folder under outputs/
+seed: 0               # for shuffling, sampling, random stages and the model
+output_dir: null      # it may not hold a result; null: a new folder under outputs/

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -82,6 +83,11 @@ def test_each_commands_keys_exist(block, monkeypatch):
         arguments = parse_arguments(words := words[words.index("audiobench") + 1 :])
         reads_results = arguments.command in ("diff", "report") or any("=" not in one for one in arguments.words)
         assert arguments.script or reads_results or main([*words, "--cfg", "job"]) == 0
+
+
+def test_the_page_of_keys_is_what_the_settings_give():
+    keys = runpy.run_path(str(ROOT / "scripts/keys.py"))
+    assert keys["page"]() == keys["PAGE"].read_text(), "Run: python scripts/keys.py"
 
 
 def test_each_link_leads_to_a_file_and_a_heading():

@@ -14,17 +14,12 @@ import soundfile
 from braceexpand import UnbalancedBracesError, braceexpand
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, TypeAdapter
 
 import audiobench
 from audiobench import InputError
 from audiobench.cli.main import main
-from audiobench.config.settings import Settings
 from audiobench.corpus.patterns import count_alternatives
 from audiobench.corpus.storage import columnar
-from audiobench.experiments.diff import DiffSettings
-from audiobench.experiments.what_if import WhatIf
-from audiobench.pipeline.pipeline import STAGES
 from tests.support.helpers import features_by_id, wav_bytes, write_audio, write_manifest, write_tar
 
 # Each case may add 1 GB to what the imports took, and use 20 s of CPU time. Past either, the process dies.
@@ -81,37 +76,6 @@ def test_each_is_refused_under_a_cap_on_memory_and_time(jobs, files):
     for said, expected in zip(output.split("status 2.\n")[:-1], cases.values(), strict=True):
         assert re.search(expected, said), said
     assert not Path("outputs").exists()
-
-
-def ranges_of(model, prefix):
-    def numbers(schema):
-        if schema.get("type") in ("int", "float"):
-            yield schema
-        for part in (schema.get("schema"), *schema.get("choices", ()), *np.ravel(schema.get("items_schema", ()))):
-            yield from numbers(part) if isinstance(part, dict) and part["type"] != "model" else ()
-
-    for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from ranges_of(field.annotation, f"{prefix}{name}.")
-        elif name != "recipe_reading":
-            for one in numbers(TypeAdapter(field.rebuild_annotation()).core_schema):
-                low = f"{one['ge']:,g}" if "ge" in one else f"over {one['gt']:,g}"
-                high = f"{int(one['le']):,}" if "le" in one else f"under {int(one['lt']):,}"
-                yield f"{prefix}{name}", f"{low.replace('-1e+06', '-1,000,000')} to {high}"
-
-
-def all_ranges():
-    models = [(Settings, ""), (WhatIf, "what_if."), (DiffSettings, "diff.")]
-    return dict(
-        pair for one in [*models, *((kind, f"{name}.") for name, kind in STAGES.items())] for pair in ranges_of(*one)
-    )
-
-
-def test_every_number_has_the_range_that_the_docs_give():
-    rows = re.findall(r"^\| (`.*`) \| (.*\d) \|$", (Path(__file__).parents[1] / "docs/limits.md").read_text(), re.M)
-    documented = {key: span for keys, span in rows for key in re.findall("`(.*?)`", keys)}
-    assert len(all_ranges()) > 70
-    assert all_ranges() == documented
 
 
 @given(st.lists(st.sampled_from(["{", "}", ",", "a", "{1..3}", "{09..2..3}", "{a..d}", "{x,y}", ".."]), max_size=9))

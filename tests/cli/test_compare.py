@@ -18,6 +18,7 @@ def rows_of(folder="out"):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_the_default_stages_both_layouts_from_the_same_clips(files, capsys):
     pytest.importorskip("nvidia.dali")
     assert main(["compare", *BRIEF, f"data.path={files}"]) == 0
@@ -84,7 +85,7 @@ def test_under_torchrun_on_two_nodes(jobs, shards):
 def test_ctrl_c_keeps_the_rows_so_far(jobs, files):
     words = ["compare", *BRIEF, f"data.path={files}", "seed=1,2", "compare.repeats=500"]
     run = jobs.python("-m", "audiobench", *words)
-    next(line for line in run.stdout if line.startswith("Round 3"))
+    next(line for line in run.stdout if line.startswith("Repeat 3"))
     assert len(rows_of()["seed=2"].repeats) >= 2
     os.killpg(run.pid, signal.SIGINT)  # as a terminal does
     statuses, outputs = jobs.finish([run])

@@ -10,7 +10,7 @@ from audiobench.errors import redact
 from audiobench.result.recipe import RecipeReading
 from audiobench.schema import SHARE, Section, parse
 
-# Every number has a range, well above real use. docs/limits.md lists them.
+# Every number has a range, well above real use. scripts/keys.py writes them into docs/keys.md.
 Count = Annotated[int, Field(ge=1, le=10**6, strict=True)]  # strict, or `true` would pass for 1
 LargeCount = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 Natural = Annotated[int, Field(ge=0, strict=True)]

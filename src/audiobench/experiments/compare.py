@@ -159,13 +159,13 @@ class _Comparison:
         affordable_s = (self._budget_s - began_s) / rounds_left * len(entries) / len(self._running())
 
         def goes_on(turns: int, turns_s: float) -> bool:
-            self._say(f"Round {self._done_rounds + 1}", 1 + self._done_rounds)
+            self._say(f"Repeat {self._done_rounds + 1}", 1 + self._done_rounds)
             if turns_s * (1 + 0.5 / turns) < self._round_s * len(entries):
                 return True
             # Where steps are slow, a second turn is brief, and tells more than the time that it would save.
             return self._is_auto and turns == 1 and self._spent_s() - began_s + turns_s / 2 < affordable_s
 
-        self._say(f"Round {self._done_rounds + 1}", 1 + self._done_rounds)
+        self._say(f"Repeat {self._done_rounds + 1}", 1 + self._done_rounds)
         tasks = dict(enumerate(entry.task(self._done_rounds) for entry in entries))
         for number, outcome in self._runner.run_in_turns(tasks, goes_on).items():
             if outcome.status:

@@ -18,7 +18,9 @@ BATCHING_KEYS = ("loader.batch", "loader.bucket", "loader.m", "loader.quadratic"
 
 
 class DiffSettings(Section):
-    max_slowdown: Annotated[float, Field(ge=0, lt=MOST_SLOWDOWN), SHARE] | None = None
+    max_slowdown: Annotated[float, Field(ge=0, lt=MOST_SLOWDOWN), SHARE] | None = Field(
+        None, description="a share: diff and compare exit 1 if the loader is surely slower than that"
+    )
 
 
 def diff(before_path: str, after_path: str, settings: DiffSettings) -> DiffResult:

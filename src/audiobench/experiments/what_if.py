@@ -1,7 +1,6 @@
 """`audiobench report` with `what_if` keys: a prediction from a saved result."""
 
 from dataclasses import asdict, replace
-from typing import Annotated
 
 from pydantic import Field
 
@@ -30,16 +29,16 @@ STORAGE_KEYS = ("storage_mb_per_second", "latency_ms")
 class WhatIf(Section):
     """The `what_if` keys, each with a range well beyond real use."""
 
-    step_ms: Annotated[float, Field(gt=0, le=1e7)] | None = None
-    workers: Annotated[int, Field(ge=0, le=1024)] | None = None
-    ranks: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    hosts: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    cores: Annotated[float, Field(gt=0, le=65_536)] | None = None
-    memory_gb: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    hours: Annotated[float, Field(gt=0, le=1e9)] | None = None
-    storage_mb_per_second: Annotated[float, Field(ge=1e-3, le=1e8)] | None = None
-    latency_ms: Annotated[float, Field(ge=0, le=1e5)] | None = None
-    gpu_hour_cost: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    step_ms: float | None = Field(None, gt=0, le=1e7, description="the model's step, on a batch of loader.batch_size")
+    workers: int | None = Field(None, ge=0, le=1024, description="per rank; null: the fewest that do as well as any")
+    ranks: int | None = Field(None, ge=1, le=65_536, description="GPUs in all")
+    hosts: int | None = Field(None, ge=1, le=65_536, description="that they are spread over")
+    cores: float | None = Field(None, gt=0, le=65_536, description="physical cores of one host")
+    memory_gb: float | None = Field(None, gt=0, le=1e6, description="of one host")
+    hours: float | None = Field(None, gt=0, le=1e9, description="of audio in the corpus")
+    storage_mb_per_second: float | None = Field(None, ge=1e-3, le=1e8, description="for all ranks together")
+    latency_ms: float | None = Field(None, ge=0, le=1e5, description="of one request to storage")
+    gpu_hour_cost: float | None = Field(None, ge=0, le=1e9, description="in any currency")
 
     def conditions(self, earlier: Conditions | None = None) -> Conditions:
         return Conditions(**(asdict(earlier) if earlier else {}) | self.model_dump(exclude_unset=True))

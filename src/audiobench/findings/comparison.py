@@ -27,7 +27,7 @@ def comparison_findings(rows: list[Row], rounds: int) -> Iterator[Finding]:
     yield from _slower_with_more_workers(measured)
     yield from _unlike_batches(measured)
     if measured and (fewest := min(len(row.repeats) for row in measured)) < rounds:
-        yield unfinished(f"The comparison stopped after {fewest} of {count(rounds, 'round')}.")
+        yield unfinished(f"The comparison stopped after {fewest} of {count(rounds, 'repeat')}.")
     baselines = sorted({row.baseline or 0 for row in measured})
     if len(baselines) > 1:
         bests = [best.name for at in baselines if (best := best_row(rows, at))]

@@ -14,7 +14,7 @@ NOTABLE_WIDTH = 0.01  # that a doubt adds to the interval
 
 _SIGNS: dict[Doubt, str] = {
     "pauses": "Too few of the loader's pauses were seen to tell how often they come.",
-    "scan": "Some of the scanned batches are costlier than those that the blocks met.",
+    "scan": "Some batches from elsewhere in the epoch are costlier than those that training met.",
     "drift": "The loader's pace changes as the epoch goes on.",
     "first_wait": "The long wait for the first batch may come again.",
     "restart": "The time of a restart varies.",
@@ -48,7 +48,7 @@ def _widens(analysis: Analysis, doubt: Doubt) -> bool:
 def interruption(analysis: Analysis) -> Iterator[Finding]:
     """Say that the measurement was cut short, if it was."""
     if analysis.timings.interrupted:
-        blocks = count(len(analysis.steps[0]), "block")
+        blocks = count(len(analysis.steps[0]), "window")
         seconds = analysis.timings.elapsed_seconds
         yield unfinished(
             f"The measurement was interrupted. This is what its first {blocks} showed, in {seconds:.0f} s."
@@ -123,7 +123,7 @@ def _near_the_mark(analysis: Analysis) -> Iterator[Finding]:
         return
     doubt = max(doubts, key=doubts.__getitem__, default=None)
     doubt = doubt if doubt and doubts[doubt] > high - low - sum(doubts.values()) else None
-    noise = f"It differs from block to block, by {'noise or across the epoch' if analysis.span else 'noise'}."
+    noise = f"It varies over the run, by {'noise or across the epoch' if analysis.span else 'noise'}."
     seconds = f"{_settling_seconds(analysis, doubt):.0f}"
     message = (
         f"The stall lies between {percent(low)} and {percent(high)}, on both sides of the {percent(STALL_LIMIT)} mark. "

@@ -12,7 +12,7 @@ NAMED_LISTS = 3
 FEW_BATCHES = 8  # if batches differ by a fifth, the mean of fewer may well be off by 15%
 _CACHE_STATES = {
     "warm": "The page cache was warm, so storage speed is untested.",
-    "cold": "The page cache was cold: clips were evicted before each pass. A storage server's own cache was not.",
+    "cold": "The page cache was cold: clips were evicted before they were read. A storage server's own cache was not.",
     "cold, unconfirmed": "Eviction could not be confirmed, so reads may have come from memory, as they do on tmpfs.",
     "remote": "Every read went to the server, whose own cache is unknown.",
 }

@@ -177,7 +177,7 @@ def _time(result: RunRecord, analysis: Analysis) -> list[Part]:
         parts.append(Table(["Stage", "ms per batch, one worker", "Share"], rows))
         note = setup.traits.stage_note if setup else ""
         how = (
-            "Stages are timed one after another, in a separate pass over a sample of clips. Their sum is not the "
+            "Stages are timed one after another, apart, on a sample of clips. Their sum is not the "
             "loader's time, since its workers and reading threads overlap, and it also hands each batch over."
         )
         parts.append(f"{how} {note}".rstrip())
@@ -246,7 +246,7 @@ def _measurement(analysis: Analysis) -> list[Part]:
     steps = sum(len(block.indices) for block in blocks)
     restarts_ms = [restart for rank in timings.ranks for restart in rank.restart_ms]
     rows += [
-        ("Sample", f"{steps:,} end-to-end steps in {len(blocks)} blocks, over {timings.elapsed_seconds:.0f} s"),
+        ("Sample", f"{steps:,} end-to-end steps in {len(blocks)} windows, over {timings.elapsed_seconds:.0f} s"),
         ("Loader's queue", f"{count(ahead.capacity, 'batch')} ({ahead.source})"),
         ("First batch (not stall)", f"{ms(max(rank.first_batch_ms for rank in timings.ranks))} ms"),
         ("Epoch restart", f"{ms(fmean(restarts_ms))} ms" if restarts_ms else "not timed"),
@@ -266,11 +266,11 @@ def _measurement(analysis: Analysis) -> list[Part]:
         rows.append(
             (
                 "Stall in unbroken training",
-                f"{percent(loop[0])}, against {percent(analysis.block_stall.share)} in blocks",
+                f"{percent(loop[0])}, against {percent(analysis.block_stall.share)} in windows",
             )
         )
     if scanned := sum(len(stretch.wait_ms) for stretch in timings.ranks[0].scan):
-        rows.append(("Scan of the loader alone", count(scanned, "batch")))
+        rows.append(("Rest of the epoch, from the loader alone", count(scanned, "batch")))
     meaning = (
         "The stall is 1 - model alone / together, over a whole epoch, with its 95% interval in brackets. "
         "Loading is the bottleneck when the whole interval lies above 10%."

@@ -49,7 +49,7 @@ def tune_document(result: TuneRecord) -> Document:
         ("Data", describe_corpus(result.setup.corpus)),
         ("Trials", count(sum(len(trial.repeats) for trial in result.trials), "run")),
     ]
-    header = ["Proposal", "Gain in the search", "Gain in fresh runs", "Rounds", "Confirmed"]
+    header = ["Proposal", "Gain in the search", "Gain in fresh runs", "Repeats", "Confirmed"]
     sections: dict[str, Sequence[Part]] = {
         "Findings": [Findings(result.findings)],
         "Trials": trials,
