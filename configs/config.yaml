@@ -11,10 +11,10 @@ data:
   path: null          # a folder, manifest, table, shards, pattern or URL, or a [list,of,them]; null: the built-in corpus
   manifest: null      # of a NeMo tarred set, if it does not lie beside the tars
   audio_column: null  # of a table, or a webdataset's field; null: found by its name or type
-  text_column: null   # likewise; or a field's number, in a list with no header
-  ignore_columns: []  # those that look like a segment's bounds, and are not
+  text_column: null   # the transcript's column or field; or its number, in a list with no header
+  ignore_columns: []  # columns that look like a segment's bounds, and are not
   weights: null       # one for each entry of path: its share of an epoch's clips
-  repeats: null       # or how many times each entry comes in an epoch
+  repeats: null       # how many times each entry of path comes in an epoch
   window_seconds: null  # cut longer clips into windows of this length
   truncate_seconds: null  # cut each longer clip to one stretch of this length, from a random start
   store: auto         # time a sample that is kept as wav, flac, opus or features; auto: as it is
@@ -37,7 +37,7 @@ loader:
   max_seconds: null   # leave out longer clips
   prefetch: 2         # batches queued per DataLoader worker, or by DALI in all
   shuffle: true       # files fully; shards in a shuffled order, and their clips in a buffer
-  shuffle_clips: null # among which a worker shuffles the clips of shards; null: 256, or half a row group
+  shuffle_clips: null # the size of a worker's shuffle buffer, on shards; null: 256, or half a row group
   pin_memory: true    # on a GPU
   uneven: pad         # when ranks' shares differ: pad, drop or exact
   collate:
@@ -69,4 +69,4 @@ device: auto          # auto, cpu or cuda
 ranks: null           # start this many local ranks, without typing torchrun
 timeout_seconds: 120  # how long one rank may keep the others waiting, or a worker do nothing, before the job ends
 seed: 0               # for shuffling, sampling, random stages and the model
-output_dir: null      # it may not hold a result; null: a new folder under outputs/
+output_dir: null      # the report's folder, refused if it holds a result; null: a new folder under outputs/

@@ -31,6 +31,7 @@ TEMPLATE = """\
 
 Keys follow [Hydra's](https://hydra.cc) syntax, except that a path needs no inner quotes.
 `--cfg job` prints the whole config. [Loaders](loaders.md) has the choices of `backend`, `pipeline` and `model`.
+`data` chooses [the layout](storage.md#timing-another-layout-or-codec).
 
 | Key | Default | Range | Meaning |
 | --- | --- | --- | --- |

@@ -12,6 +12,8 @@ from tests.support.jobs import Jobs
 from tests.support.startup.blank_plots import save_blank
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+# Tests share two cores, where an idle thread pool that spins takes a fifth of their time.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 def pytest_configure(config):

@@ -12,7 +12,6 @@ import audiobench
 from audiobench.checks.parity import check_parity
 from audiobench.cli.main import main
 from audiobench.distributed.group import _TorchGroup
-from audiobench.experiments.plan import GPU_BACKENDS
 from audiobench.host.gpus import view_gpus
 from audiobench.models.emulated import MatrixWork
 from audiobench.timing import copies
@@ -192,7 +191,7 @@ def test_a_plan_measures_the_gpus_backends(files):
     assert main(["plan", *words]) == 0
     costs = audiobench.load_result("out").evidence.costs
     features_on = {cost.backend: cost.setup.features_on for cost in costs if cost.laps and not cost.is_packed}
-    assert features_on[GPU_BACKENDS[0].label] == "cuda"
+    assert features_on["torch_fast backend.features=device"] == "cuda"
 
 
 @pytest.mark.parametrize("features", ["host", "device"])

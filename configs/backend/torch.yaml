@@ -1,4 +1,4 @@
 # A DataLoader, with torchaudio transforms in its workers.
 name: torch
-pool: process       # or thread
-decoder: soundfile  # or torchcodec, which torchaudio.load uses
+pool: process       # or thread, for any torch backend
+decoder: soundfile  # or torchcodec, which torchaudio.load uses; for torch and torch_device

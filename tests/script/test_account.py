@@ -297,12 +297,13 @@ def test_work_between_epochs_is_on_data_if_a_new_loader_or_its_name_says_so():
 
 def test_looks_leave_pythons_switching_as_it_was():
     watch = StackWatch(1, lambda: True, is_exact=True)
-    while len(watch.looks) < 3:
+    earlier = len(watch.looks)  # these may have found this thread still waiting for the watch's to start
+    while len(watch.looks) < earlier + 3:
         time.sleep(0.002)
     watch.close()
     time.sleep(0.01)
     assert sys.getswitchinterval() == DEFAULT_SWITCH_SECONDS
-    assert watch.looks[0].trail[-1].frame.function == "test_looks_leave_pythons_switching_as_it_was"
+    assert "test_looks_leave_pythons_switching_as_it_was" in [look.trail[-1].frame.function for look in watch.looks]
 
 
 @pytest.mark.plots

@@ -19,7 +19,7 @@ BATCHING_KEYS = ("loader.batch", "loader.bucket", "loader.m", "loader.quadratic"
 
 class DiffSettings(Section):
     max_slowdown: Annotated[float, Field(ge=0, lt=MOST_SLOWDOWN), SHARE] | None = Field(
-        None, description="a share: diff and compare exit 1 if the loader is surely slower than that"
+        None, description="a share: diff, and compare on commands, exit 1 if the loader is surely slower than that"
     )
 
 

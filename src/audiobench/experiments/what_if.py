@@ -32,7 +32,7 @@ class WhatIf(Section):
     step_ms: float | None = Field(None, gt=0, le=1e7, description="the model's step, on a batch of loader.batch_size")
     workers: int | None = Field(None, ge=0, le=1024, description="per rank; null: the fewest that do as well as any")
     ranks: int | None = Field(None, ge=1, le=65_536, description="GPUs in all")
-    hosts: int | None = Field(None, ge=1, le=65_536, description="that they are spread over")
+    hosts: int | None = Field(None, ge=1, le=65_536, description="hosts that the GPUs are spread over")
     cores: float | None = Field(None, gt=0, le=65_536, description="physical cores of one host")
     memory_gb: float | None = Field(None, gt=0, le=1e6, description="of one host")
     hours: float | None = Field(None, gt=0, le=1e9, description="of audio in the corpus")
