@@ -146,6 +146,16 @@ def test_calls_of_audio_libraries_show_the_codec_the_rates_and_the_share_that_is
     assert soundfile.SoundFile.read is read
 
 
+def test_each_line_that_decodes_is_described_by_its_own_files():
+    soundfile.write("speech.flac", np.zeros(16_000), 16_000)
+    soundfile.write("noise.wav", np.zeros(10 * 48_000), 48_000)
+    with (calls := AudioCalls()).noting():
+        soundfile.read("speech.flac")
+        soxr.resample(soundfile.read("noise.wav")[0], 48_000, 16_000)
+    speech, noise = (audio_words(calls.summary(line), used_seconds=1) for line in sorted(calls.file_seconds))
+    assert (speech, noise) == ("16 kHz FLAC", "48 kHz WAV, resampled to 16 kHz, 10% of what is decoded is used")
+
+
 def test_a_wait_for_a_loaders_own_threads_goes_to_their_line():
     def fetch_one(number):
         time.sleep(0.05)

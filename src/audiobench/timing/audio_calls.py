@@ -3,6 +3,7 @@
 import builtins
 import io
 import sys
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,9 +13,12 @@ from functools import wraps
 from typing import Any
 
 from audiobench.result.hotspots import AudioRead
+from audiobench.timing.frames import is_own
 
 MOST_FILES = 100_000  # whose names are remembered
 _CODECS = {"MPEG_LAYER_III": "MP3", "OPUS": "Opus", "VORBIS": "Vorbis"}
+
+Line = tuple[str, int] | None  # the user's innermost file and line on a stack, if it has one
 
 
 @dataclass
@@ -22,8 +26,8 @@ class AudioCalls:
     """Totals over some batches."""
 
     batches: int = 0
-    kinds: Counter[tuple[str, int]] = field(default_factory=Counter)  # the seconds decoded, by codec and rate
-    file_seconds: float = 0.0
+    kinds: Counter[tuple[Line, str, int]] = field(default_factory=Counter)  # the seconds decoded, by codec and rate
+    file_seconds: Counter[Line] = field(default_factory=Counter)  # of the files that those came from
     resampled: Counter[tuple[int, int]] = field(default_factory=Counter)  # the calls, by the rates from and to
     files: Counter[int] = field(default_factory=Counter)  # the batches that opened each, by its name's hash
 
@@ -44,15 +48,18 @@ class AudioCalls:
         if len(self.files) < MOST_FILES:
             self.files.update(batch.files)
 
-    def summary(self) -> AudioRead | None:
-        """Describe the commonest kind of file."""
+    def summary(self, line: Line = None) -> AudioRead | None:
+        """Describe the commonest kind of file that `line` decodes; or, if it decodes none, that any line does."""
         if not (self.kinds or self.resampled):
             return None
-        (codec, rate_hz), _ = (self.kinds.most_common(1) or [(("", 0), 0)])[0]
-        (from_hz, to_hz), _ = (self.resampled.most_common(1) or [((0, 0), 0)])[0]
-        seconds = sum(self.kinds.values())
-        read_share = min(1.0, seconds / self.file_seconds) if self.file_seconds else None
-        return AudioRead(codec, rate_hz or from_hz, to_hz or None, seconds / self.batches, read_share)
+        lines = [line] if line in self.file_seconds else list(self.file_seconds)
+        kinds = Counter({kind: seconds for kind, seconds in self.kinds.items() if kind[0] in lines})
+        _, codec, rate_hz = max(kinds, key=kinds.__getitem__, default=(None, "", 0))
+        resampled = [rates for rates, _ in self.resampled.most_common() if rate_hz in (0, rates[0])]
+        from_hz, to_hz = resampled[0] if resampled else (0, None)
+        file_seconds = sum(self.file_seconds[known] for known in lines)
+        read_share = min(1.0, kinds.total() / file_seconds) if file_seconds else None
+        return AudioRead(codec, rate_hz or from_hz, to_hz, kinds.total() / self.batches, read_share)
 
     @property
     def repeats_files(self) -> bool:
@@ -107,14 +114,20 @@ class _Batch:
         self._on_rates(from_hz, to_hz)
 
     def _on_samples(self, source: object, codec: str, rate_hz: int, seconds: float, file_seconds: float) -> None:
-        self._calls.kinds[codec, rate_hz] += seconds  # type: ignore[assignment]
+        line = _own_line()
+        self._calls.kinds[line, codec, rate_hz] += seconds  # type: ignore[assignment]
         if source is not self._last_source:  # a file may be read in blocks
-            self._calls.file_seconds += file_seconds
+            self._calls.file_seconds[line] += file_seconds  # type: ignore[assignment]
         self._last_source = source
 
     def _on_rates(self, from_hz: float, to_hz: float) -> None:
         if from_hz != to_hz:
             self._calls.resampled[round(from_hz), round(to_hz)] += 1
+
+
+def _own_line() -> Line:
+    places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return next((place for place in places if is_own(place[0])), None)
 
 
 @contextmanager

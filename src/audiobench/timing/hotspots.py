@@ -51,11 +51,13 @@ def hotspots_from(weighted: Iterable[tuple[Samples, float]], idle: Samples | Non
                 lines[line].append(_Share(call, category, Spent(*(ms * weight for ms in kept)), _callers(stack)))
     found = sorted(_with_loops_joined(lines), key=lambda hotspot: -hotspot.ms_per_batch)
     least_ms = LEAST_SHARE * sum(hotspot.ms_per_batch for hotspot in found)
-    return [
-        replace(hotspot, audio=audio.summary()) if hotspot.category in ("decoding", "resampling") else hotspot
-        for hotspot in found[:MOST_HOTSPOTS]
-        if hotspot.ms_per_batch > least_ms
-    ]
+    return [_with_audio(hotspot, audio) for hotspot in found[:MOST_HOTSPOTS] if hotspot.ms_per_batch > least_ms]
+
+
+def _with_audio(hotspot: Hotspot, audio: AudioCalls) -> Hotspot:
+    if hotspot.category not in ("decoding", "resampling"):
+        return hotspot
+    return replace(hotspot, audio=audio.summary((hotspot.file, hotspot.line) if hotspot.is_own else None))
 
 
 def _callers(stack: Stack) -> tuple[str, ...]:
