@@ -33,12 +33,10 @@ class Workload:
 
 # Neither the predictions nor the interval were fitted to these. If either is changed because of them, replace them.
 WORKLOADS = {
-    "44.1 kHz WAV, MFCC": Workload("44.1 kHz WAV", ("pipeline=mfcc", "loader.batch_size=8"), 35),
-    "FLAC, augmented, on a described link": Workload(
-        "16 kHz FLAC", ("pipeline=augmented", "loader.batch_size=7"), 75, (24, 15)
-    ),
-    "WAV, Kaldi's features, by URL": Workload(
-        "16 kHz WAV", ("pipeline=fbank", "loader.batch_size=5"), 65, (40, 35), False
+    "48 kHz FLAC, log-mel": Workload("48 kHz FLAC", ("loader.batch_size=4",), 45),
+    "WAV, MFCC, on a described link": Workload("16 kHz WAV", ("pipeline=mfcc", "loader.batch_size=6"), 70, (35, 10)),
+    "FLAC, Kaldi's features, by URL": Workload(
+        "16 kHz FLAC", ("pipeline=fbank", "loader.batch_size=9"), 100, (25, 20), False
     ),
 }
 

@@ -49,6 +49,7 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     sleeping = replace(way.model, load=replace(way.model.load, step_cpu_share=0.0))
     way = replace(way, model=sleeping, client_ms=0.0)  # as it ran: neither the step nor the link took CPU time
     timed_ms, noise = _pace(stretches, way)
+    noise = math.hypot(noise, _block_noise(way, option))
 
     def bounds(side: int) -> dict[str, float]:
         return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
@@ -61,8 +62,13 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     is_fed = timed_ms <= TOLERANCE * bounds(0).get("model", 0.0)
     is_late = should_keep_up and share.has_link and not is_fed
     paces_ms = {side: timed_ms * (1 + noise) ** side for side in SIDES}
+    late_ms = {}
+    if is_late:
+        late_ms = paces_ms
+    elif should_keep_up and _block_noise(way, option):  # its blocks may only have been lucky
+        late_ms = {1: paces_ms[1]}
     factors = {side: _factors(bounds(side), paces_ms[side], is_fed or is_late, unseen) for side in SIDES}
-    return Correction(timed_ms, way.model.added_ms, way.model.contention, factors, paces_ms if is_late else {})
+    return Correction(timed_ms, way.model.added_ms, way.model.contention, factors, late_ms)
 
 
 def _other_cores(stretch: Stretch) -> float:
@@ -90,6 +96,20 @@ def _ratio(totals_ms: Values, batches: Values) -> tuple[float, float]:
     weights = np.full(len(batches), 1 / len(batches))
     margin_ms, _ = margin_of(totals_ms, batches, weights, ALPHA, None)
     return pace_ms, math.hypot(margin_ms / pace_ms, LEAST_NOISE)
+
+
+def _block_noise(way: Way, option: TimedOption) -> float:
+    """Give the share by which the pace of shards is uncertain, however steady the stretches were.
+
+    A block holds training up only if it meets others on the link, and then for up to the time that it takes. So the
+    margin of n blocks is about the time of sqrt(n), where all n took the link's busy share of the timing.
+    """
+    fetched_bytes = sum(stretch.link_bytes for stretch in option.stretches)
+    if way.requests >= 1 or not (fetched_bytes and option.share.megabytes_per_second):
+        return 0.0
+    busy_ms = fetched_bytes / option.share.megabytes_per_second / 1e3
+    busy_share = busy_ms / sum(stretch.usage.wall_ms for stretch in option.stretches)
+    return min(1.0, busy_share) / math.sqrt(max(1.0, fetched_bytes / SHARD_BLOCK_BYTES))
 
 
 def _with_added_costs(way: Way, stretches: list[Stretch], step_ms: float) -> Way:
