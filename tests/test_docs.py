@@ -18,7 +18,7 @@ from tests.support.helpers import write_audio, write_manifest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# What `readers_files` has done; what needs Slurm; and what would install, test or benchmark the project from inside its own tests.
+# What `readers_files` has done, what needs Slurm, and what would install or test the project from inside its tests.
 NOT_RUN = re.compile(r"cp |mkdir |srun |scripts/(test|benchmark)|python (scripts/install|-m benchmarks|-m pytest)")
 # The commands, with less time, fewer ranks and loopback only.
 SHIMS = """

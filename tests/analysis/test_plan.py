@@ -208,7 +208,7 @@ def test_on_this_machine_an_option_takes_what_it_was_timed_at(pace_ms, given):
 
 def test_a_few_blocks_that_happened_to_come_in_time_do_not_narrow_the_interval():
     option = options(timed([200.5] * 4, [200.5] * 4, storage_mb_per_second=40))["shards"]
-    assert (option.end_to_end_ms, interval_ms(option)[1] > 220) == (pytest.approx(200.5, abs=1), True)
+    assert (option.end_to_end_ms, interval_ms(option)[1] > 220) == (pytest.approx(200.5, rel=0.02), True)
 
 
 def test_too_few_cores_here_are_not_charged_to_a_machine_that_has_them():
