@@ -145,6 +145,7 @@ def install_beside(kept: dict[str, str], wanted: list[str]) -> None:
         constraints.flush()
         pip_install("--no-warn-conflicts", "--constraint", constraints.name, *wanted)
     pip_install("--no-deps", "--force-reinstall", str(ROOT))
+    print(f"pip knows audiobench as {DISTRIBUTION}. Next, run: audiobench profile <your script>")
 
 
 def install_light() -> None:

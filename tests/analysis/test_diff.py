@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import audiobench
+from audiobench.analysis.differences import Costs, accounting_changes
 from audiobench.cli.main import main
 from audiobench.distributed.group import RankGroup
 from audiobench.experiments.diff import DiffSettings, diff
@@ -19,6 +20,7 @@ from audiobench.loader.feed import Feed
 from audiobench.report.results import conclude
 from audiobench.result.files import to_json
 from audiobench.result.hotspots import Hotspot
+from audiobench.result.rows import Ratio
 from audiobench.result.timings import ReadAhead
 from audiobench.timing.measurement import Measurement
 from tests.support.results import SETUP
@@ -177,3 +179,9 @@ def test_a_script_set_against_a_built_in_loader_is_said_to_be_another():
     result = diff(str(STORED / "profile.json"), str(STORED / "run.json"), DiffSettings())
     assert ("loader", "your own", "audiobench's") in [(one.name, one.before, one.after) for one in result.differences]
     assert "The data or the batches differ" in result.document().lead
+
+
+def test_the_cause_of_a_large_gain_is_named_though_the_rest_shrank_too():
+    old, new = Costs(float, read_wav=128, features=62), Costs(float, read_wav=3, features=17)
+    changes = accounting_changes(old, new, Ratio(0.12, (0.1, 0.14)), has_same_workers=True)
+    assert [change.name for change in changes] == ["read_wav"]

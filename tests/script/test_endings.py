@@ -215,6 +215,7 @@ def test_a_script_is_ended_before_what_cannot_be_undone(jobs, earlier_run, deed,
     ("words", "message"),
     [
         ("train.py --lr 1", "audiobench profile train.py"),
+        ("profle train.py", "Did you mean profile?"),
         ("profile", "takes your script"),
         ("profile python train.py", "Leave the interpreter out"),
         ("profile loader.workers=2 train.py", "not a key of profile"),

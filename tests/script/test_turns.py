@@ -7,12 +7,19 @@ from pathlib import Path
 
 import pytest
 
+import audiobench
 from audiobench.cli.arguments import parse_arguments
+from audiobench.config.compose import compose
+from audiobench.config.settings import settings_from
 from audiobench.errors import InputError
+from audiobench.experiments import script_turns
 from audiobench.experiments.script_commands import parse_command
+from audiobench.script.exchange import Exchange
+from audiobench.script.turns.messages import Train
 from tests.support.helpers import wait_for
 from tests.support.profiling import SCRIPTS, run_command
 
+STORED = Path(__file__).parents[1] / "stored/format-1"
 TRAIN = """\
 import argparse, os, pathlib, time, torch
 from torch.utils.data import DataLoader
@@ -108,6 +115,17 @@ def test_compare_catches_each_change_and_fails_the_slower_loader(jobs, train):
     assert result.rows[2].difference.startswith("batch 30 differs")
     assert "the models are given other data" in result.rows[3].difference
     assert (result.outcome, result.starts, result.files.restored) == ("exceeded", 5, [str(Path("last.pt").resolve())])
+
+
+@pytest.mark.parametrize(("others_ms", "is_named"), [(900, True), (100, False)])
+def test_other_programs_are_named(monkeypatch, others_ms, is_named):
+    loads = iter([(5000, 40), (6000, 40 + others_ms)])
+    monkeypatch.setattr(script_turns, "_host_load", lambda: next(loads))
+    venue = script_turns.Venue(settings_from(compose([])), [])
+    script = script_turns.RunningScript(None, Exchange(Path()), None, venue)
+    script.ask(Train(None, 0, 0, 4, 0.0))
+    result = script_turns.with_failures(audiobench.load_result(STORED / "tune-script.json"), venue)
+    assert (result.findings[0].code == "other_programs") == is_named
 
 
 def test_ctrl_c_ends_every_script_and_puts_the_files_back(jobs, train):

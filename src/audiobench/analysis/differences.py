@@ -54,7 +54,9 @@ def accounting_changes(old: Costs, new: Costs, loader: Ratio, *, has_same_worker
         has_share = loader.differs and added_ms[name] / (total_ms * (loader.value - 1)) >= NAMED_SHARE
         # If all grew alike, the cause is none of them.
         stands_out = abs(added_ms[name]) > abs(loader.value - 1) * min(OWN_RATIO * old[name], SOLE_SHARE * total_ms)
-        return (has_share and stands_out) or not (old[name] and new[name])
+        # No part can shrink by more than all of itself, so that test would miss the cause of a large gain.
+        shrank_most = loader.value < 1 and OWN_RATIO * scale * new[name] < loader.value * old[name]
+        return (has_share and (stands_out or shrank_most)) or not (old[name] and new[name])
 
     named = sorted(filter(is_named, added_ms), key=lambda name: -abs(added_ms[name]))
     return [

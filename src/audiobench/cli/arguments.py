@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -60,6 +61,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     if argv and argv[0] == "compare" and any(map(_is_command, argv[1:])):
         return _commands_arguments(argv[1:])
     if script := next((word for word in argv if word.endswith(".py") and "=" not in word), None):
+        if argv[0].isalpha() and get_close_matches(argv[0], ("profile", "tune", "compare"), n=1):
+            raise InputError(f"{argv[0]} is not a command for a script. {suggestion(argv[0], COMMANDS)}")
         raise InputError(f"To measure a training script, put profile first: audiobench profile {script} ...")
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")

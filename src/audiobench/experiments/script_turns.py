@@ -34,7 +34,9 @@ from audiobench.experiments.script_processes import (
     noting_signals,
     undo_leftover,
 )
+from audiobench.findings.crowding import crowded_turns_finding
 from audiobench.findings.script import failure_finding, script_findings
+from audiobench.host.resources import affinity
 from audiobench.report.results import CompareScriptsResult, TuneScriptResult
 from audiobench.result.answer import Finding
 from audiobench.result.script import FileChanges
@@ -42,11 +44,13 @@ from audiobench.script.exchange import Exchange, Options
 from audiobench.script.files.jobs import JobJournal
 from audiobench.script.files.strangers import StrangerWatch
 from audiobench.script.turns.messages import Greeting, Request, Train
+from audiobench.timing.clock import Clock
 
 R = TypeVar("R", bound=TuneScriptResult | CompareScriptsResult)
 
 FIRST_STEPS = 8  # the most that a script takes before it greets
 SHOWN_OUTPUT_BYTES = 3000  # of a script that failed
+CROWDED_SHARE = 0.15  # of the cores, from which other programs are named
 ROOM_RATIO = 1.25  # of a script's memory must be free, for another to start beside it
 
 
@@ -66,15 +70,20 @@ class Venue:
     starts: int = 0
     files: FileChanges = field(default_factory=FileChanges)
     failures: list[ScriptEndedError] = field(default_factory=list)  # of scripts that were under way
+    training_ms: float = 0.0  # of all turns of training
+    others_ms: float = 0.0  # of CPU time, that other programs took on our cores during those
 
     def __post_init__(self) -> None:
         self.find_folder = cache(partial(report_folder, self.settings.output_dir))
 
 
 def with_failures(result: R, venue: Venue) -> R:
-    """Add how often the scripts were started, what became of their files, and any failure that was got past."""
+    """Add how often the scripts were started, what became of their files, and what failed or disturbed them."""
     said = {str(error).partition(" Its output")[0]: error.traceback for error in venue.failures}
     findings: list[Finding] = [failure_finding(sentence, output) for sentence, output in said.items()]
+    other_cores = venue.others_ms / max(1.0, venue.training_ms)
+    if other_cores >= CROWDED_SHARE * (cores := len(affinity())):
+        findings.append(crowded_turns_finding(other_cores, cores))
     return replace(
         result,
         findings=[*findings, *result.findings],
@@ -121,7 +130,7 @@ class Heat:
         exchange.open(replace(options, takes_turns=True, seed=self._venue.seed))
         self._guardians.enter_context(guarded(exchange, settings.output_dir, self._job.locks))
         self._venue.starts += 1
-        script = RunningScript(command, exchange, self._meanwhile, self._venue.failures)
+        script = RunningScript(command, exchange, self._meanwhile, self._venue)
         self._scripts.append(script)
         script.start(self._job.locks)
         return script
@@ -154,10 +163,10 @@ class RunningScript:
         command: ScriptCommand,
         exchange: Exchange,
         meanwhile: Callable[[], None],
-        failures: list[ScriptEndedError],
+        venue: Venue,
     ) -> None:
         self.steps = 0  # that it has been asked to take
-        self._failures = failures
+        self._venue = venue
         self.command = command
         self.exchange = exchange
         self.greetings: list[Greeting] = []  # by rank
@@ -194,17 +203,26 @@ class RunningScript:
 
     def ask(self, request: Request, seconds: float = float("inf")) -> list[Any]:
         """Give each rank's reply. It raises ScriptEndedError, or TimeoutError after `seconds`."""
+        if not isinstance(request, Train):
+            return self._replies_to(request, seconds)
+        self.steps += request.settling + request.steps
+        then_ms, others_then_ms = _host_load()
+        replies = self._replies_to(request, seconds)
+        now_ms, others_now_ms = _host_load()
+        self._venue.training_ms += now_ms - then_ms
+        self._venue.others_ms += others_now_ms - others_then_ms
+        return replies
+
+    def _replies_to(self, request: Request, seconds: float) -> list[Any]:
         deadline_s = time.monotonic() + seconds
         for connection in self._connections:
             with suppress(OSError):  # it has ended
                 connection.send(request)
-        if isinstance(request, Train):
-            self.steps += request.settling + request.steps
         try:
             return [self._receive(connection, deadline_s) for connection in self._connections]
         except ScriptEndedError as error:
             if error.traceback and not error.has_finished:
-                self._failures.append(error)
+                self._venue.failures.append(error)
             raise
 
     def has_overrun(self) -> bool:
@@ -308,6 +326,16 @@ class RestartingScript:
         if self._heat:
             self._heat.close()
             self._heat = None
+
+
+def _host_load() -> tuple[float, float]:
+    """Read the time, and a running total of the CPU time on our cores that was not of this process or its family."""
+    own_s = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            own_s += sum(process.cpu_times()[:4])  # with its children that have ended
+    usage = Clock().usage()
+    return usage.wall_ms, usage.host_cpu_ms - 1e3 * own_s
 
 
 def _variables_of_ranks(command: ScriptCommand) -> list[dict[str, str]]:

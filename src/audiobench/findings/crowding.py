@@ -10,6 +10,15 @@ def describe_crowding(crowding: Crowding) -> str:
     return f"other programs kept {crowding.other_cores:.1f} of the job's {count(round(crowding.cores, 1), 'core')} busy"
 
 
+def crowded_turns_finding(other_cores: float, cores: float) -> Finding:
+    """Say that other programs were busy while scripts took turns."""
+    return Finding(
+        "other_programs",
+        f"Meanwhile, other programs kept {other_cores:.1f} of the job's {count(cores, 'core')} busy. On idle cores, "
+        "more workers may gain more, and every time here may be shorter. Measure again there.",
+    )
+
+
 def crowding_finding(crowding: Crowding) -> Finding:
     """Say what other programs did to the timings."""
     return Finding(

@@ -154,5 +154,5 @@ def _limit(result: TuneScriptRecord, kept: TriedSetting, outcome: Outcome) -> Fi
         limit = f"More workers would not fit in {outcome.short_of}."
     else:
         code = "loader_limit"
-        limit = "No setting that keeps the clips lifts that, so it takes less work for each batch."
+        limit = "No other setting that keeps the clips makes training faster, so do less work for each batch."
     return Finding(code, f"{waits} {limit}{costliest}", share=kept.wait_share)
