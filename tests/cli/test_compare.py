@@ -91,7 +91,7 @@ def test_ctrl_c_keeps_the_rows_so_far(jobs, files):
     statuses, outputs = jobs.finish([run])
     assert (statuses, "Traceback" in outputs[0]) == ([130], False)
     rounds = len(rows_of()["seed=2"].repeats)  # the third may end before the signal comes
-    assert f"stopped after {rounds} of 500 rounds" in Path("out/report.md").read_text()
+    assert f"stopped after {rounds} of 500 repeats" in Path("out/report.md").read_text()
 
 
 @pytest.mark.parametrize(
