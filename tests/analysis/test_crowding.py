@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.slowdown import find_slowdown
 from audiobench.report.results import conclude
 from tests.support.simulation import ENVIRONMENT, Simulation, World
 
@@ -30,6 +32,15 @@ def beside_others(world, other_cores, queued_share, **facts):
 
 def codes(result):
     return [finding.code for finding in result.findings]
+
+
+@pytest.mark.parametrize(("other_cores", "is_surely_slower"), [(0, True), (1.5, False)])
+def test_diff_does_not_blame_the_loader_for_other_programs(other_cores, is_surely_slower):
+    before = beside_others(replace(SLOWED, work_ms=80, cpu_share=1), other_cores=0, queued_share=0)
+    after = beside_others(SLOWED, other_cores, queued_share=1)
+    analyses = (Analysis(result.timings) for result in (before, after))
+    ratio = find_slowdown(*analyses, is_like_host=True, is_same_data=True).ratio
+    assert (ratio.value, ratio.interval[0] > 1.1) == (pytest.approx(2, rel=0.1), is_surely_slower)
 
 
 def test_a_stall_that_other_programs_may_have_caused_gets_no_verdict_and_no_advice():

@@ -67,6 +67,16 @@ def with_other_programs(stall: Stall, crowding: Crowding | None, timings: Timing
     return stall.widened("other_programs", low, 1 - step_ms / max(1e-9, most_ms))
 
 
+def idle_loader_share(timings: Timings) -> float:
+    """Give the least share of its measured time that the loader alone could have taken on idle cores."""
+    shares = (
+        crowding.relieved_ms(1.0)
+        for crowding in _crowdings(timings, "loader")
+        if crowding.other_cores >= LEAST_CORE_SHARE * crowding.cores and crowding.held_share >= LEAST_HELD_SHARE
+    )
+    return min(shares, default=1.0)
+
+
 def _crowdings(timings: Timings, experiment: str) -> list[Crowding]:
     return [crowding for rank in timings.ranks if (crowding := _crowding_of(rank, timings, experiment))]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from audiobench.analysis.analysis import Analysis
+from audiobench.analysis.crowding import idle_loader_share
 from audiobench.analysis.delivery import steady_stretches_ms
 from audiobench.analysis.intervals import Values
 from audiobench.analysis.laps import LEAST_LAPS, Level, conditions_of, lap_level, mean_of
@@ -34,10 +35,15 @@ class Slowdown:
 
 
 def find_slowdown(before: Analysis, after: Analysis, *, is_like_host: bool, is_same_data: bool) -> Slowdown:
-    """Compare two runs.
+    """Compare two runs. The interval also holds the ratio on idle cores, if other programs held either one up."""
+    slowdown = _as_measured(before, after, is_like_host=is_like_host, is_same_data=is_same_data)
+    low, high = slowdown.ratio.interval
+    interval = (low * idle_loader_share(after.timings), high / idle_loader_share(before.timings))
+    return replace(slowdown, ratio=Ratio(slowdown.ratio.value, interval))
 
-    On the `is_same_data`, runs that drew longer or shorter clips are also brought to one length.
-    """
+
+def _as_measured(before: Analysis, after: Analysis, *, is_like_host: bool, is_same_data: bool) -> Slowdown:
+    """On the `is_same_data`, runs that drew longer or shorter clips are also brought to one length."""
     blocks = _ratio(_block_level(before), _block_level(after))
     laps = [[rank.laps for rank in analysis.timings.ranks] for analysis in (before, after)]
     if min(len(own) for ranks in laps for own in ranks) < LEAST_LAPS:
