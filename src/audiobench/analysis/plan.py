@@ -147,7 +147,7 @@ class Plan:
         """The option for the machine as it was given. More work is taken on only where it surely pays."""
         best = least_change([(choice.effort, option) for choice, option in self._predicted[:2]])
         best_way = self.choices[0].way
-        for choice, option in sorted(self._predicted[2:], key=lambda pair: pair[0].effort):
+        for choice, option in self._changes:
             if _is_worth(choice, option, best) and self._is_sure(choice.way, option, best_way, best):
                 best = option
                 best_way = choice.way
@@ -173,8 +173,12 @@ class Plan:
     @property
     def unproved(self) -> Option | None:
         """The least work that seems to pay beside the recommended option, though not surely."""
-        by_effort = sorted(self._predicted[2:], key=lambda pair: pair[0].effort)
-        return next((option for choice, option in by_effort if _is_worth(choice, option, self.recommended)), None)
+        return next((option for choice, option in self._changes if _is_worth(choice, option, self.recommended)), None)
+
+    @cached_property
+    def _changes(self) -> list[tuple[Choice, Option]]:
+        """The options that change the backend or the store, with the least work first."""
+        return sorted(self._predicted[2:], key=lambda pair: pair[0].effort)
 
     @cached_property
     def _shown(self) -> list[tuple[Choice, Option]]:

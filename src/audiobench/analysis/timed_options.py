@@ -49,7 +49,8 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     sleeping = replace(way.model, load=replace(way.model.load, step_cpu_share=0.0))
     way = replace(way, model=sleeping, client_ms=0.0)  # as it ran: neither the step nor the link took CPU time
     timed_ms, noise = _pace(stretches, way)
-    noise = math.hypot(noise, _block_noise(way, option))
+    block_noise = _block_noise(way, option)
+    noise = math.hypot(noise, block_noise)
 
     def bounds(side: int) -> dict[str, float]:
         return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
@@ -58,14 +59,14 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     should_keep_up = max(expected, key=expected.__getitem__) == "model"
     if should_keep_up:
         way = _with_added_costs(way, stretches, share.step_ms)
-    unseen = () if _saw_storage(way, option, stretches) else ("storage",)
+    unseen = () if _saw_storage(way, option) else ("storage",)
     is_fed = timed_ms <= TOLERANCE * bounds(0).get("model", 0.0)
     is_late = should_keep_up and share.has_link and not is_fed
     paces_ms = {side: timed_ms * (1 + noise) ** side for side in SIDES}
     late_ms = {}
     if is_late:
         late_ms = paces_ms
-    elif should_keep_up and _block_noise(way, option):  # its blocks may only have been lucky
+    elif should_keep_up and block_noise:  # its blocks may only have been lucky
         late_ms = {1: paces_ms[1]}
     factors = {side: _factors(bounds(side), paces_ms[side], is_fed or is_late, unseen) for side in SIDES}
     return Correction(timed_ms, way.model.added_ms, way.model.contention, factors, late_ms)
@@ -104,7 +105,7 @@ def _block_noise(way: Way, option: TimedOption) -> float:
     A block holds training up only if it meets others on the link, and then for up to the time that it takes. So the
     margin of n blocks is about the time of sqrt(n), where all n took the link's busy share of the timing.
     """
-    fetched_bytes = sum(stretch.link_bytes for stretch in option.stretches)
+    fetched_bytes = _fetched_bytes(option)
     if way.requests >= 1 or not (fetched_bytes and option.share.megabytes_per_second):
         return 0.0
     busy_ms = fetched_bytes / option.share.megabytes_per_second / 1e3
@@ -122,9 +123,12 @@ def _with_added_costs(way: Way, stretches: list[Stretch], step_ms: float) -> Way
     return replace(way, model=replace(way.model, added_ms=added_ms, contention=contention))
 
 
-def _saw_storage(way: Way, option: TimedOption, stretches: list[Stretch]) -> bool:
-    fetched_bytes = sum(stretch.link_bytes for stretch in stretches)
-    return way.requests >= 1 or fetched_bytes >= SEEN_BLOCKS * max(1, option.workers) * SHARD_BLOCK_BYTES
+def _fetched_bytes(option: TimedOption) -> float:
+    return sum(stretch.link_bytes for stretch in option.stretches)
+
+
+def _saw_storage(way: Way, option: TimedOption) -> bool:
+    return way.requests >= 1 or _fetched_bytes(option) >= SEEN_BLOCKS * max(1, option.workers) * SHARD_BLOCK_BYTES
 
 
 def _factors(bounds: dict[str, float], timed_ms: float, is_explained: bool, unseen: Sequence[str]) -> dict[str, float]:
