@@ -23,7 +23,7 @@ ON_A_LINK = ["what_if.latency_ms=5", "what_if.workers=1"]
 @pytest.fixture(scope="module")
 def recorded(files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded") / "run"
-    words = [*QUICK, "measure.seconds=1", f"data.path={files}", "pipeline=fbank", f"output_dir={folder}"]
+    words = [*QUICK, "measure.seconds=4", f"data.path={files}", "pipeline=fbank", f"output_dir={folder}"]
     assert main([*words, "model.step_ms=0.001", "loader.workers=0", "require.max_stall=0.01"]) == 1
     return folder
 
