@@ -4,6 +4,8 @@ import math
 
 MAX_AUTO_WORKERS = 8
 SHARD_BLOCK_BYTES = 2**23  # read ahead in a remote file that is read in order
+BLOCK_JITTER = 0.5  # the share by which each block after a file's first may be shorter or longer
+PACKED_SHARD_BYTES = 2**28  # about the most that `pack` puts in a shard
 
 
 def usual_workers(cores: float) -> int:

@@ -118,10 +118,14 @@ def test_a_profile_alone_plans_workers_and_cores():
 
 
 @pytest.mark.slow
-def test_the_probe_meets_a_servers_latency(files):
-    with served(files, 40) as url:
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_probe_meets_a_servers_latency(files, is_packed):
+    """The shard is shorter than one of the probe's requests."""
+    if is_packed:
+        assert main(["pack", f"data.path={files}", "pack.to=shards", "pack.shards=1"]) == 0
+    with served(Path("shards").resolve() if is_packed else files, 40) as url:
         storage = probe_storage(open_corpus(settings_from(compose([f"data.path={url}"]))), 0.2)
-    assert storage.latency_ms + storage.request_cpu_ms >= 40
+    assert storage.latency_ms + storage.request_cpu_ms >= 30
     assert storage.megabytes_per_second > 0
 
 

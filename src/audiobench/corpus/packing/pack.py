@@ -25,10 +25,10 @@ from audiobench.corpus.packing.encode import Store
 from audiobench.corpus.packing.write import add_member
 from audiobench.corpus.probe import bad_clip
 from audiobench.corpus.storage.sources import ByteRange
+from audiobench.defaults import PACKED_SHARD_BYTES
 from audiobench.errors import InputError
 from audiobench.result.answer import BadClip
 
-SHARD_BYTES = 2**28
 SHARD_MULTIPLE = 8  # so that 1, 2, 4 or 8 readers get equally many
 MAX_KEY_CHARACTERS = 80  # a USTAR name holds 100
 LOCK_FILE = "lock"
@@ -56,7 +56,7 @@ def pack(catalog: Catalog, folder: Path, recipe: PackOptions, progress: Callable
     """It is written under a hidden name, and takes its own only once it is whole."""
     require_empty_folder(folder)
     total = len(catalog.clips)
-    suitable = SHARD_MULTIPLE * math.ceil((catalog.size_bytes + 1) / SHARD_BYTES / SHARD_MULTIPLE)
+    suitable = SHARD_MULTIPLE * math.ceil((catalog.size_bytes + 1) / PACKED_SHARD_BYTES / SHARD_MULTIPLE)
     shards = recipe.shards or min(total, suitable)
     if shards > total:
         raise InputError(f"pack.shards={shards} is more than the {total} clips. Ask for fewer.")

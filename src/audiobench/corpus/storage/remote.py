@@ -16,6 +16,7 @@ from fsspec.utils import glob_translate
 
 from audiobench import defaults
 from audiobench.corpus.storage import link
+from audiobench.defaults import BLOCK_JITTER
 from audiobench.errors import ForbiddenError, InputError, StorageError
 
 T = TypeVar("T")
@@ -28,7 +29,6 @@ SILENCE_SECONDS = 30
 MAX_DEPTH = 16  # of folders
 FILE_BLOCK_BYTES = 2**18  # that are read ahead when seeking
 SHARD_BLOCK_BYTES = defaults.SHARD_BLOCK_BYTES  # and when reading in order
-BLOCK_JITTER = 0.5  # the share by which each block after the first may be shorter or longer
 _JITTER = random.SystemRandom()  # which forked workers do not share, and which leaves a user's generators alone
 
 
@@ -149,6 +149,8 @@ class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
         self._whole: bytes | None = None  # from a server that ignores ranges
 
     def _fetch_range(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)  # with no cache, fsspec passes on a read that runs past the end
+
         def whole_range(system: Any) -> bytes:
             block = bytes(system.cat_file(self.path, start=start, end=end))
             if len(block) not in (end - start, self.size):
