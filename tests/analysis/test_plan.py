@@ -211,6 +211,29 @@ def test_a_few_blocks_that_happened_to_come_in_time_do_not_narrow_the_interval()
     assert (option.end_to_end_ms, interval_ms(option)[1] > 220) == (pytest.approx(200.5, rel=0.02), True)
 
 
+@pytest.mark.parametrize(("timed_ratio", "predicted_ratio"), [(1.1, 1.05), (1.5, 1.5)])
+def test_a_timing_of_few_blocks_is_weighed_with_the_model_unless_it_contradicts_it(timed_ratio, predicted_ratio):
+    given = {"survey": replace(SURVEY, storage=Storage(0, 1e6, False, 0, 0)), "storage_mb_per_second": 25}
+    model_ms = options(planned(step_ms=200, workers=1, **given))["shards"].end_to_end_ms
+    paces_ms = [timed_ratio * model_ms] * 4
+    option = options(timed(paces_ms, paces_ms, **given))["shards"]
+    ratios = option.timed_ms / model_ms, option.end_to_end_ms / model_ms
+    assert ratios == pytest.approx((timed_ratio, predicted_ratio), abs=0.02)
+
+
+@pytest.mark.parametrize("pace_ms", [120, 270])
+def test_a_timing_of_one_worker_corrects_any_number_on_any_cores(pace_ms):
+    """Its costs came to 180 ms a batch."""
+    stretches = [Stretch(10, 5, pace_ms - 5, pace_ms - 5, 0, Usage(wall_ms=1000))] * 4
+    timings = [TimedOption(0, 1, RankShare(5), stretches)]
+    evidence = Evidence(SURVEY, [cost("torch", "auto", False)], None, 1, 0, 2, 2**34, timed=timings)
+    plan = Plan(evidence, Conditions(step_ms=5))
+    way = plan.choices[0].way
+    paces_ms = [plan.on_cores(way, cores / 4).end_to_end_ms for cores in range(1, 40)]
+    assert paces_ms == sorted(paces_ms, reverse=True)
+    assert plan.on_cores(way, 8).end_to_end_ms == pytest.approx(pace_ms / 8, rel=0.06)
+
+
 def test_too_few_cores_here_are_not_charged_to_a_machine_that_has_them():
     result = planned(step_ms=50, ranks=8, cores=128)
     wanted = Plan(result.evidence, result.conditions).untimed_options[1]

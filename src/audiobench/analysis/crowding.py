@@ -101,4 +101,4 @@ def _crowding_of(rank: RankTimings, timings: Timings, experiment: str) -> Crowdi
 
 
 def _cpu_ms(series: Sequence[Series]) -> float:
-    return sum(part.usage.thread_cpu_ms + part.usage.helpers_cpu_ms for part in series)
+    return sum(part.usage.cpu_ms for part in series)

@@ -147,7 +147,7 @@ def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:
 
     constant_ms = [stall.step_ms] * len(paces_ms)
     growing_ms = [stall.step_ms * (1 + stretch.size_bytes) / (1 + size_here) for stretch in rank.scan]
-    cpu_share = min(1.0, (here.usage.thread_cpu_ms + here.usage.helpers_cpu_ms) / max(1e-9, here.usage.wall_ms))
+    cpu_share = min(1.0, here.usage.cpu_ms / max(1e-9, here.usage.wall_ms))
     error = WAITING_PACE_ERROR + cpu_share * (PACE_ERROR - WAITING_PACE_ERROR)
     low_ms = min(added_ms(steps_ms, 1 - error) for steps_ms in (constant_ms, growing_ms))
     mean_ms = fmean(added_ms(steps_ms, 1.0) for steps_ms in (constant_ms, growing_ms))

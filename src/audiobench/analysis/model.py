@@ -88,7 +88,8 @@ class Model:
         if reads.floor_ms > SATURATED * pace_ms:
             name = "storage"
         bounds = bounds | {name: max(pace_ms, bounds.get(name, 0.0))}
-        if (late_ms := reads.late_ms(readers, fed_ms, covered_ms)) > (TOLERANCE - 1) * fed_ms:
+        late_ms = reads.late_ms(readers, fed_ms, covered_ms)
+        if late_ms > (TOLERANCE - 1) * fed_ms:
             name = "storage" if reads.floor_ms > fed_ms else "latency"
             bounds[name] = max(bounds.get(name, 0.0), fed_ms + late_ms)
         return bounds

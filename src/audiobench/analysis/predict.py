@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from audiobench.analysis.analysis import Analysis
 from audiobench.analysis.model import MAX_WORKERS, Model
 from audiobench.analysis.storage import Reads
-from audiobench.defaults import SHARD_BLOCK_BYTES
+from audiobench.defaults import PACKED_SHARD_BYTES, SHARD_BLOCK_BYTES
 from audiobench.result.answer import Setup
 from audiobench.result.plans import Conditions, Prediction, Storage
 
@@ -37,7 +39,8 @@ class Correction:
     timed_ms: float
     added_ms: float
     contention: float
-    factors: Mapping[int, Mapping[str, float]]  # of the model's bounds, by side and by `group_of`
+    ratios: Mapping[int, Mapping[str, float]]  # of the pace over the model's bounds, by side and by `group_of`
+    limit: str | None  # the group that set the pace; None if none of the loader's did
     late_ms: Mapping[int, float]  # by side: a pace that the storage set, where the model saw no such limit
 
 
@@ -54,6 +57,7 @@ class Way:
     ranks: int = 1
     read_ms: float = 0.0  # of the model's `worker_ms`, in which it waited for the storage that it was measured on
     client_ms: float | None = None  # CPU time that reading from the target's storage adds; None if it is not known
+    tar_bytes: float | None = None  # of a shard; None for one that `pack` would write
     corrections: Mapping[int, Correction] = field(default_factory=dict)  # by the workers that it was timed with
 
 
@@ -130,6 +134,7 @@ def way_of(analysis: Analysis) -> Way:
         summary.world_size,
         read_ms=0.0 if setup.cache == "warm" else model.waiting_ms,
         client_ms=0.0 if setup.cache == "remote" else None,
+        tar_bytes=setup.corpus.tar_bytes,
     )
 
 
@@ -215,21 +220,40 @@ def _fewest_workers(model: Model, machine: Machine) -> int:
 
 
 def _bounds(way: Way, machine: Machine, workers: int, side: int) -> dict[Any, float]:
-    """Give the least time for a step that each limit allows, as corrected by any timing of these workers."""
-    if not (correction := way.corrections.get(workers)):
+    """Give the least time for a step that each limit allows, as corrected by the way's timings."""
+    if not way.corrections:
         return placed(way, machine, side).bounds(workers, machine.step_ms, machine.rank_cores)
+    correction = way.corrections.get(workers) or way.corrections[max(way.corrections)]
     timed = replace(way.model, added_ms=correction.added_ms, contention=correction.contention)
     model = placed(replace(way, model=timed), machine, side)
     bounds = {
-        limit: bound_ms * correction.factors[side].get(group_of(limit), 1.0)
+        limit: bound_ms * _factor(way, workers, group_of(limit), side)
         for limit, bound_ms in model.bounds(workers, machine.step_ms, machine.rank_cores).items()
     }
-    if side in correction.late_ms:
+    if workers in way.corrections and side in correction.late_ms:
         bounds["latency"] = max(bounds.get("latency", 0.0), correction.late_ms[side])
     if model.reads and machine.megabytes_per_second:  # a brief timing can beat the link, on what its workers held
         link_ms = way.size_bytes * machine.ranks / machine.megabytes_per_second / 1e3
         bounds["storage"] = max(bounds.get("storage", 0.0), link_ms)
     return bounds
+
+
+def _factor(way: Way, workers: int, group: str, side: int) -> float:
+    """Give the factor that corrects a group's bounds.
+
+    A timing shows it if that group set the pace, or was expected to be slower than the pace. It is interpolated between
+    the numbers of workers that showed it. Any other timing says only that the bound is no more than its pace.
+    """
+    shown = {
+        timed_workers: correction.ratios[0][group]
+        for timed_workers, correction in sorted(way.corrections.items())
+        if group == correction.limit or correction.ratios[0].get(group, 1.0) < 1
+    }
+    factor = float(np.interp(workers, list(shown), list(shown.values()))) if shown else 1.0
+    if not (correction := way.corrections.get(workers)):
+        return factor
+    ratio = correction.ratios[side].get(group, math.inf)
+    return ratio if group == correction.limit else min(ratio, factor)
 
 
 def _drifted_ms(bounds: Mapping[str, float], side: int) -> float:
@@ -287,5 +311,6 @@ def _reads(way: Way, machine: Machine, side: int) -> Reads:
         ranks=machine.ranks,
         by_one_thread=bool(way.setup and way.setup.traits.one_reader),
         client_ms=unknown_client_ms if way.client_ms is None else way.client_ms,
+        shards=way.size_bytes / (way.tar_bytes or PACKED_SHARD_BYTES),
         bunching=side,
     )

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from audiobench.defaults import BLOCK_JITTER
+
 BISECTIONS = 14
+BLOCK_SIZES = 1 + BLOCK_JITTER * np.linspace(-0.8, 0.8, 5)  # over the mean: the middle of each fifth of their range
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Reads:
     ranks: int
     by_one_thread: bool  # for all of a rank's workers
     client_ms: float = 0.0  # of CPU time, in the thread that reads
+    shards: float = 0.0  # the part of one that a batch is
     # How readers' requests for blocks of shards fall: spread evenly (-1), at random (0), or all at once (1).
     bunching: int = 0
 
@@ -37,22 +41,30 @@ class Reads:
         """Give the mean loss to a step of `fed_ms`, where a request for a shard's block outlasts what the queue covers.
 
         A block takes longer by the others that are in flight. They are fewer the slower training goes, so the answer is
-        the loss that is consistent with itself.
+        the loss that is consistent with itself. Shards are of one size, so all readers start their next one together.
         """
-        if not 0 < self.requests < 1 or (self.bunching < 0 and covered_ms > self.alone_ms / self.requests):
+        if not 0 < self.requests < 1:
             return 0.0
         clients = readers * self.ranks
+        block_ms = self.transfer_ms / self.requests
+        in_flight = np.arange(1, clients + 1)
+        arrivals_ms = self.latency_ms + np.outer(in_flight, BLOCK_SIZES) * block_ms
+        waits_ms = np.maximum(0.0, arrivals_ms - covered_ms).mean(axis=1) / in_flight  # those that overlap count once
+        start_wait_ms = max(0.0, 2 * self.latency_ms + clients * block_ms - covered_ms)  # each asks for a size first
+        starts_ms = self.shards / readers * start_wait_ms
+        later_blocks = self.ranks * max(0.0, self.requests - self.shards)  # in a step
+        if self.bunching < 0:
+            return float(self.ranks * self.requests * waits_ms[0])
 
         def loss_ms(pace_ms: float) -> float:
-            in_flight = 1 / (1 - min(1.0, self.floor_ms / pace_ms) * (clients - 1) / clients)
-            if self.bunching > 0:  # workers take turns, and so can stay in step
-                in_flight = clients
-            late_ms = self.latency_ms + in_flight * self.transfer_ms / self.requests - covered_ms
-            return self.requests * self.ranks / in_flight * max(0.0, late_ms)  # waits that overlap count once
+            busy_share = min(1.0, self.floor_ms / pace_ms) * (clients - 1) / clients  # with the others' blocks
+            at_random_ms = np.average(waits_ms, weights=busy_share ** (in_flight - 1))
+            wait_ms = max(at_random_ms, waits_ms[-1]) if self.bunching > 0 else at_random_ms
+            return float(starts_ms + later_blocks * wait_ms)
 
         low = 0.0
-        high = self.ranks * (self.alone_ms + self.latency_ms)
-        for _ in range(BISECTIONS if loss_ms(fed_ms) else 0):
+        high = starts_ms + later_blocks * float(waits_ms.max())
+        for _ in range(BISECTIONS if high else 0):
             middle = (low + high) / 2
             if loss_ms(fed_ms + middle) > middle:
                 low = middle

@@ -1,7 +1,6 @@
 """What the timing of an option corrects in its model, so that only the step to more ranks and cores is predicted."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from audiobench.analysis.intervals import Values, margin_of
 from audiobench.analysis.model import TOLERANCE
-from audiobench.analysis.predict import SIDES, Correction, Machine, Way, grouped, placed
+from audiobench.analysis.predict import CPU_MARGIN, SIDES, WAIT_MARGIN, Correction, Machine, Way, grouped, placed
 from audiobench.defaults import SHARD_BLOCK_BYTES
 from audiobench.result.plans import Conditions, RankShare, Stretch, TimedOption
 
@@ -48,33 +47,69 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     here = Machine(share.step_ms, 1, 1, cores, storage)
     sleeping = replace(way.model, load=replace(way.model.load, step_cpu_share=0.0))
     way = replace(way, model=sleeping, client_ms=0.0)  # as it ran: neither the step nor the link took CPU time
-    timed_ms, noise = _pace(stretches, way)
-    block_noise = _block_noise(way, option)
-    noise = math.hypot(noise, block_noise)
 
     def bounds(side: int) -> dict[str, float]:
         return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
 
-    expected = bounds(0)
-    should_keep_up = max(expected, key=expected.__getitem__) == "model"
-    if should_keep_up:
+    if _is_mostly_ready(way, bounds(0)):
         way = _with_added_costs(way, stretches, share.step_ms)
-    unseen = () if _saw_storage(way, option) else ("storage",)
-    is_fed = timed_ms <= TOLERANCE * bounds(0).get("model", 0.0)
+    expected = bounds(0)
+    timed_ms, noise = _pace(stretches, way)
+    pace_ms = timed_ms
+    if block_noise := _block_noise(way, option):
+        pace_ms, noise = _weighed_with_model(timed_ms, math.hypot(noise, block_noise), expected)
+    paces_ms = {side: pace_ms * (1 + noise) ** side for side in SIDES}
+
+    should_keep_up = _largest(expected) == "model"
+    is_fed = pace_ms <= TOLERANCE * expected.get("model", 0.0)
     is_late = should_keep_up and share.has_link and not is_fed
-    paces_ms = {side: timed_ms * (1 + noise) ** side for side in SIDES}
     late_ms = {}
     if is_late:
         late_ms = paces_ms
     elif should_keep_up and block_noise:  # its blocks may only have been lucky
         late_ms = {1: paces_ms[1]}
-    factors = {side: _factors(bounds(side), paces_ms[side], is_fed or is_late, unseen) for side in SIDES}
-    return Correction(timed_ms, way.model.added_ms, way.model.contention, factors, late_ms)
+
+    limit = None
+    if not (is_fed or is_late):
+        limit = _largest({group: bound_ms for group, bound_ms in expected.items() if group != "model"})
+    is_storage_seen = _saw_storage(way, option) or (limit == "storage" and pace_ms > expected["storage"])
+    groups = ("work", "storage") if is_storage_seen else ("work",)
+    ratios = {
+        side: {group: paces_ms[side] / bound_ms for group, bound_ms in bounds(side).items() if group in groups}
+        for side in SIDES
+    }
+    limit = limit if limit in groups else None
+    return Correction(timed_ms, way.model.added_ms, way.model.contention, ratios, limit, late_ms)
+
+
+def _largest(bounds: dict[str, float]) -> str:
+    return max(bounds, key=bounds.__getitem__)
+
+
+def _is_mostly_ready(way: Way, bounds: dict[str, float]) -> bool:
+    """Tell whether most batches should be ready when they are asked for. A late block holds up only a few."""
+    if way.requests < 1:
+        bounds = bounds | {"storage": 0.0}
+    return _largest(bounds) == "model"
+
+
+def _weighed_with_model(timed_ms: float, noise: float, expected: dict[str, float]) -> tuple[float, float]:
+    """Give the pace of shards and its noise, from a timing and the model, each weighted by its precision.
+
+    A few seconds hold too few blocks to show how often one is late. A timing that contradicts the model stands alone.
+    """
+    limit = _largest(expected)
+    margin = CPU_MARGIN if limit == "work" else WAIT_MARGIN
+    gap = math.log(timed_ms / expected[limit])
+    if abs(gap) > math.hypot(margin, noise):
+        return timed_ms, noise
+    weight = margin**2 / (margin**2 + noise**2)
+    return expected[limit] * math.exp(weight * gap), math.sqrt(weight) * noise
 
 
 def _other_cores(stretch: Stretch) -> float:
     usage = stretch.usage
-    return (usage.host_cpu_ms - usage.thread_cpu_ms - usage.helpers_cpu_ms) / max(1e-9, usage.wall_ms)
+    return (usage.host_cpu_ms - usage.cpu_ms) / max(1e-9, usage.wall_ms)
 
 
 def _pace(stretches: list[Stretch], way: Way) -> tuple[float, float]:
@@ -129,13 +164,3 @@ def _fetched_bytes(option: TimedOption) -> float:
 
 def _saw_storage(way: Way, option: TimedOption) -> bool:
     return way.requests >= 1 or _fetched_bytes(option) >= SEEN_BLOCKS * max(1, option.workers) * SHARD_BLOCK_BYTES
-
-
-def _factors(bounds: dict[str, float], timed_ms: float, is_explained: bool, unseen: Sequence[str]) -> dict[str, float]:
-    """Scale the loader's bounds: none may exceed the timed pace. If nothing else explains that, the largest does."""
-    loader = {group: ms for group, ms in bounds.items() if group != "model"}
-    factors = {group: min(1.0, timed_ms / ms) for group, ms in loader.items() if group not in unseen}
-    largest = max(loader, key=loader.__getitem__)
-    if not is_explained and loader[largest] < timed_ms:
-        factors[largest] = timed_ms / loader[largest]
-    return factors

@@ -10,10 +10,7 @@ from audiobench.analysis.intervals import Values
 from audiobench.analysis.laps import conditions_of, lap_level, undisturbed
 from audiobench.analysis.load import Load
 from audiobench.analysis.model import USABLE_SHARE, Model
-from audiobench.analysis.predict import (
-    Way,
-    requests_for,
-)
+from audiobench.analysis.predict import Way, requests_for
 from audiobench.result.plans import Cost, Evidence
 from audiobench.result.timings import Lap
 
@@ -116,4 +113,7 @@ def _way(evidence: Evidence, cost: Cost, laps: list[Lap], conditions: Values, st
     probed = survey.storage
     client_ms = probed.request_cpu_ms * requests + probed.megabyte_cpu_ms * size_bytes / 1e6 if probed else None
     noise = 2 * math.sqrt(level.variance + level.unseen_variance)
-    return Way(model, noise, survey.batch_seconds, size_bytes, requests, setup, client_ms=client_ms)
+    tar_bytes = None if cost.is_packed else survey.setup.corpus.tar_bytes
+    return Way(
+        model, noise, survey.batch_seconds, size_bytes, requests, setup, client_ms=client_ms, tar_bytes=tar_bytes
+    )

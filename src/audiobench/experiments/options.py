@@ -26,8 +26,7 @@ from audiobench.timing.stream import BatchStream
 
 STRETCH_SHARE = 1 / 30  # of measure.seconds
 STRETCHES = 4  # in a turn, after one that brings the queue to its steady depth
-LINK_SLOWNESS = 1.5  # by which stretches are longer behind a link, whose blocks come seldom
-MOST_TURNS = 2
+MOST_TURNS = 3  # spread over the race, since the speed of shared cores drifts
 MOST_RACES = 2  # what one race shows can favour an option that it did not time
 SHARD_BYTES = 2**27  # many blocks long, as a real shard is
 MOST_SHARD_CLIPS = 2048  # which bounds the time to list it
@@ -62,7 +61,7 @@ class _TimedInTurns(Contestant):
     stretches: list[Stretch] = field(default_factory=list)
 
     def take_turn(self) -> None:
-        self.runner.progress("Timing one rank of each option", 0.5 if self.stretches else 0.0)
+        self.runner.progress("Timing one rank of each option", len(self.stretches) / STRETCHES / MOST_TURNS)
         task = partial(_time_turn, share=self.share)
         settings = self.settings.changed({"seed": self.settings.seed + len(self.stretches)})
         stretches = self.runner.run(task, settings).value or []
@@ -81,7 +80,6 @@ def _time_turn(settings: Settings, share: RankShare) -> list[Stretch]:
         link = None
         if share.has_link:
             link, settings = stack.enter_context(_behind_link(settings))
-            duration_ms *= LINK_SLOWNESS
         rig = stack.enter_context(open_rig(settings))
         feed = rig.loader.timing_feed()
         clock = rig.clock()

@@ -66,13 +66,13 @@ def describe_epoch(prediction: Prediction) -> str:
 
 
 def options_table(options: Sequence[Option], chosen: Option | None = None) -> Table:
-    """A column is left out if no option has a figure worth reading in it."""
+    """A column is left out if no option has a figure worth reading in it. Beside one that is, a tiny figure is 0."""
 
     def figures(name: str) -> list[str]:
         values = [getattr(option, name) for option in options]
         if all((value or 0.0) < LEAST_SHOWN for value in values):
             return []
-        return ["" if value is None else amount(value) for value in values]
+        return ["" if value is None else amount(round(value, 3)) for value in values]
 
     has_cores = len({option.cores for option in options}) > 1
     columns = {

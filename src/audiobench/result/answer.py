@@ -67,6 +67,13 @@ class CorpusFacts:
         return self.layout in ("parquet", "arrow")
 
     @property
+    def tar_bytes(self) -> float | None:
+        """The mean size of the user's tars, if that is what it is."""
+        if self.layout != "tarred" or self.converted_from_clips or not (self.path and self.shards):
+            return None
+        return self.size_bytes / self.shards
+
+    @property
     def sequential_shards(self) -> str | None:
         """What its shards are called, if they cannot be entered in the middle."""
         if self.gzipped:

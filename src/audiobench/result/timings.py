@@ -32,6 +32,10 @@ class Usage:
         """The CPU time of all but the training thread."""
         return self.background_cpu_ms + self.children_cpu_ms
 
+    @property
+    def cpu_ms(self) -> float:
+        return self.thread_cpu_ms + self.helpers_cpu_ms
+
 
 @dataclass(frozen=True)
 class Series:

@@ -87,7 +87,7 @@ def time_lap(
     return Lap(
         batches=len(steady),
         wall_ms=round(fmean(periods_ms[at] for at in steady), 6),
-        cpu_ms=round(max(0.0, used.thread_cpu_ms + used.helpers_cpu_ms - spent_ms) / pulls, 6),
+        cpu_ms=round(max(0.0, used.cpu_ms - spent_ms) / pulls, 6),
         reference_ms=round(reference_ms, 6),
         audio_seconds=round(fmean(audio_seconds[at] for at in steady), 6),
         disturbed_ms=round(disturbed_ms / pulls, 6),

@@ -97,7 +97,7 @@ class Stopwatch:
             wait_ms=min(wait_ms, period_ms),
             restart_ms=fmean(restarts_ms) if restarts_ms else None,
             loading_cpu_ms=(1e3 * pulling_s + used.children_cpu_ms) / len(steps_ms),
-            busy_cores=(used.thread_cpu_ms + used.helpers_cpu_ms) / used.wall_ms,
+            busy_cores=used.cpu_ms / used.wall_ms,
             threads_per_worker=seen.threads if seen else 0,
             worker_bytes=clock.worker_bytes(),
         )
