@@ -20,8 +20,8 @@ from benchmarks.corpora import Link, encoded, served
 from benchmarks.fresh import in_fresh_processes
 
 CLIPS = 128
-COPIES = 24  # of the corpus as it is, so that an epoch outlasts the loop
-PACKED_COPIES = 8  # of a full shard, so that each worker has its own
+COPIES = 48  # of the corpus as it is, so that an epoch outlasts the loop
+PACKED_COPIES = 16  # of a full shard, likewise
 PASSES = 2
 # The seconds of a loop that are not counted, and those that are. A block of a shard is late only now and then.
 LOOP_SECONDS = (2.0, 8.0)
