@@ -42,18 +42,13 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     stretches = option.stretches
     if len(stretches) < LEAST_STRETCHES or fmean(map(_other_cores, stretches)) > MOST_OTHER_SHARE * cores:
         return None
-    share = option.share
-    storage = Conditions(latency_ms=share.latency_ms, storage_mb_per_second=share.megabytes_per_second)
-    here = Machine(share.step_ms, 1, 1, cores, storage)
     sleeping = replace(way.model, load=replace(way.model.load, step_cpu_share=0.0))
     way = replace(way, model=sleeping, client_ms=0.0)  # as it ran: neither the step nor the link took CPU time
+    if _is_mostly_ready(way, _bounds_here(way, option, cores, 0)):
+        way = _with_added_costs(way, stretches, option.share.step_ms)
+    bounds = {side: _bounds_here(way, option, cores, side) for side in SIDES}
+    expected = bounds[0]
 
-    def bounds(side: int) -> dict[str, float]:
-        return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
-
-    if _is_mostly_ready(way, bounds(0)):
-        way = _with_added_costs(way, stretches, share.step_ms)
-    expected = bounds(0)
     timed_ms, noise = _pace(stretches, way)
     pace_ms = timed_ms
     if block_noise := _block_noise(way, option):
@@ -62,24 +57,33 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
 
     should_keep_up = _largest(expected) == "model"
     is_fed = pace_ms <= TOLERANCE * expected.get("model", 0.0)
-    is_late = should_keep_up and share.has_link and not is_fed
-    late_ms = {}
-    if is_late:
-        late_ms = paces_ms
-    elif should_keep_up and block_noise:  # its blocks may only have been lucky
-        late_ms = {1: paces_ms[1]}
-
     limit = None
-    if not (is_fed or is_late):
+    late_ms = {}
+    if is_fed:
+        if should_keep_up and block_noise:  # its blocks may only have been lucky
+            late_ms = {1: paces_ms[1]}
+    elif should_keep_up and option.share.has_link:
+        late_ms = paces_ms
+    else:
         limit = _largest({group: bound_ms for group, bound_ms in expected.items() if group != "model"})
-    is_storage_seen = _saw_storage(way, option) or (limit == "storage" and pace_ms > expected["storage"])
-    groups = ("work", "storage") if is_storage_seen else ("work",)
+
+    groups = {"work"}
+    if _saw_storage(way, option) or (limit == "storage" and pace_ms > expected["storage"]):
+        groups.add("storage")
     ratios = {
-        side: {group: paces_ms[side] / bound_ms for group, bound_ms in bounds(side).items() if group in groups}
+        side: {group: paces_ms[side] / bound_ms for group, bound_ms in bounds[side].items() if group in groups}
         for side in SIDES
     }
     limit = limit if limit in groups else None
     return Correction(timed_ms, way.model.added_ms, way.model.contention, ratios, limit, late_ms)
+
+
+def _bounds_here(way: Way, option: TimedOption, cores: float, side: int) -> dict[str, float]:
+    """Give what the model expects of the option as it was timed, by group."""
+    share = option.share
+    storage = Conditions(latency_ms=share.latency_ms, storage_mb_per_second=share.megabytes_per_second)
+    here = Machine(share.step_ms, 1, 1, cores, storage)
+    return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
 
 
 def _largest(bounds: dict[str, float]) -> str:
