@@ -269,6 +269,21 @@ def test_a_sorted_epoch_is_advised_to_shuffle_into_a_queue_that_outlasts_a_costl
     assert finding.overrides == ["loader.shuffle=true", *["loader.prefetch=8"] * (not is_deep_enough)]
 
 
+@pytest.mark.parametrize(("early_ms", "code", "loader_ms"), [(5, "uneven_epoch", 44), (160, "loader_slowed", 5)])
+def test_a_sorted_epoch_that_training_went_through_is_not_blamed_on_the_step(early_ms, code, loader_ms):
+    """The workers note `early_ms` a batch in the first three quarters."""
+    world = World(0, 50, 2, epoch=400, cost_at=lambda at: 10 if at < 300 else 320, kind="map")
+    timings = Simulation(world).measure(seconds=30).timings
+    rank = timings.ranks[0]
+    assert (rank.epoch.trained, rank.scan) == (400, [])
+    blocks = [
+        replace(block, making_ms=early_ms if block.position < 300 else 160) if block.together.period_ms else block
+        for block in rank.blocks
+    ]
+    result = conclude(replace(timings, ranks=[replace(rank, blocks=blocks)]), ENVIRONMENT, SETUP)
+    assert (result.findings[0].code, result.summary.loader_ms) == (code, pytest.approx(loader_ms, rel=0.1))
+
+
 def test_more_workers_are_not_advised_and_denied_at_once():
     simulation = Simulation(World(200, 50, 2))
     codes, words = codes_and_words(simulation.measure(to_device=lambda batch: simulation.clock.sleep(10) or batch))

@@ -81,6 +81,13 @@ class Analysis:
         return epochs.uneven_paces_ms(self.timings.ranks[self.straggler.rank])
 
     @cached_property
+    def epoch_paces_ms(self) -> list[float]:
+        """The loader's pace in each part of an uneven epoch: from the scan, or from training if it needed none."""
+        if self.uneven_paces_ms or self.crowding or self.pauses.mean_ms:
+            return self.uneven_paces_ms
+        return epochs.trained_paces_ms(self.counted.ranks[self.straggler.rank], self.stall.step_ms)
+
+    @cached_property
     def rare(self) -> Rare:
         rare = find_rare(self.timings)
         return rare if has_steady_steps(self.counted, rare) else Rare([set() for _ in self.timings.ranks])
@@ -219,7 +226,7 @@ class Analysis:
                 "This result's loader was not timed alone. Profile it to its end, with profile.replay=true."
             )
         slowest = self.straggler.rank
-        loader_ms = self.loader_ms if self.uneven_paces_ms else self.ranks[slowest].loader_ms
+        loader_ms = fmean(self.epoch_paces_ms or [self.ranks[slowest].loader_ms])
         return load_of(self.timings.ranks[slowest], loader_ms, self.setup)
 
     @cached_property
@@ -257,7 +264,7 @@ class Analysis:
         padding = self.padding
         return Summary(
             verdict=self.verdict,
-            loader_ms=self.loader_ms,
+            loader_ms=fmean(self.epoch_paces_ms or [self.loader_ms]),
             step_ms=stall.step_ms,
             end_to_end_ms=stall.end_to_end_ms,
             stall_share=stall.share,

@@ -16,6 +16,8 @@ UNEVEN_RATIO = 1.5  # between the loader's paces in two parts of an epoch. A sha
 PACE_ERROR = 0.15  # of the loader's pace in a part that it was timed in alone
 WAITING_PACE_ERROR = 0.05  # the same, for a loader that hardly uses a core, whose speed varies
 EXPLAINED_SHARE = 0.5  # of training's wait
+TRAINED_PARTS = 8  # of an epoch: each is long enough that one late batch does not set its pace
+TRAINED_UNEVEN_RATIO = 3  # between the paces in two of those, which the step's use of the cores can double
 SLOWER_RATIO = 1.03  # of the workers' pace over training's, beyond which their queue is emptying
 
 
@@ -112,6 +114,17 @@ def uneven_paces_ms(rank: RankTimings) -> list[float]:
         return []
     paces_ms = [fmean(waits_ms) for waits_ms in scanned_ms(rank)]
     return paces_ms if max(*paces_ms, *alone_ms) > UNEVEN_RATIO * min(*paces_ms, *alone_ms) else []
+
+
+def trained_paces_ms(rank: RankTimings, step_ms: float) -> list[float]:
+    """List the pace that the workers noted in each part of a whole epoch of training, if only some parts starve it."""
+    blocks = sorted(rank.blocks, key=lambda block: block.position or 0)
+    by_step_ms = [block.making_ms for block in blocks if block.making_ms for _ in block.together.period_ms]
+    if not rank.epoch or rank.epoch.trained != rank.epoch.batches or len(by_step_ms) < TRAINED_PARTS:
+        return []
+    paces_ms = [float(part.mean()) for part in np.array_split(np.array(by_step_ms), TRAINED_PARTS)]
+    is_uneven = max(paces_ms) > TRAINED_UNEVEN_RATIO * min(paces_ms) and min(paces_ms) < step_ms < max(paces_ms)
+    return paces_ms if is_uneven else []
 
 
 def with_rest_of_epoch(stall: Stall, rank: RankTimings) -> Stall:

@@ -60,8 +60,8 @@ def _uneven_epoch(analysis: Analysis) -> Cause | None:
     """Find a loader that would keep up better if its costly batches did not come together."""
     stall = analysis.stall
     setup = analysis.setup
-    paces = analysis.uneven_paces_ms
-    fed_ms = max(stall.step_ms + analysis.load.handover_ms, analysis.loader_ms)
+    paces = analysis.epoch_paces_ms
+    fed_ms = max(stall.step_ms + analysis.load.handover_ms, analysis.summary.loader_ms)
     gain = stall.end_to_end_ms / fed_ms
     if not paces or analysis.pauses.mean_ms > EXPLAINED_SHARE * stall.parts_ms["waiting"]:
         return None
@@ -75,11 +75,14 @@ def _uneven_epoch(analysis: Analysis) -> Cause | None:
         queue, override = _deeper_queue(factor, analysis)
         change = f"{change}, and {queue} to ride out the costly ones"
         overrides = [*overrides, override]
+    cure = f"With {change}, {predicted(gain)}"
+    if not analysis.uneven_paces_ms:  # training alone cannot tell a place from a moment
+        cure += " If the order is random already, the storage or the cores were slow for a while: measure again."
     return Cause(
         "uneven_epoch",
         f"The loader takes from {ms(min(paces))} to {ms(max(paces))} ms a batch across the epoch, and training waits "
         "in the costly part.",
-        f"With {change}, {predicted(gain)}",
+        cure,
         overrides if setup else [],
     )
 
