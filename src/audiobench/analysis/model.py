@@ -5,13 +5,16 @@ On other storage than was measured, the loader also waits for that.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from audiobench.analysis.load import SATURATED, Limit, Load, limit_of
 from audiobench.analysis.stall import STALL_LIMIT, Stall
 from audiobench.analysis.storage import Reads, shared_pace_ms
 from audiobench.result.answer import Setup
+
+LimitName = TypeVar("LimitName", bound=str)
 
 MAX_WORKERS = 128
 TOLERANCE = 1.03  # paces this close are equal: no short trial tells them apart
@@ -134,6 +137,11 @@ class Model:
         return needed
 
 
+def binding_limit(bounds: Mapping[LimitName, float]) -> LimitName:
+    """Name the bound that sets the pace."""
+    return max(bounds, key=bounds.__getitem__)
+
+
 def fit(load: Load, stall: Stall, setup: Setup | None, ranks: int) -> Model:
     """The model that gives the measured time at the measured point, but for any unexplained part of the stall."""
     limit = limit_of(load, setup, ranks)
@@ -161,7 +169,7 @@ def fit(load: Load, stall: Stall, setup: Setup | None, ranks: int) -> Model:
     bounds = model.bounds(workers)
     if not workers:
         return replace(model, worker_ms=max(0.0, measured_ms - stall.step_ms - load.copy_ms))
-    if max(bounds, key=bounds.__getitem__) == "model" or stall.share < STALL_LIMIT / 2:
+    if binding_limit(bounds) == "model" or stall.share < STALL_LIMIT / 2:
         contention_ms = stall.parts_ms["contention"]
         added_ms = max(0.0, measured_ms - stall.step_ms - contention_ms)
         model = replace(model, added_ms=added_ms, contention=contention_ms / max(1e-9, stall.step_ms))

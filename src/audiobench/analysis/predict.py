@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from audiobench.analysis.analysis import Analysis
-from audiobench.analysis.model import MAX_WORKERS, Model
+from audiobench.analysis.model import MAX_WORKERS, Model, binding_limit
 from audiobench.analysis.storage import Reads
 from audiobench.defaults import PACKED_SHARD_BYTES, SHARD_BLOCK_BYTES
 from audiobench.result.answer import Setup
@@ -167,7 +167,7 @@ def predict(way: Way, machine: Machine, workers: int | None = None) -> Predictio
         workers = max(_fewest_workers(model, machine), _fewest_workers(placed(way, machine, 1), machine))
     by_side = [_bounds(way, machine, workers, side) for side in SIDES]
     bounds = by_side[1]
-    limit = max(bounds, key=bounds.__getitem__)
+    limit = binding_limit(bounds)
     end_to_end_ms = bounds[limit]
     paces_ms = [max(side_bounds.values()) for side_bounds in by_side]
     if workers in way.corrections:

@@ -50,11 +50,12 @@ class Reads:
         in_flight = np.arange(1, clients + 1)
         arrivals_ms = self.latency_ms + np.outer(in_flight, BLOCK_SIZES) * block_ms
         waits_ms = np.maximum(0.0, arrivals_ms - covered_ms).mean(axis=1) / in_flight  # those that overlap count once
+        if self.bunching < 0:
+            return float(self.ranks * self.requests * waits_ms[0])
+
         start_wait_ms = max(0.0, 2 * self.latency_ms + clients * block_ms - covered_ms)  # each asks for a size first
         starts_ms = self.shards / readers * start_wait_ms
         later_blocks = self.ranks * max(0.0, self.requests - self.shards)  # in a step
-        if self.bunching < 0:
-            return float(self.ranks * self.requests * waits_ms[0])
 
         def loss_ms(pace_ms: float) -> float:
             busy_share = min(1.0, self.floor_ms / pace_ms) * (clients - 1) / clients  # with the others' blocks

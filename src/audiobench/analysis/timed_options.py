@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from audiobench.analysis.intervals import Values, margin_of
-from audiobench.analysis.model import TOLERANCE
+from audiobench.analysis.model import TOLERANCE, binding_limit
 from audiobench.analysis.predict import CPU_MARGIN, SIDES, WAIT_MARGIN, Correction, Machine, Way, grouped, placed
 from audiobench.defaults import SHARD_BLOCK_BYTES
 from audiobench.result.plans import Conditions, RankShare, Stretch, TimedOption
@@ -55,7 +55,7 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
         pace_ms, noise = _weighed_with_model(timed_ms, math.hypot(noise, block_noise), expected)
     paces_ms = {side: pace_ms * (1 + noise) ** side for side in SIDES}
 
-    should_keep_up = _largest(expected) == "model"
+    should_keep_up = binding_limit(expected) == "model"
     is_fed = pace_ms <= TOLERANCE * expected.get("model", 0.0)
     limit = None
     late_ms = {}
@@ -65,7 +65,7 @@ def correction_of(way: Way, option: TimedOption, cores: float) -> Correction | N
     elif should_keep_up and option.share.has_link:
         late_ms = paces_ms
     else:
-        limit = _largest({group: bound_ms for group, bound_ms in expected.items() if group != "model"})
+        limit = binding_limit({group: bound_ms for group, bound_ms in expected.items() if group != "model"})
 
     groups = {"work"}
     if _saw_storage(way, option) or (limit == "storage" and pace_ms > expected["storage"]):
@@ -86,15 +86,11 @@ def _bounds_here(way: Way, option: TimedOption, cores: float, side: int) -> dict
     return grouped(placed(way, here, side).bounds(option.workers, share.step_ms, cores))
 
 
-def _largest(bounds: dict[str, float]) -> str:
-    return max(bounds, key=bounds.__getitem__)
-
-
 def _is_mostly_ready(way: Way, bounds: dict[str, float]) -> bool:
     """Tell whether most batches should be ready when they are asked for. A late block holds up only a few."""
     if way.requests < 1:
         bounds = bounds | {"storage": 0.0}
-    return _largest(bounds) == "model"
+    return binding_limit(bounds) == "model"
 
 
 def _weighed_with_model(timed_ms: float, noise: float, expected: dict[str, float]) -> tuple[float, float]:
@@ -102,7 +98,7 @@ def _weighed_with_model(timed_ms: float, noise: float, expected: dict[str, float
 
     A few seconds hold too few blocks to show how often one is late. A timing that contradicts the model stands alone.
     """
-    limit = _largest(expected)
+    limit = binding_limit(expected)
     margin = CPU_MARGIN if limit == "work" else WAIT_MARGIN
     gap = math.log(timed_ms / expected[limit])
     if abs(gap) > math.hypot(margin, noise):

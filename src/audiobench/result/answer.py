@@ -68,7 +68,7 @@ class CorpusFacts:
 
     @property
     def tar_bytes(self) -> float | None:
-        """The mean size of the user's tars, if that is what it is."""
+        """The mean size of a shard. None unless the corpus is the user's own tars, and not a converted sample."""
         if self.layout != "tarred" or self.converted_from_clips or not (self.path and self.shards):
             return None
         return self.size_bytes / self.shards
